@@ -1,0 +1,159 @@
+"""Bundle: a nested mapping of tensors and plain values over one piece of memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ._dlpack import aligned_copy
+from ._dtype import Array, numpy_dtype
+from ._errors import CopyRequired, NotFound, UnsupportedType
+from ._manifest import Manifest, Path, decode_metadata, descend, dotted, members, unpack_tree
+from ._tensor import EXPORTERS, Source, Sourced, Tensor, make_tensor
+from ._text import format_size, quoted
+
+
+class Contents(Source):
+    """Memory that a manifest describes. The data begins ``start`` bytes into it."""
+
+    __slots__ = ("manifest", "start")
+    memory: Array
+    manifest: Manifest
+    start: int
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return decode_metadata(self.manifest.metadata)
+
+    def tensor(self, member: int) -> Tensor:
+        entry = self.manifest.entries[member]
+        dtype = numpy_dtype(entry.dtype)
+        return make_tensor(self, member, self.start + entry.offset, dtype, entry.layout)
+
+    def array(self, member: int) -> Array:
+        """The same as ``tensor(member).numpy()``, in a third of the time."""
+        entry = self.manifest.entries[member]
+        dtype, start = numpy_dtype(entry.dtype), self.start + entry.offset
+        if entry.column_major:
+            return np.ndarray(entry.shape, dtype, self.memory, start, order="F")
+        return np.ndarray(entry.shape, dtype, self.memory, start)
+
+    def value(self, node: Any, path: Path = ()) -> Any:
+        if type(node) is int:
+            return self.tensor(node)
+        if type(node) is dict:
+            return make_bundle(self, path)
+        if type(node) is list:
+            return [self.value(item, (*path, i)) for i, item in enumerate(node)]
+        return unpack_tree(node, self.tensor)
+
+
+class Bundle(Sourced, Mapping[Any, Any]):
+    """A read-only mapping, in its stored order, of Tensors, Bundles, lists and plain values.
+
+    Any tensor or array taken from it keeps the whole bundle's memory alive.
+    """
+
+    __slots__ = ("_loaded", "_path")
+    _loaded: tuple[Contents, dict[Any, Any]] | None
+    _path: Path
+
+    # Mapping would compare the members, of which each look-up makes a new view.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise UnsupportedType("make a Bundle by giving a dict to Store.put or Store.share")
+
+    def _open(self) -> tuple[Contents, dict[Any, Any]]:
+        if self._loaded is None:
+            contents = self._source.load(self)._source
+            self._loaded = contents, descend(contents.manifest.tree, self._path)
+        return self._loaded
+
+    def __getitem__(self, key: Any) -> Any:
+        contents, tree = self._open()
+        if key not in tree:
+            raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(tree))}")
+        return contents.value(tree[key], (*self._path, key))
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._open()[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._open()[1])
+
+    def __len__(self) -> int:
+        return len(self._open()[1])
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its tensors. Tied ones count once."""
+        contents, tree = self._open()
+        return tensor_bytes(contents.manifest, tree)
+
+    def latest(self) -> Bundle:
+        """This bundle if its version is still current, else the newest one."""
+        latest: Bundle = self._source.latest(self)
+        return latest
+
+    def numpy(self, copy: bool | None = None) -> dict[Any, Any]:
+        """The nested dict, with an array for each tensor."""
+        if copy:
+            return self._convert(lambda array, _: aligned_copy(array), copy)
+        contents, tree = self._open()
+        arrays: dict[Any, Any] = unpack_tree(tree, contents.array)
+        return arrays
+
+    def torch(self, copy: bool | None = None) -> dict[Any, Any]:
+        """The nested dict for ``load_state_dict(..., assign=True)``. Tied weights stay tied."""
+        return self._convert(EXPORTERS["torch"], copy)
+
+    def jax(self, copy: bool | None = None) -> dict[Any, Any]:
+        return self._convert(EXPORTERS["jax"], copy)
+
+    def tensorflow(self, copy: bool | None = None) -> dict[Any, Any]:
+        return self._convert(EXPORTERS["tensorflow"], copy)
+
+    def arrow(self, copy: bool | None = None) -> dict[Any, Any]:
+        """The nested dict of pyarrow arrays; ``pyarrow.table`` takes one of equal columns."""
+        return self._convert(EXPORTERS["arrow"], copy)
+
+    def _convert(
+        self, export: Callable[[Array, bool | None], Any], copy: bool | None
+    ) -> dict[Any, Any]:
+        contents, tree = self._open()
+
+        @cache
+        def convert(member: int) -> Any:
+            try:
+                return export(contents.array(member), copy)
+            except (CopyRequired, UnsupportedType) as error:
+                path = next(path for path, found in members(tree) if found == member)
+                raise type(error)(f"member {quoted(dotted(path))}: {error}") from None
+
+        converted: dict[Any, Any] = unpack_tree(tree, convert)
+        return converted
+
+    def __repr__(self) -> str:
+        facts = [] if self.name is None else [repr(self.name)]
+        facts.append(f"version={self.version}")
+        if self._source.memory is not None or self._loaded is not None:
+            facts += [f"keys={quoted(list(self), 120)}", format_size(self.nbytes)]
+        return f"Bundle({', '.join(facts)})"
+
+
+def make_bundle(source: Source, path: Path) -> Bundle:
+    bundle = object.__new__(Bundle)
+    bundle._source = source
+    bundle._path = path
+    bundle._loaded = None
+    return bundle
+
+
+def tensor_bytes(manifest: Manifest, tree: Any) -> int:
+    entries = (manifest.entries[member] for _, member in members(tree))
+    return sum(nbytes for _, nbytes in {(entry.offset, entry.nbytes) for entry in entries})

@@ -1,0 +1,198 @@
+"""DLPack capsules in both directions.
+
+NumPy makes and consumes every capsule, and this module only patches their fields. A deleter
+written with ctypes would crash when called during an exception or after Python has shut down.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from ._dtype import KINDS, Array, DType, as_bits, kind_of, numpy_dtype
+from ._errors import CopyRequired, InvalidInput, UnsupportedType
+
+CPU = (1, 0)
+ALIGNMENT = 64
+
+_HOST_DEVICES = (1, 3)  # CPU, and CUDA's page-locked host memory
+_UNSIGNED = 1
+_READ_ONLY = 1
+_COPIED = 2
+_BY_CODE = {(kind.dlpack, kind.itemsize * 8): kind for kind in KINDS.values()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Our own prototypes: the function objects on ctypes.pythonapi are shared with other libraries.
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _Alias:
+    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
+        self.owner = owner
+        self.__array_interface__ = interface
+
+
+def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array:
+    """A byte array over raw memory, which keeps ``owner`` alive."""
+    interface = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
+    return np.asarray(_Alias(owner, interface))
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def aligned_copy(array: Array) -> Array:
+    """A row-major copy on a 64-byte boundary, which every framework can share."""
+    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory, -address_of(memory) % ALIGNMENT)
+    np.copyto(as_bits(copy), as_bits(array))
+    return copy
+
+
+def shared_or_copied(array: Array, copy: bool | None, obstacle: str | None) -> Array:
+    """Apply DLPack's ``copy`` argument, given what stands in the way of sharing, if anything."""
+    if obstacle and copy is False:
+        raise CopyRequired(f"{obstacle}; leave out copy=False, or call .copy() first")
+    return aligned_copy(array) if copy or obstacle else array
+
+
+def runs_backwards(array: Array) -> bool:
+    axes = zip(array.shape, array.strides, strict=True)
+    return array.size > 0 and any(length > 1 and stride < 0 for length, stride in axes)
+
+
+def to_capsule(array: Array, *, versioned: bool, copied: bool = False) -> Any:
+    """A capsule that keeps the array alive for its consumer. No axis may run backwards."""
+    kind = kind_of(array.dtype)
+    interface = as_bits(array).__array_interface__
+    address = interface["data"][0]
+    # NumPy refuses a legacy capsule of a read-only array. Users never see this alias.
+    interface["data"] = (address, False)
+    if interface["strides"]:  # consumers refuse a negative stride even on an axis of length 1
+        interface["strides"] = tuple(map(abs, interface["strides"]))
+    alias = np.asarray(_Alias(array, interface))
+    if versioned:
+        capsule = alias.__dlpack__(max_version=(1, 0))
+        managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        managed.minor = 1  # the first with float8
+        managed.flags = (0 if array.flags.writeable else _READ_ONLY) | (_COPIED if copied else 0)
+        tensor = managed.tensor
+    else:
+        capsule = alias.__dlpack__()
+        tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+        # TensorFlow aborts on an unaligned pointer, but merely refuses a byte offset.
+        tensor.byte_offset = address % ALIGNMENT if array.size else 0
+        tensor.data = address - address % ALIGNMENT if array.size else 0
+    tensor.code = kind.dlpack
+    return capsule
+
+
+def is_capsule(value: object) -> bool:
+    return type(value).__name__ == "PyCapsule"
+
+
+def request_capsule(producer: Any, **options: Any) -> Any:
+    try:
+        try:
+            return producer.__dlpack__(max_version=(1, 1), **options)
+        except TypeError as error:
+            if "max_version" not in str(error) and "keyword" not in str(error):
+                raise  # the producer's own refusal, not an old signature
+            return producer.__dlpack__()
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedType(
+            f"{type(producer).__name__} cannot export this value by DLPack: {error}"
+        ) from error
+
+
+class _Offer:
+    """NumPy takes producers, not capsules."""
+
+    def __init__(self, capsule: Any) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._capsule
+
+
+def _open(capsule: Any) -> _Tensor:
+    name = _capsule_name(capsule) if is_capsule(capsule) else None
+    if name == b"dltensor":
+        return _Tensor.from_address(_capsule_pointer(capsule, name))
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_capsule_pointer(capsule, name))
+        if managed.major != 1:
+            raise UnsupportedType(f"DLPack {managed.major}.x is not supported; ask for 1.x")
+        tensor: _Tensor = managed.tensor
+        return tensor
+    if name and name.startswith(b"used_dltensor"):
+        raise InvalidInput("this DLPack capsule was already consumed; export the tensor again")
+    raise UnsupportedType("this is not a DLPack capsule")
+
+
+def from_capsule(capsule: Any, expected: DType | None = None) -> Array:
+    """Consume a capsule. One that is refused stays unconsumed and unchanged."""
+    tensor = _open(capsule)
+    if tensor.device_type not in _HOST_DEVICES:
+        raise UnsupportedType(
+            f"the tensor is on DLPack device type {tensor.device_type}, not in host memory; "
+            "move it to the CPU first"
+        )
+    kind = _BY_CODE.get((tensor.code, tensor.bits))
+    if kind is None or tensor.lanes != 1:
+        raise UnsupportedType(
+            f"the DLPack type with code {tensor.code}, {tensor.bits} bits and {tensor.lanes} "
+            "lanes is not supported; convert it, or view it as uint8"
+        )
+    dtype = numpy_dtype(kind.name)
+    check_dtype(dtype, expected)
+    if kind.extended:
+        tensor.code = _UNSIGNED
+    try:
+        array = np.from_dlpack(_Offer(capsule))
+    except (BufferError, RuntimeError, ValueError) as error:
+        if _capsule_name(capsule) in (b"dltensor", b"dltensor_versioned"):
+            tensor.code = kind.dlpack
+        raise InvalidInput(f"the DLPack tensor is malformed: {error}") from None
+    tensor.code = kind.dlpack  # the array keeps the struct alive, and its deleter may read it
+    return array.view(dtype) if kind.extended else array
+
+
+def check_dtype(found: DType, expected: DType | None) -> None:
+    if expected is not None and found != expected:
+        raise UnsupportedType(
+            f"the tensor's dtype is {found}, not {expected}; convert it first, or leave out dtype="
+        )

@@ -1,0 +1,37 @@
+"""TensorFlow."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dlpack
+from .._dtype import KINDS, Array, kind_of
+from .._errors import UnsupportedType
+
+
+def export(array: Array, copy: bool | None) -> Any:
+    import tensorflow as tf
+
+    name = kind_of(array.dtype).name
+    if name.startswith("float8"):
+        raise UnsupportedType(f"TensorFlow cannot import {name}; convert it with .astype() first")
+    obstacle = None
+    if not array.flags.c_contiguous:
+        obstacle = "TensorFlow shares only compact row-major views"
+    elif array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
+        obstacle = "TensorFlow shares only a view that starts on a 64-byte boundary"
+    array = _dlpack.shared_or_copied(array, copy, obstacle)
+    return tf.experimental.dlpack.from_dlpack(_dlpack.to_capsule(array, versioned=False))
+
+
+def to_array(value: Any, may_copy: bool) -> Array:
+    import tensorflow as tf
+
+    if not isinstance(value, (tf.Tensor, tf.Variable)):
+        raise UnsupportedType(f"{type(value).__name__} is not a dense tensor; convert it first")
+    if value.dtype.name not in KINDS:  # exporting a string tensor aborts the process
+        raise UnsupportedType(f"TensorFlow {value.dtype.name} tensors are not supported")
+    value = tf.convert_to_tensor(value)
+    if may_copy and (value.dtype.name.startswith("float8") or "CPU" not in value.device):
+        return np.asarray(value.numpy())
+    return _dlpack.from_capsule(_dlpack.request_capsule(value))

@@ -1,0 +1,46 @@
+"""PyTorch."""
+
+from typing import Any
+
+from .. import _dlpack
+from .._dtype import Array, kind_of
+from .._errors import CopyRequired, UnsupportedType
+
+
+def export(array: Array, copy: bool | None) -> Any:
+    import torch
+
+    name = kind_of(array.dtype).name
+    if not hasattr(torch, name):
+        raise UnsupportedType(f"torch has no {name}; convert .numpy() with .astype() first")
+    obstacle = None
+    if _dlpack.runs_backwards(array):
+        obstacle = "torch cannot share a view with negative strides"
+    elif not array.flags.aligned:
+        obstacle = "torch cannot share elements that are not aligned to their size"
+    array = _dlpack.shared_or_copied(array, copy, obstacle)
+    # Every release of torch takes a legacy capsule, and none honours the read-only flag.
+    return torch.from_dlpack(_dlpack.to_capsule(array, versioned=False))
+
+
+def to_array(value: Any, may_copy: bool) -> Array:
+    import torch
+
+    if value.is_meta or value.is_nested or value.is_quantized or value.layout != torch.strided:
+        raise UnsupportedType(
+            "sparse, nested, quantized and meta torch tensors have no dense values to share; "
+            "use .to_dense(), .to_padded_tensor() or .dequantize(), or load the weights"
+        )
+    value = value.detach()
+    # DLPack cannot carry torch's lazy conjugation and negation: the signs would flip.
+    if value.is_conj() or value.is_neg() or value.device.type != "cpu":
+        if not may_copy:
+            raise CopyRequired(
+                "this torch tensor is lazily conjugated or negated, or not on the CPU; "
+                "call .cpu().resolve_conj().resolve_neg() first"
+            )
+        value = value.cpu().resolve_conj().resolve_neg()
+    if not may_copy:
+        # Exporting a storage to NumPy makes resize_ raise, where it would free our memory.
+        torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
+    return _dlpack.from_capsule(_dlpack.request_capsule(value))

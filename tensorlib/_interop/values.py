@@ -1,0 +1,106 @@
+"""Turning whatever a user hands over into a NumPy array of the same values."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .. import _dlpack
+from .._dtype import Array, kind_of, resolve
+from .._errors import InvalidInput, TensorlibError, UnsupportedType
+from .._manifest import leaves
+from .._tensor import Tensor, wrap
+from . import arrow, jax, tensorflow, torch
+
+_IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
+    "jax": jax.to_array,
+    "jaxlib": jax.to_array,
+    "pyarrow": arrow.to_array,
+    "tensorflow": tensorflow.to_array,
+    "torch": torch.to_array,
+}
+
+
+@lru_cache(maxsize=256)
+def framework_of(kind: type) -> str | None:
+    """The framework that a type comes from, found without importing any."""
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        if package in _IMPORTERS and (package != "torch" or base.__name__ == "Tensor"):
+            return package
+    return None
+
+
+def to_array(value: Any, may_copy: bool = True) -> Array:
+    """The values as an array of a supported dtype, sharing memory wherever that is possible."""
+    if type(value) is np.ndarray:
+        array = value
+    elif isinstance(value, Tensor):
+        array = value.numpy()
+    elif isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise UnsupportedType(
+                "masked arrays are not supported, as the mask would be lost; "
+                "use .filled(), or put {'data': a.data, 'mask': a.mask}"
+            )
+        array = np.asarray(value)
+    elif framework := framework_of(type(value)):  # type: ignore[arg-type]
+        array = _IMPORTERS[framework](value, may_copy)
+    elif _dlpack.is_capsule(value):
+        array = _dlpack.from_capsule(value)
+    elif hasattr(value, "__dlpack__"):
+        array = _dlpack.from_capsule(_dlpack.request_capsule(value))
+    elif may_copy:
+        array = _from_array_like(value)
+    else:
+        raise UnsupportedType(
+            f"{type(value).__name__} does not support DLPack; for a buffer use from_buffer"
+        )
+    kind_of(array.dtype)
+    return array
+
+
+def _from_array_like(value: Any) -> Array:
+    if type(value) is bytes:  # NumPy would see one string
+        return np.frombuffer(value, np.uint8)
+    try:
+        array: Array = np.asarray(value)
+    except TensorlibError:
+        raise
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(
+            f"cannot make one array of this {type(value).__name__} ({error}); "
+            "if its parts differ in shape, put them in a dict"
+        ) from None
+    if array.dtype == object and not array.ndim:
+        raise UnsupportedType(
+            f"a value of type {type(value).__name__} is not a tensor, and objects are never "
+            "pickled; pass an array or a dict of arrays, such as model.state_dict()"
+        )
+    if type(value) in (list, tuple):
+        _check_list(list(value), array)
+    return array
+
+
+def _check_list(value: list[Any], array: Array) -> None:
+    """Refuse the two things that NumPy silently loses when it reads a list."""
+    for _, item in leaves(value):
+        if type(item) is int:
+            if array.dtype.kind in "fc" and float(item) != item:
+                raise InvalidInput(f"the integer {item} would be rounded; make the array yourself")
+        elif isinstance(item, np.ndarray):
+            to_array(item)
+
+
+def from_dlpack(value: Any, dtype: object = None) -> Tensor:
+    """View a DLPack producer or capsule, with no copy. The tensor keeps that memory alive.
+
+    ``dtype`` is a check, not a conversion: a tensor of any other dtype is refused.
+    """
+    expected = None if dtype is None else resolve(dtype)
+    if _dlpack.is_capsule(value):
+        return wrap(_dlpack.from_capsule(value, expected))
+    tensor = value if isinstance(value, Tensor) else wrap(to_array(value, may_copy=False))
+    _dlpack.check_dtype(tensor.dtype, expected)
+    return tensor
