@@ -1,0 +1,69 @@
+"""Share tensors between the processes of one Linux machine, with no copy."""
+
+from . import _interop  # noqa: F401  (registers the frameworks with Tensor)
+from ._bundle import Bundle
+from ._client.info import Info
+from ._client.launch import connect, temporary_store
+from ._client.protocol import Event, Stats
+from ._client.queues import Queue
+from ._client.reading import attach
+from ._client.store import Store
+from ._client.writing import Draft
+from ._errors import (
+    AccessDenied,
+    AlreadyExists,
+    Busy,
+    CopyRequired,
+    Damaged,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    QueueEmpty,
+    QueueFull,
+    ServiceUnavailable,
+    StoreFull,
+    TensorlibError,
+    UnsupportedType,
+    VersionConflict,
+)
+from ._handle import Handle
+from ._index import parse_index
+from ._interop.values import from_dlpack
+from ._layout import Layout
+from ._tensor import Tensor, from_buffer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccessDenied",
+    "AlreadyExists",
+    "Bundle",
+    "Busy",
+    "CopyRequired",
+    "Damaged",
+    "Draft",
+    "Event",
+    "Handle",
+    "Info",
+    "InvalidInput",
+    "Layout",
+    "LimitExceeded",
+    "NotFound",
+    "Queue",
+    "QueueEmpty",
+    "QueueFull",
+    "ServiceUnavailable",
+    "Stats",
+    "Store",
+    "StoreFull",
+    "Tensor",
+    "TensorlibError",
+    "UnsupportedType",
+    "VersionConflict",
+    "attach",
+    "connect",
+    "from_buffer",
+    "from_dlpack",
+    "parse_index",
+    "temporary_store",
+]

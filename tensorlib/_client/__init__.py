@@ -1,0 +1,1 @@
+"""The client: connecting to a store, and everything that goes through its service."""

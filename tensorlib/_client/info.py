@@ -1,0 +1,51 @@
+"""Facts about a stored object, from its header alone."""
+
+from typing import Any
+
+import msgspec
+
+from .._bundle import tensor_bytes
+from .._handle import Handle
+from .._index import Shape
+from .._manifest import decode_metadata, dotted, members
+from .._shm.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
+
+
+class Info(msgspec.Struct, frozen=True):
+    """What is stored under a name. ``dtype`` and ``shape`` are None for a bundle."""
+
+    name: str
+    version: int
+    dtype: str | None
+    shape: Shape | None
+    nbytes: int
+    members: list[str] | None  # the dotted paths of a bundle's tensors
+    metadata: dict[str, Any]
+    handle: Handle
+    created: float  # Unix time
+    expires: float | None
+    evictable: bool
+    mutable: bool
+    spilled: bool
+    held: bool | None  # whether any process has it open; None if the service cannot say
+
+
+def describe(header: Header, handle: Handle, held: bool | None) -> Info:
+    manifest = header.decode()
+    entry = None if manifest.is_bundle else manifest.entries[manifest.tree]
+    return Info(
+        name=handle.name or "",
+        version=header.version,
+        dtype=entry.dtype if entry else None,
+        shape=entry.shape if entry else None,
+        nbytes=tensor_bytes(manifest, manifest.tree),
+        members=None if entry else [dotted(path) for path, _ in members(manifest.tree)],
+        metadata=decode_metadata(manifest.metadata),
+        handle=handle,
+        created=header.created,
+        expires=header.expires or None,
+        evictable=bool(header.flags & EVICTABLE),
+        mutable=bool(header.flags & MUTABLE),
+        spilled=bool(header.flags & SPILLED),
+        held=held,
+    )

@@ -1,0 +1,103 @@
+"""Finding a store, and starting a service for it."""
+
+import fcntl
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .._errors import AccessDenied, ServiceUnavailable
+from .._shm.directory import check_default_owner, read_description, resolve_path
+from .._text import parse_size, quoted
+from .link import PATIENCE, Connection, Link, Lost, deadline_after, forget
+from .store import Store
+
+_SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve", "--no-http")
+
+
+def connect(
+    path: str | os.PathLike[str] | None = None, *, start: bool = False, timeout: float = PATIENCE
+) -> Store:
+    """The store at ``path``, else at $TENSORLIB_STORE, else at /dev/shm/tensorlib-<uid>.
+
+    ``start`` starts a service if none runs; it outlives this process. ``timeout`` is how long a
+    write waits for a service that is away.
+    """
+    deadline_after(timeout)
+    path = resolve_path(path)
+    check_default_owner(path)
+    if start:
+        start_service(path)
+    if read_description(path) is None:
+        raise ServiceUnavailable(
+            f"there is no store at {quoted(path)}; run `tensorlib serve` or pass start=True. "
+            "In a container, mount the service's volume and set TENSORLIB_STORE to it"
+        )
+    return Store(Link(path, float("inf") if timeout is None else timeout))
+
+
+def is_served(path: str) -> bool:
+    try:
+        Connection(path).close()
+    except Lost:
+        return False
+    return True
+
+
+def start_service(path: str, *options: str) -> None:
+    """Start a detached service unless one runs, and return once it answers."""
+    import subprocess
+
+    if is_served(path):
+        return
+    try:
+        os.makedirs(path, 0o700, exist_ok=True)
+        turn = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise AccessDenied(f"cannot make a store at {quoted(path)}: {error.strerror}") from None
+    try:
+        fcntl.flock(turn, fcntl.LOCK_EX)  # racers wait here, rather than each start a service
+        if is_served(path):
+            return
+        command = (*_SERVE, "--detach", "--store", path, *options)
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if result.returncode and not is_served(path):
+            raise ServiceUnavailable(f"the service did not start: {result.stderr.strip()[-2000:]}")
+    finally:
+        fcntl.flock(turn, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+        os.close(turn)
+
+
+@contextmanager
+def temporary_store(
+    *, capacity: int | str | None = None, spill_dir: str | os.PathLike[str] | None = None
+) -> Iterator[Store]:
+    """A store with a private service. Both are gone afterwards, even if this process is killed."""
+    import shutil
+    import subprocess
+    import tempfile
+
+    options = [] if capacity is None else ["--capacity", str(parse_size(capacity))]
+    options += [] if spill_dir is None else ["--spill-dir", os.fspath(spill_dir)]
+    path, owner = tempfile.mkdtemp(prefix="tensorlib-tmp-", dir="/dev/shm"), os.getpid()
+    service = subprocess.Popen(
+        (*_SERVE, "--store", path, "--temporary-for", str(owner), *options),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        # Settings meant for the machine's own service must not open this one to others.
+        env={key: value for key, value in os.environ.items() if not key.startswith("TENSORLIB_")},
+        start_new_session=True,  # Ctrl-C is for the owner, which then cleans up
+    )
+    try:
+        assert service.stdout is not None
+        with service.stdout:
+            if not service.stdout.readline():
+                raise ServiceUnavailable("the temporary service did not start; see its error above")
+        with Store(Link(path)) as store:
+            yield store
+    finally:
+        if os.getpid() == owner:  # not in a forked child that leaves the block
+            service.terminate()
+            service.wait()
+            shutil.rmtree(path, ignore_errors=True)
+            forget(path)

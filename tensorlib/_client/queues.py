@@ -1,0 +1,79 @@
+"""Queues of tensors between processes."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from .._errors import InvalidInput
+from .._shm.payload import plan
+from .._text import file_name, quoted
+from . import protocol
+from .link import Connection, Link, deadline_after, link_to, seconds_left
+from .reading import from_reply
+from .writing import patient, store_payload
+
+
+class Queue:
+    """First in, first out, for any number of producers and consumers. Made by ``Store.queue``.
+
+    Each item goes to at most one consumer. Items outlive their producer and a service restart.
+    """
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link = link
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def put(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Copy a tensor or a nested dict in. At maxsize, wait; then raise QueueFull."""
+        deadline = deadline_after(timeout)
+        target = protocol.Target(queue=self._name)
+        store_payload(self._link, plan(value, metadata), target, lambda *_: None, deadline)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty."""
+        deadline, token = deadline_after(timeout), os.urandom(16)
+
+        def exchange(connection: Connection) -> Any:
+            connection.call(
+                protocol.Take(token, self._name, seconds_left(deadline)), None, deadline
+            )
+            return from_reply(self._link, connection).root()
+
+        return self._link.run(exchange, patient(self._link, deadline))
+
+    def qsize(self) -> int:
+        size: int = self._link.call(protocol.OpenQueue(self._name, None), int)
+        return size
+
+    def delete(self) -> None:
+        """Drop the waiting items and the maxsize."""
+        self._link.call(protocol.DeleteQueue(self._name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._link.directory.path, self._name)
+
+    def __repr__(self) -> str:
+        return f"Queue({self._name!r})"
+
+
+def _unpickle(path: str, name: str) -> Queue:
+    return Queue(link_to(path), name)
+
+
+def open_queue(link: Link, name: str, maxsize: int | None) -> Queue:
+    file_name(name)
+    if maxsize is not None:
+        if type(maxsize) is not int or not 0 <= maxsize < 1 << 63:
+            raise InvalidInput(f"maxsize must be a count, or 0 for no limit; not {quoted(maxsize)}")
+        link.call(protocol.OpenQueue(name, maxsize), int)
+    return Queue(link, name)

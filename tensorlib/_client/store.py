@@ -1,0 +1,281 @@
+"""Store: the client of one store."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from .._dtype import native, resolve
+from .._errors import AlreadyExists, Busy, NotFound, ServiceUnavailable, TensorlibError
+from .._handle import Handle
+from .._layout import Integers, Layout
+from .._shm.directory import has_expired
+from .._shm.objectfile import Header
+from .._shm.payload import Payload, Region, plan
+from .._shm.stored import handle_of
+from .._text import file_name, name_of_file, parse_size, quoted
+from . import protocol
+from .info import Info, describe
+from .link import Connection, Link, deadline_after, link_to, seconds_left
+from .protocol import Sealed, Stats, Target
+from .queues import Queue, open_queue
+from .reading import attach_in, from_reply, not_found, open_name
+from .watch import Watch
+from .writing import Draft, make_target, patient, store_payload
+
+
+class Store:
+    """A store's client, from ``connect`` or ``temporary_store``. Safe across threads and fork.
+
+    Whatever it returns stays valid for as long as it is referred to, whatever happens to the
+    name, this client or the service.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        link_to(link.directory.path)  # so that handles from other mounts of it attach
+
+    @property
+    def path(self) -> str:
+        return self._link.directory.path
+
+    def put(
+        self,
+        name: str,
+        value: Any,
+        *,
+        replace: bool = True,
+        if_version: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        ttl: float | None = None,
+        evictable: bool = False,
+        mutable: bool = False,
+    ) -> Handle:
+        """Copy a tensor, or a nested dict of them, into the store as one new version."""
+        target = make_target(name, replace, if_version, ttl, evictable, mutable)
+        return self._put(plan(value, metadata), target)
+
+    def _put(self, payload: Payload, target: Target) -> Handle:
+        def finish(_: Connection, sealed: Sealed) -> Handle:
+            return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
+
+        return store_payload(self._link, payload, target, finish)
+
+    def _put_and_hold(self, payload: Payload, target: Target, writable: bool = False) -> Any:
+        target.hold = True
+        held = store_payload(self._link, payload, target, lambda c, _: from_reply(self._link, c))
+        return self.attach(held.root().handle, writable=True) if writable else held.root()
+
+    def create(
+        self,
+        name: str,
+        shape: Integers | Layout,
+        dtype: object,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Draft:
+        """A draft of zeros, to fill in place. Takes the options of ``put``."""
+        layout = shape if isinstance(shape, Layout) else Layout(shape)
+        zeros = Region(native(resolve(dtype)), layout.shape, 0, layout.order == "column-major")
+        return Draft(self._link, plan(zeros, metadata), make_target(name, **options))
+
+    def share(
+        self, value: Any, *, metadata: Mapping[str, Any] | None = None, mutable: bool = False
+    ) -> Any:
+        """Copy a value in with no name. It lives for as long as any process holds it."""
+        return self._put_and_hold(plan(value, metadata), Target(mutable=bool(mutable)), mutable)
+
+    def get(self, name: str, timeout: float | None = 0, *, writable: bool = False) -> Any:
+        """The current Tensor or Bundle, with no copy. Waits ``timeout`` seconds, or forever."""
+        source = open_name(self._link, name, writable)
+        if source is None:
+            end = deadline_after(timeout)
+            while source is None and time.monotonic() < end:
+                with suppress(ServiceUnavailable):
+                    self._link.run(lambda c: c.call(_wait(name, end), None, end), end)
+                source = self._open_after_wait(name, writable)
+            if source is None:
+                raise not_found(self._link, name, timeout)
+        return source.root()
+
+    async def get_async(
+        self, name: str, timeout: float | None = 0, *, writable: bool = False
+    ) -> Any:
+        """``get`` for async code: it waits without blocking the event loop."""
+        import asyncio
+
+        end = deadline_after(timeout)
+        # On a thread, as a spilled tensor takes a while to come back.
+        while not (source := await asyncio.to_thread(self._open_after_wait, name, writable)):
+            if time.monotonic() >= end:
+                raise not_found(self._link, name, timeout)
+            with suppress(ServiceUnavailable):
+                await self._link.call_async(lambda: _wait(name, end), None, end)
+        return source.root()
+
+    def _open_after_wait(self, name: str, writable: bool) -> Any:
+        source = open_name(self._link, name, writable)
+        if source is None and not os.path.isdir(self._link.directory.names):
+            raise not_found(self._link, name)
+        return source
+
+    def attach(self, handle: Handle | str | dict[str, Any], *, writable: bool = False) -> Any:
+        """As ``tensorlib.attach``, but looking in this store alone."""
+        return attach_in(self._link, handle, writable)
+
+    def get_or_put(
+        self,
+        name: str,
+        load: Callable[[], Any],
+        *,
+        timeout: float | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Get a name, first putting ``load()`` if it is missing. Takes the options of ``put``.
+
+        Of those who race, one at a time calls ``load``; if it raises or dies, the next does.
+        """
+        target = make_target(name, replace=False, **options)
+        end = deadline_after(timeout)
+        while not (source := open_name(self._link, name)):
+            turn = Link(self.path, self._link.patience)  # the turn ends with its connection
+            try:
+                request = lambda c: c.call(protocol.Lock(name, seconds_left(end)), bool, end)  # noqa: E731
+                if not turn.run(request, patient(turn, end) if timeout else None):
+                    raise Busy(f"another process is still loading {quoted(name)}; wait longer")
+                if name not in self:
+                    payload = plan(load(), metadata)
+                    with suppress(AlreadyExists):
+                        return self._put_and_hold(payload, target)
+            finally:
+                turn.close()
+        return source.root()
+
+    def queue(self, name: str, maxsize: int | None = None) -> Queue:
+        """The queue of that name. ``maxsize`` sets its limit for everyone; 0 is no limit."""
+        return open_queue(self._link, name, maxsize)
+
+    def load(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        columns: Iterable[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Handle:
+        """Stream a file in; its content tells its format. Takes the options of ``put``."""
+        from .._formats.files import open_file
+
+        target = make_target(name, **options)
+        with open_file(path, columns) as (value, found):
+            return self._put(plan(value, {**found, **(metadata or {})}), target)
+
+    def save(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        shard_size: int | str = "5GB",
+    ) -> None:
+        """Write a tensor or bundle to a file, which is replaced atomically.
+
+        The suffix tells the format; ``.safetensors.index.json`` writes shards of ``shard_size``.
+        """
+        from .._formats.files import save_file
+
+        save_file(self.get(name), path, format, parse_size(shard_size))
+
+    def pull(self, url: str, name: str, *, to: str | None = None, **options: Any) -> Handle:
+        """Copy a name from the service at ``url``, a --peer. Takes the options of ``put``."""
+        file_name(name)
+        target = make_target(name if to is None else to, **options)
+        sealed = self._link.call(protocol.Pull(os.urandom(16), target, url, name), Sealed)
+        return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
+
+    def delete(self, name: str, *, if_version: int | None = None, missing_ok: bool = False) -> None:
+        """Remove a name. Those who hold the tensor keep it."""
+        if if_version is not None:
+            make_target(name, if_version=if_version)
+        file_name(name)
+        try:
+            self._link.call(protocol.Delete(os.urandom(16), str(name), if_version))
+        except NotFound:
+            if not missing_ok:
+                raise
+
+    def _header(self, name: str) -> Header | None:
+        header = self._link.directory.header(self._link.directory.names + file_name(name))
+        return None if header is None or has_expired(header) else header
+
+    def __contains__(self, name: str) -> bool:
+        return self._header(name) is not None
+
+    def info(self, name: str) -> Info:
+        """Describe a name without mapping it."""
+        header = self._header(name)
+        if header is None:
+            raise not_found(self._link, name)
+        held = None
+        with suppress(ServiceUnavailable, NotFound):
+            held = self._link.call_if_up(protocol.IsHeld(header.id), bool | None)
+        return describe(header, handle_of(self.path, header, self._link.directory.origin()), held)
+
+    def list(self, prefix: str = "") -> builtins.list[str]:
+        """The names that start with a prefix, sorted."""
+        names: builtins.list[str] = []
+        try:
+            while True:
+                request = protocol.List(prefix, names[-1] if names else "")
+                page = self._link.call_if_up(request, builtins.list[str])
+                names += page
+                if len(page) < protocol.PAGE_ITEMS:
+                    return names
+        except ServiceUnavailable:
+            if not os.path.isdir(self._link.directory.names):
+                raise
+        names = []
+        for name in map(name_of_file, os.listdir(self._link.directory.names)):
+            with suppress(TensorlibError):  # a damaged file, which the next service sets aside
+                if name.startswith(prefix) and name in self:
+                    names.append(name)
+        return sorted(names)
+
+    def stats(self) -> Stats:
+        stats: Stats = self._link.call(protocol.GetStats(), Stats)
+        return stats
+
+    def watch(self, prefix: str = "", timeout: float | None = None) -> Watch:
+        """Events from now on, for ``for`` or ``async for``, until ``timeout`` quiet seconds."""
+        return Watch(self._link, prefix, timeout)
+
+    def close(self) -> None:
+        """Close the connections. Tensors stay valid, and using the client again reconnects."""
+        self._link.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.path, self._link.patience)
+
+    def __repr__(self) -> str:
+        return f"Store({self.path!r})"
+
+
+def _wait(name: str, deadline: float) -> protocol.Wait:
+    return protocol.Wait(str(name), seconds_left(deadline))
+
+
+def _unpickle(path: str, patience: float) -> Store:
+    return Store(Link(path, patience))

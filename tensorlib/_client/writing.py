@@ -1,0 +1,211 @@
+"""Putting a value into a store, at once or through a draft."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from types import TracebackType
+from typing import TypeVar
+
+import msgspec
+
+from .._errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
+from .._handle import Handle
+from .._shm.fill import fill, inline_body, write_frame
+from .._shm.objectfile import PREFIX_SIZE, SMALL, Header, read_header
+from .._shm.payload import Payload
+from .._tensor import Tensor
+from .._text import file_name, quoted
+from . import protocol
+from .link import Connection, Link, Lost, seconds_left
+from .protocol import Created, Sealed, Target
+from .reading import Attached
+
+T = TypeVar("T")
+
+
+def make_target(
+    name: str,
+    replace: bool = True,
+    if_version: int | None = None,
+    ttl: float | None = None,
+    evictable: bool = False,
+    mutable: bool = False,
+) -> Target:
+    file_name(name)
+    if if_version is not None and (type(if_version) is not int or not 0 <= if_version < 1 << 63):
+        raise InvalidInput(f"if_version must be a version number, not {quoted(if_version)}")
+    if ttl is not None:
+        if not isinstance(ttl, (int, float)) or not 0 < ttl <= 1e10:
+            raise InvalidInput(f"ttl must be a positive number of seconds, not {quoted(ttl)}")
+        ttl = float(ttl)
+    return Target(str(name), bool(replace), if_version, ttl, bool(evictable), bool(mutable))
+
+
+def store_payload(
+    link: Link,
+    payload: Payload,
+    target: Target,
+    finish: Callable[[Connection, Sealed], T],
+    deadline: float | None = None,
+) -> T:
+    """Put a payload. ``deadline`` bounds the wait for a place in a queue."""
+    token = os.urandom(16)
+    name_size = len(target.name.encode()) if target.name else 0
+    sizes = len(payload.manifest), payload.data_size
+    small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
+    body = inline_body(payload, name_size) if small else None
+
+    def commit(connection: Connection, request: protocol.Put | protocol.Seal) -> T:
+        if deadline is not None:
+            target.timeout = seconds_left(deadline)
+        return finish(connection, connection.call(request, Sealed))
+
+    def exchange(connection: Connection) -> T:
+        if body is not None:
+            return commit(connection, protocol.Put(token, target, *sizes, body))
+        created = connection.call(protocol.Create(token, target, *sizes), Created)
+        if created.done:
+            return finish(connection, created.done)
+        try:
+            fill(connection.fds[0], payload, name_size, created.size, created.huge)
+            connection.close_fds()
+            return commit(connection, protocol.Seal(token, target, created.id))
+        except TensorlibError:
+            connection.close_fds()
+            with suppress(Lost):
+                connection.call(protocol.Abort(created.id), None)
+            raise
+
+    return link.run(exchange, None if deadline is None else patient(link, deadline))
+
+
+def patient(link: Link, deadline: float) -> float | None:
+    """When to give up on a lost service: at the deadline, but no sooner than usual."""
+    return deadline if deadline > time.monotonic() + link.patience else None
+
+
+class Draft:
+    """A tensor that is being filled in place. Nobody can get it until it is sealed.
+
+    As a context manager it gives the tensor, seals on exit and aborts on an exception.
+    A draft that is dropped, or whose process dies, is aborted.
+    """
+
+    def __init__(self, link: Link, payload: Payload, target: Target) -> None:
+        self._link = link
+        self._target = target
+        self._token = os.urandom(16)
+        self._pid = os.getpid()
+        self._handle: Handle | None = None
+        self._open = True
+        # The draft has a link of its own: the service aborts it when that connection ends.
+        self._own = Link(link.directory.path, link.patience)
+        self._source, self._reader = self._own.run(lambda c: self._create(c, payload))
+        self._tensor = self._source.tensor(0)
+
+    def _create(self, connection: Connection, payload: Payload) -> tuple[Attached, _Descriptor]:
+        sizes = len(payload.manifest), payload.data_size
+        request = protocol.Create(self._token, self._target, *sizes, draft=True)
+        created = connection.call(request, Created)
+        name = (self._target.name or "").encode()
+        fd = connection.fds[0]
+        write_frame(fd, payload, len(name))
+        header = Header(created.id, 0, name, payload.manifest, payload.data_size, time.time())
+        source = Attached(self._link, fd, header, os.fstat(fd), writable=True)
+        return source, _Descriptor(connection.fds.pop())
+
+    @property
+    def tensor(self) -> Tensor:
+        """Writable until the draft is sealed; from then on, the sealed tensor."""
+        return self._tensor
+
+    def seal(self) -> Handle:
+        """Publish the tensor. If this raises, the draft stays open and keeps its values."""
+        if self._handle is not None:
+            return self._handle
+        if not self._open or self._pid != os.getpid():
+            raise InvalidInput("only an open draft can be sealed, by the process that created it")
+        self._remap(self._reader.fd, shared=False)
+        try:
+            sealed = self._own.run(self._seal)
+        except ServiceUnavailable:
+            raise  # nothing can make it writable again, but sealing can be retried
+        except NotFound:
+            self._close()
+            raise
+        except TensorlibError:
+            self._own.run(self._reopen)
+            raise
+        self._close()
+        if sealed.copied:
+            warnings.warn(
+                f"another process could still write to the draft of {quoted(self._target.name)}, "
+                "so a copy was sealed; close pools that were forked inside create() before it ends",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self._handle = self._tensor.handle
+        return self._handle
+
+    def _seal(self, connection: Connection) -> Sealed:
+        target = msgspec.structs.replace(self._target, hold=True)
+        request = protocol.Seal(self._token, target, self._source.header.id, draft=True)
+        sealed: Sealed = connection.call(request, Sealed)
+        fd = connection.fds[0]
+        found = os.fstat(fd)
+        if found.st_ino != self._source.inode:
+            self._remap(fd, shared=False)
+        self._source.header = read_header(fd, found.st_size) or self._source.header
+        self._source.inode = found.st_ino
+        return sealed
+
+    def _reopen(self, connection: Connection) -> None:
+        connection.call(protocol.OpenDraft(self._source.header.id), None)
+        self._remap(connection.fds[0], shared=True)
+
+    def _remap(self, fd: int, *, shared: bool) -> None:
+        # Arrays that were already handed out keep their address and their writable flag,
+        # but from a private mapping their writes no longer reach the file.
+        mapping = self._source.mapping
+        assert mapping is not None
+        mapping.replace(fd, shared=shared)
+        self._source.memory = mapping.array(writable=shared)
+
+    def abort(self) -> None:
+        """Discard the draft. Arrays taken from it stay valid. Does nothing once it is sealed."""
+        if not self._open or self._pid != os.getpid():
+            return
+        with suppress(ServiceUnavailable):
+            self._own.call_if_up(protocol.Abort(self._source.header.id))
+        self._close()
+
+    def _close(self) -> None:
+        self._open = False
+        self._own.close()
+        del self._reader
+
+    def __enter__(self) -> Tensor:
+        return self._tensor
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is not None:
+            self.abort()
+        elif self._open and self._pid == os.getpid():
+            self.seal()
+
+
+class _Descriptor:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        close(self.fd)

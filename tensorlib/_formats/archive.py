@@ -1,0 +1,153 @@
+"""Zip files: .npz, and a zipped folder of sharded safetensors."""
+
+import json
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+
+from .. import _limits
+from .._dtype import Array
+from .._errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from .._shm.payload import Region, Stream
+from .._text import quoted
+from . import jsontext, npy, safetensors, shards
+from .detect import PICKLE_ADVICE
+from .structure import CHUNK, Encoded, Sink
+
+
+@contextmanager
+def _explained(member: str | None = None) -> Iterator[None]:
+    where = "the zip file" if member is None else f"member {quoted(member)}"
+    try:
+        yield
+    except TensorlibError as error:
+        if member is None:
+            raise
+        raise type(error)(f"{where}: {error}") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        EOFError,
+        OSError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+        OverflowError,
+    ) as error:
+        raise InvalidInput(f"{where} is truncated or damaged: {quoted(str(error))}") from None
+
+
+def describe(file: IO[bytes]) -> tuple[dict[str, Stream], dict[str, str]]:
+    with _explained():
+        archive = zipfile.ZipFile(file)
+    # Archivers on macOS add a folder of their own.
+    names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX/")]
+    if len(names) > _limits.MEMBERS:
+        raise LimitExceeded(f"the zip file has more than {_limits.MEMBERS} members; split it")
+    if len(set(names)) < len(names):
+        raise InvalidInput("the zip file is inconsistent: two members have one name")
+    if any(name.endswith(".pkl") for name in names):
+        raise UnsupportedType(f"the file is a PyTorch checkpoint, a pickle; {PICKLE_ADVICE}")
+    if indexes := [name for name in names if name.endswith(shards.SUFFIX)]:
+        return _sharded(archive, indexes)
+    streams = {}
+    for name in names:
+        with _explained(name):
+            if not name.endswith(".npy"):
+                raise UnsupportedType("it is not a .npy file, as all members of an .npz are")
+            region = npy.describe(_head(archive, name, npy), archive.getinfo(name).file_size)
+        streams[name.removesuffix(".npy")] = _stream(_Member(archive, name), region)
+    try:
+        return streams, {
+            str(k): v for k, v in json.loads(archive.comment).items() if type(v) is str
+        }
+    except (ValueError, AttributeError, RecursionError):  # somebody else's comment, or none
+        return streams, {}
+
+
+def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    # zipfile inflates bzip2 and LZMA without a bound on memory.
+    if archive.getinfo(name).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise UnsupportedType("only stored and deflated members are read; zip it again")
+    return archive.open(name)
+
+
+def _head(archive: zipfile.ZipFile, name: str, kind: Any) -> bytes:
+    with _open(archive, name) as member:
+        head = member.read(12)
+        return head + member.read(max(0, kind.header_size(head) - len(head)))
+
+
+def _sharded(
+    archive: zipfile.ZipFile, indexes: list[str]
+) -> tuple[dict[str, Stream], dict[str, str]]:
+    if len(indexes) > 1:
+        raise InvalidInput(f"the zip file has several indexes, {quoted(indexes)}; keep one")
+    order: list[str] = []
+
+    def read(shard: str) -> tuple[dict[str, Stream], dict[str, str]]:
+        name = posixpath.join(posixpath.dirname(indexes[0]), shard)
+        with _explained(name):
+            head = _head(archive, name, safetensors)
+            regions, texts = safetensors.describe(head, archive.getinfo(name).file_size)
+        order.extend(sorted(regions, key=lambda key: regions[key].position))
+        member = _Member(archive, name)
+        return {key: _stream(member, region) for key, region in regions.items()}, texts
+
+    with _explained(indexes[0]), _open(archive, indexes[0]) as index:
+        document = jsontext.parse(index.read(_limits.JSON_BYTES + 1))
+    streams, texts = shards.gather(document, read)
+    return {name: streams[name] for name in order}, texts  # a zip is cheap to read only forwards
+
+
+class _Member:
+    """Keeps its place between tensors. Reading to its end checks its CRC."""
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self._archive = archive
+        self._name = name
+        self._file: IO[bytes] | None = None
+
+    def chunks(self, region: Region) -> Iterator[Array]:
+        with _explained(self._name):
+            file, self._file = self._file, None
+            if file is None or file.tell() > region.position:
+                file = _open(self._archive, self._name)
+            while file.tell() < region.position and file.read(
+                min(CHUNK, region.position - file.tell())
+            ):
+                continue  # seek would skip the CRC
+            for first in range(0, region.nbytes, CHUNK):
+                yield np.frombuffer(file.read(min(CHUNK, region.nbytes - first)), region.dtype)
+            if file.tell() < self._archive.getinfo(self._name).file_size:
+                self._file = file
+
+
+def _stream(member: _Member, region: Region) -> Stream:
+    return Stream(region.dtype, region.shape, partial(member.chunks, region), region.column_major)
+
+
+def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
+    members = {name: npy.encode(array) for name, array in arrays.items()}
+    comment = json.dumps(texts).encode() if texts else b""
+    if len(comment) > 65535 or any("\0" in name or len(name) > 16000 for name in arrays):
+        raise UnsupportedType("an .npz cannot hold these keys, values or metadata; use safetensors")
+
+    def chunks() -> Iterator[bytes]:
+        sink = Sink()
+        with zipfile.ZipFile(sink, "w") as archive:
+            archive.comment = comment
+            for name, encoded in members.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    for chunk in encoded.chunks:
+                        member.write(chunk)
+                        yield sink.take()
+        yield sink.take()
+
+    return Encoded(chunks(), None)

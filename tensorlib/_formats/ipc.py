@@ -1,0 +1,196 @@
+"""Reading one column of an Arrow IPC file or stream, a little at a time.
+
+pyarrow reads the schema. It cannot read part of a batch, and one compressed batch may inflate to
+any size, so the batches' own FlatBuffers headers are followed here to the column's values.
+"""
+
+import math
+import os
+import struct
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from .. import _limits
+from .._dtype import Array
+from .._errors import InvalidInput, UnsupportedType
+from .._interop import arrow
+
+_RECORD_BATCH = 3
+_CODECS = ("lz4", "zstd")
+
+
+class _Table:
+    """A FlatBuffers table. Any read out of bounds raises ValueError."""
+
+    def __init__(self, data: bytes, at: int | None = None) -> None:
+        self._data = data
+        self._at = self._read("<I", 0) if at is None else at
+
+    def _read(self, code: str, at: int) -> int:
+        if not 0 <= at <= len(self._data) - struct.calcsize(code):
+            raise ValueError("a header points outside itself")
+        value: int = struct.unpack_from(code, self._data, at)[0]
+        return value
+
+    def _field(self, slot: int) -> int | None:
+        layout = self._at - self._read("<i", self._at)
+        present = 4 + 2 * slot < self._read("<H", layout)
+        offset = self._read("<H", layout + 4 + 2 * slot) if present else 0
+        return self._at + offset if offset else None
+
+    def number(self, slot: int, code: str) -> int:
+        at = self._field(slot)
+        return 0 if at is None else self._read(code, at)
+
+    def table(self, slot: int) -> "_Table | None":
+        at = self._field(slot)
+        return None if at is None else _Table(self._data, at + self._read("<I", at))
+
+    def structs(self, slot: int, code: str) -> list[tuple[int, ...]]:
+        at = self._field(slot)
+        if at is None:
+            return []
+        at += self._read("<I", at)
+        end = at + 4 + self._read("<I", at) * struct.calcsize(code)
+        if end > len(self._data):
+            raise ValueError("a header points outside itself")
+        return list(struct.iter_unpack(code, self._data[at + 4 : end]))
+
+
+class _Message(NamedTuple):
+    kind: int
+    header: _Table
+    body: int  # its position in the file
+    end: int
+
+
+def _shape_of(kind: Any) -> tuple[int, int, int]:
+    """How many nodes, buffers and counts of further buffers a type takes in a batch."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _shape_of(kind.storage_type)
+    if pa.types.is_dictionary(kind):
+        return 1, 2, 0
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return 1, 2, 1
+    no_validity = (
+        pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
+    )
+    total = np.array([1, kind.num_buffers - no_validity, 0])
+    for i in range(kind.num_fields):
+        total += _shape_of(kind.field(i).type)
+    return int(total[0]), int(total[1]), int(total[2])
+
+
+class Batches:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._fd = file.fileno()
+        self._size = os.fstat(self._fd).st_size
+        file.seek(0)
+        if self._read(0, 6) == b"ARROW1":
+            self.schema = pa.ipc.open_file(file).schema
+            length = int.from_bytes(self._read(self._size - 10, 4), "little")
+            footer = _Table(self._read(self._size - 10 - length, length))
+            schema = footer.table(1)
+            self._positions = [block[0] for block in footer.structs(3, "<qi4xq")]
+        else:
+            messages = [(at, message.kind) for at, message in self._stream()]
+            self.schema = pa.ipc.open_stream(file).schema
+            schema = self._message(0).header
+            self._positions = [at for at, kind in messages if kind == _RECORD_BATCH]
+        if schema is None or schema.number(0, "<h"):
+            raise UnsupportedType("it is big-endian; rewrite it with pyarrow")
+        self.rows = sum(self._batch(at).header.number(0, "<q") for at in self._positions)
+        self._shapes = np.cumsum([(0, 0, 0), *(_shape_of(f.type) for f in self.schema)], axis=0)
+
+    def _read(self, position: int, size: int) -> bytes:
+        if not (position >= 0 and 0 <= size <= min(self._size - position, _limits.HEADER_BYTES)):
+            raise ValueError("it ends too soon, or a header is too long")
+        return os.pread(self._fd, size, position)
+
+    def _stream(self) -> Iterator[tuple[int, _Message]]:
+        position = 0
+        while self._read(position, 8) != b"\xff\xff\xff\xff\0\0\0\0":
+            yield position, (message := self._message(position))
+            position = message.end
+        if position + 8 != self._size:
+            raise ValueError("there are bytes after the end of the stream")
+
+    def _message(self, position: int) -> _Message:
+        position += 4 * (self._read(position, 4) == b"\xff\xff\xff\xff")  # absent before 0.15
+        length = int.from_bytes(self._read(position, 4), "little")
+        root = _Table(self._read(position + 4, length))
+        header, body = root.table(2), position + 4 + length
+        end = body + root.number(3, "<q")
+        if header is None or not body <= end <= self._size:
+            raise ValueError("a batch ends after the end of the file")
+        return _Message(root.number(1, "<B"), header, body, end)
+
+    def _batch(self, position: int) -> _Message:
+        message = self._message(position)
+        if message.kind != _RECORD_BATCH or message.header.number(0, "<q") < 0:
+            raise ValueError("a batch has a malformed header")
+        return message
+
+    def chunks(self, name: str, rows: int) -> Iterator[Array]:
+        column = self.schema.get_field_index(name)
+        dtype, shape, axes = arrow.row_format(self.schema.field(column).type)
+        width = math.prod(shape)
+        rows += -rows % 8 if dtype == np.bool_ else 0  # whole bytes of packed bits
+        for position in self._positions:
+            batch = self._batch(position)
+            total = batch.header.number(0, "<q")
+            values = self._values(batch, column, total * width)
+            for first in range(0, total if width else 0, rows):
+                count = min(rows, total - first) * width
+                nbytes = (count + 7) // 8 if dtype == np.bool_ else count * dtype.itemsize
+                flat: Array = np.frombuffer(values.read(nbytes), np.uint8)
+                if flat.size < nbytes:
+                    raise ValueError("a batch has fewer values than it says")
+                if dtype == np.bool_:
+                    flat = np.unpackbits(flat, count=count, bitorder="little")
+                yield flat.view(dtype).reshape(-1, *shape).transpose(axes)
+
+    def _values(self, batch: _Message, column: int, count: int) -> Any:
+        """A stream of the column's values, which are its last buffer."""
+        nodes, buffers = batch.header.structs(1, "<qq"), batch.header.structs(2, "<qq")
+        further = [number for (number,) in batch.header.structs(4, "<q")]
+        first, last, total = self._shapes[column], self._shapes[column + 1], self._shapes[-1]
+        if (len(nodes), len(buffers) - sum(further), len(further)) != tuple(total):
+            raise ValueError("a batch does not match the schema")
+        if any(nulls for _, nulls in nodes[first[0] : last[0]]):
+            raise InvalidInput(arrow.NULLS)
+        offset, size = buffers[last[1] - 1 + sum(further[: last[2]])]
+        start = batch.body + offset
+        if nodes[last[0] - 1][0] < count or not batch.body <= start <= start + size <= batch.end:
+            raise ValueError("a batch has fewer values than it says")
+        compression = batch.header.table(3)
+        if compression is None or not size:
+            return _Window(self._fd, start, size)
+        window = _Window(self._fd, start + 8, size - 8)
+        if self._read(start, 8) == b"\xff" * 8:  # left as it was, since it did not shrink
+            return window
+        return pa.CompressedInputStream(
+            pa.PythonFile(window, "r"), _CODECS[compression.number(0, "<B")]
+        )
+
+
+class _Window:
+    """Part of a file, as a file."""
+
+    closed = False
+
+    def __init__(self, fd: int, position: int, size: int) -> None:
+        self._fd = fd
+        self._position = position
+        self._end = position + max(0, size)
+
+    def read(self, size: int) -> bytes:
+        data = os.pread(self._fd, min(size, self._end - self._position), self._position)
+        self._position += len(data)
+        return data
+
+    def close(self) -> None:
+        return

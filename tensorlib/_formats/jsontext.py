@@ -1,0 +1,146 @@
+"""JSON: {"data": [...], "dtype": ...}, for small tensors."""
+
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from .. import _limits
+from .._dtype import Array, DType, native, resolve
+from .._errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._layout import Layout
+from .._manifest import leaves
+from .._text import format_size, quoted
+from .structure import Encoded
+
+# JSON has no literals for these, so they are written as strings. Python's bare words are read too.
+_SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_USE_BINARY = "use .npy or safetensors for large tensors"
+
+
+def check_size(size: int) -> None:
+    if size > _limits.JSON_BYTES:
+        raise LimitExceeded(f"JSON is limited to {format_size(_limits.JSON_BYTES)}; {_USE_BINARY}")
+
+
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{text[:40]} does not fit float64")
+    return number
+
+
+def parse(text: bytes) -> Any:
+    check_size(len(text))
+    # Counted before parsing, since each costs an object many times its size.
+    if (
+        max(text.count(b","), (text.count(b"[") + text.count(b"{")) // 2)
+        > _limits.JSON_VALUES + 128
+    ):
+        raise LimitExceeded(f"JSON is limited to {_limits.JSON_VALUES} values; {_USE_BINARY}")
+    try:
+        return json.loads(text, parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"the JSON is malformed or truncated: {quoted(str(error))}") from None
+
+
+def decode(document: Any, dtype: str | None = None) -> tuple[Array, dict[str, Any]]:
+    """The array and metadata of a parsed document. A bare list stands for its data."""
+    fields = document if isinstance(document, dict) else {"data": document}
+    if "data" not in fields or fields.keys() - {"data", "dtype", "shape", "metadata"}:
+        raise InvalidInput(
+            'the JSON must have "data", and may have "dtype", "shape" and "metadata"; '
+            f"it has {quoted(list(fields))}"
+        )
+    shape, values = _rows(fields["data"])
+    name, metadata = fields.get("dtype") or dtype, fields.get("metadata") or {}
+    if not isinstance(name, str | None) or not isinstance(metadata, dict):
+        raise InvalidInput('"dtype" must be a name, and "metadata" an object')
+    array = _convert(values, None if name is None else native(resolve(name)))
+    if fields.get("shape") is not None:
+        shape = Layout(shape).reshape(fields["shape"]).shape
+    Layout(shape).check(array.nbytes, array.itemsize)
+    return array.reshape(shape), metadata
+
+
+def _rows(data: Any) -> tuple[tuple[int, ...], list[Any]]:
+    shape: list[int] = []
+    level = [data]
+    while any(type(item) is list for item in level):
+        lengths = {len(item) if type(item) is list else None for item in level}
+        if len(lengths) > 1:
+            found = sorted("a number" if n is None else f"{n} items" for n in lengths)[:3]
+            raise InvalidInput(
+                f"the rows are ragged: at depth {len(shape)} there are {' and '.join(found)}; "
+                "pad them to one length"
+            )
+        shape.append(len(level[0]))
+        level = [item for row in level for item in row]
+    return Layout(shape).shape, level
+
+
+def _convert(values: list[Any], dtype: DType | None) -> Array:
+    values = [_SPECIAL.get(value, value) if type(value) is str else value for value in values]
+    kinds = set(map(type, values))
+    if not kinds <= {bool, int, float}:
+        bad = next(value for value in values if type(value) not in (bool, int, float))
+        found = "null" if bad is None else quoted(bad, 40)
+        raise InvalidInput(f'the data has {found}, which is not a number; for NaN write "NaN"')
+    inferred = dtype is None
+    if dtype is None:
+        unsigned = kinds == {int} and max(values) >= 1 << 63
+        whole = "bool" if kinds == {bool} else "uint64" if unsigned else "int64"
+        dtype = np.dtype("float64" if float in kinds or not kinds else whole)
+    if dtype.kind in "biu":
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        for value in values:
+            # Beyond 2**53 a float no longer tells which integer was written.
+            if (
+                not low <= value <= high
+                or value % 1
+                or (type(value) is float and abs(value) > 2**53)
+            ):
+                raise InvalidInput(f"{quoted(value, 40)} does not fit {dtype}; use another dtype")
+        return np.array(list(map(int, values)), dtype)
+    try:
+        wide = np.array(values, np.float64)
+    except OverflowError:
+        raise InvalidInput(f"an integer in the data does not fit {dtype}") from None
+    if inferred and any(type(value) is int and float(value) != value for value in values):
+        raise InvalidInput('an integer in the data would be rounded; give the "dtype"')
+    with np.errstate(all="ignore"):
+        array = wide.astype(dtype)
+        lost = (np.isfinite(wide) != np.isfinite(array)) | (np.isnan(wide) != np.isnan(array))
+    if lost.any():
+        raise InvalidInput(f"{wide[lost][0]} does not fit {dtype}; use a wider dtype")
+    return array
+
+
+def _number(value: float) -> float | str:
+    return value if math.isfinite(value) else "NaN" if math.isnan(value) else json.dumps(value)
+
+
+def plain(node: Any) -> Any:
+    """A nested value in terms that strict JSON has."""
+    if isinstance(node, dict):
+        return {key: plain(item) for key, item in node.items()}
+    if isinstance(node, list):
+        return [plain(item) for item in node]
+    if not isinstance(node, np.ndarray):
+        return _number(node) if isinstance(node, float) else node
+    if node.dtype.kind == "c":
+        raise UnsupportedType(f"JSON cannot hold {node.dtype}; use .npy or raw")
+    wide = node if node.dtype.kind in "biu" else node.astype(np.float64)
+    data = wide.tolist() if np.isfinite(wide).all() else plain(wide.tolist())
+    return {"dtype": node.dtype.name, "shape": node.shape, "data": data}
+
+
+def encode(value: Any) -> Encoded:
+    arrays = [leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray)]
+    if sum(math.prod(filter(None, array.shape)) for array in arrays) > _limits.JSON_VALUES:
+        raise LimitExceeded(
+            f"JSON is limited to {_limits.JSON_VALUES} values; take a slice, or {_USE_BINARY}"
+        )
+    text = msgspec.json.encode(plain(value))
+    return Encoded(iter([text]), len(text))

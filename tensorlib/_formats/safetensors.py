@@ -1,0 +1,113 @@
+"""safetensors. The reference library cannot stream, and its NumPy side lacks bfloat16."""
+
+import itertools
+import json
+from typing import Any
+
+import msgspec
+
+from .. import _limits
+from .._dtype import KINDS, Array, kind_of, numpy_dtype
+from .._errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._handle import Count
+from .._layout import checked_shape
+from .._shm.payload import Region
+from .._text import format_size, quoted
+from .detect import check_length
+from .structure import Encoded, array_chunks
+
+_NAMES = {kind.safetensors: kind.name for kind in KINDS.values() if kind.safetensors}
+_METADATA = "__metadata__"
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: list[Count]
+    data_offsets: tuple[Count, Count]
+
+
+def header_size(head: bytes) -> int:
+    length = int.from_bytes(head[:8], "little")
+    if length > _limits.HEADER_BYTES:
+        raise LimitExceeded(
+            f"the safetensors header claims {format_size(length)}, over the limit of "
+            f"{format_size(_limits.HEADER_BYTES)}"
+        )
+    return 8 + length
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
+def describe(
+    head: bytes, size: int | None, fd: int = -1
+) -> tuple[dict[str, Region], dict[str, str]]:
+    """The tensors and metadata of a file that begins with ``head``."""
+    start = header_size(head)
+    if len(head) < start:
+        raise InvalidInput("the safetensors file is truncated within its header")
+    try:
+        header = json.loads(head[8:start].decode(), object_pairs_hook=_unique)
+        if not isinstance(header, dict):
+            raise ValueError("it is not a JSON object")
+        texts = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])
+        entries = msgspec.convert(header, dict[str, _Entry])
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise InvalidInput(f"the safetensors header is malformed: {quoted(str(error))}") from None
+    regions = {name: _region(name, entry, start, fd) for name, entry in entries.items()}
+    end = start
+    for name, region in sorted(
+        regions.items(), key=lambda item: (item[1].position, item[1].nbytes)
+    ):
+        if region.position != end:
+            raise InvalidInput(
+                f"the safetensors file is inconsistent: {quoted(name)} overlaps the tensor before "
+                "it, or leaves a hole"
+            )
+        end += region.nbytes
+    check_length("the safetensors file", end, size)
+    return regions, texts
+
+
+def _region(name: str, entry: _Entry, start: int, fd: int) -> Region:
+    if entry.dtype not in _NAMES:
+        raise UnsupportedType(
+            f"{quoted(name)} has the dtype {quoted(entry.dtype)}, which is not supported; "
+            "store it as U8"
+        )
+    first, end = entry.data_offsets
+    dtype = numpy_dtype(_NAMES[entry.dtype])
+    region = Region(dtype, checked_shape(entry.shape), start + first, False, fd)
+    if region.nbytes != end - first:
+        raise InvalidInput(
+            f"the safetensors file is inconsistent: {quoted(name)} of shape {region.shape} needs "
+            f"{region.nbytes} bytes, and its offsets give it {end - first}"
+        )
+    return region
+
+
+def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
+    if _METADATA in arrays:
+        raise InvalidInput(f"safetensors reserves the name {_METADATA}; rename that member")
+    header: dict[str, Any] = dict.fromkeys(arrays)
+    widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps all aligned
+    end = 0
+    for name in widest_first:
+        array = arrays[name]
+        dtype = kind_of(array.dtype).safetensors
+        if dtype is None:
+            raise UnsupportedType(
+                f"safetensors cannot hold {array.dtype}, the dtype of {quoted(name)}; convert it, "
+                "or use another format"
+            )
+        header[name] = _Entry(dtype, list(array.shape), (end, end + array.nbytes))
+        end += array.nbytes
+    text = msgspec.json.encode({_METADATA: texts, **header} if texts else header)
+    text += b" " * (-len(text) % 8)
+    data = (chunk for name in widest_first for chunk in array_chunks(arrays[name]))
+    chunks = itertools.chain[bytes | memoryview]([len(text).to_bytes(8, "little") + text], data)
+    return Encoded(chunks, 8 + len(text) + end)

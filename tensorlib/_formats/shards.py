@@ -1,0 +1,80 @@
+"""Sharded safetensors: an index, and the files that it names."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import msgspec
+
+from .._dtype import Array
+from .._errors import InvalidInput
+from .._text import quoted
+from .structure import NOTE
+
+T = TypeVar("T")
+
+SUFFIX = ".safetensors.index.json"
+
+
+class Index(msgspec.Struct):
+    weight_map: dict[str, str]
+    metadata: dict[str, Any] | None = None
+
+
+def is_index(document: object) -> bool:
+    return isinstance(document, dict) and "weight_map" in document
+
+
+def parse_index(document: object) -> Index:
+    try:
+        index = msgspec.convert(document, Index)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise InvalidInput(f"the safetensors index is malformed: {quoted(str(error))}") from None
+    for shard in set(index.weight_map.values()):
+        if "/" in shard or not shard.isprintable() or shard in ("", ".", ".."):
+            raise InvalidInput(f"the index names {quoted(shard)}, which is not a file beside it")
+    return index
+
+
+def gather(
+    document: object, read: Callable[[str], tuple[dict[str, T], dict[str, str]]]
+) -> tuple[dict[str, T], dict[str, str]]:
+    """The tensors and metadata of all shards, checked against the index and in its order."""
+    index = parse_index(document)
+    found: dict[str, T] = {}
+    texts: dict[str, str] = {}
+    for shard in dict.fromkeys(index.weight_map.values()):
+        tensors, more = read(shard)
+        for name in tensors:
+            if index.weight_map.get(name) != shard:
+                raise InvalidInput(
+                    f"the index is inconsistent: {quoted(shard)} has {quoted(name)}, which the "
+                    "index does not put there"
+                )
+        found.update(tensors)
+        texts.update(more)
+    for name, shard in index.weight_map.items():
+        if name not in found:
+            raise InvalidInput(f"the index is inconsistent: {quoted(shard)} lacks {quoted(name)}")
+    if isinstance(note := (index.metadata or {}).get(NOTE), str):
+        texts[NOTE] = note
+    return {name: found[name] for name in index.weight_map}, texts
+
+
+def split(arrays: dict[str, Array], shard_size: int) -> Iterator[dict[str, Array]]:
+    shard: dict[str, Array] = {}
+    size = 0
+    for name, array in arrays.items():
+        if shard and size + array.nbytes > shard_size:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = array
+        size += array.nbytes
+    yield shard
+
+
+def encode_index(shards: dict[str, dict[str, Array]], note: str | None) -> bytes:
+    total = sum(array.nbytes for arrays in shards.values() for array in arrays.values())
+    metadata = {"total_size": total} | ({NOTE: note} if note else {})
+    weight_map = {name: shard for shard, arrays in shards.items() for name in arrays}
+    return json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=1).encode()

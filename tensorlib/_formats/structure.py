@@ -1,0 +1,117 @@
+"""Fitting a nested value into a format that has only a flat list of named tensors.
+
+Tensors are named by their dotted paths. The nesting, the plain values and the metadata go into a
+JSON note in the file's own metadata, which other programs ignore.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtype import Array
+from .._errors import InvalidInput, NotFound
+from .._limits import MIB
+from .._manifest import Path, dotted
+from .._shm.fill import flat_bytes, pieces
+from .._text import quoted
+
+NOTE = "tensorlib"
+CHUNK = 4 * MIB
+
+
+class Encoded(NamedTuple):
+    chunks: Iterator[bytes | memoryview]
+    size: int | None
+
+
+def array_chunks(array: Array) -> Iterator[memoryview]:
+    """An array's row-major bytes, with no copy if it is compact, else a small one at a time."""
+    if array.size:
+        for index in pieces(array, CHUNK):
+            yield flat_bytes(array[index]).data
+
+
+def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dict[str, str]]:
+    """The named arrays of an array or a nested dict, and the file metadata that restores it."""
+    arrays: dict[str, Array] = {}
+
+    def visit(node: Any, path: Path) -> Any:
+        if isinstance(node, np.ndarray):
+            name = dotted(path) if path else "tensor"
+            if name in arrays:
+                raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
+            arrays[name] = node
+            return {"tensor": name}
+        if isinstance(node, dict):
+            return {"dict": [[key, visit(item, (*path, key))] for key, item in node.items()]}
+        if isinstance(node, list):
+            return {"list": [visit(item, (*path, i)) for i, item in enumerate(node)]}
+        return {"value": node}
+
+    tree = visit(value, ())
+    texts = {key: item for key, item in metadata.items() if isinstance(item, str) and key != NOTE}
+    note: dict[str, Any] = {"metadata": metadata} if metadata else {}
+    if tree != {"dict": [[name, {"tensor": name}] for name in arrays]}:
+        note["tree"] = tree
+    return arrays, {**texts, NOTE: json.dumps(note)} if note else texts
+
+
+def unflatten(
+    flat: dict[str, Any], texts: dict[str, str], columns: Iterable[str] | None = None
+) -> tuple[Any, dict[str, Any]]:
+    """The value and its metadata. A note that does not fit the file's tensors is ignored."""
+    value = flat if columns is None else {name: flat[name] for name in choose(flat, columns)}
+    metadata: dict[str, Any] = dict(texts)
+    unused = dict(flat)
+
+    def build(node: Any) -> Any:
+        ((kind, content),) = node.items()
+        if kind == "dict":
+            return {key: build(item) for key, item in content}
+        if kind == "list":
+            return [build(item) for item in content]
+        return unused.pop(content) if kind == "tensor" else content
+
+    try:
+        note = json.loads(metadata.pop(NOTE, "{}"))
+        metadata.update(note.get("metadata", {}))
+        if columns is None and next(iter(note["tree"])) in ("dict", "tensor"):
+            nested = build(note["tree"])
+            value = value if unused else nested
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration):
+        pass
+    return value, metadata
+
+
+def choose(available: Iterable[str], columns: Iterable[str]) -> list[str]:
+    names = dict.fromkeys(available)
+    chosen = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    for name in chosen:
+        if name not in names:
+            raise NotFound(f"the file has no column {quoted(name)}; it has {quoted(list(names))}")
+    return chosen
+
+
+class Sink:
+    """A write-only file for libraries that want one. Its owner takes the bytes as they come."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self._parts: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        self._parts.append(bytes(data))
+        return len(self._parts[-1])
+
+    def flush(self) -> None:
+        return
+
+    def close(self) -> None:
+        return
+
+    def take(self) -> bytes:
+        parts, self._parts = self._parts, []
+        return b"".join(parts)

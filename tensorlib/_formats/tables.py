@@ -1,0 +1,112 @@
+"""Arrow IPC, Feather and Parquet, as bundles of columns."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+
+from .._dtype import Array
+from .._errors import InvalidInput, TensorlibError, UnsupportedType
+from .._interop import arrow
+from .._layout import checked_shape
+from .._shm.payload import Stream
+from .._text import quoted
+from .ipc import Batches
+from .structure import CHUNK, NOTE, Encoded, Sink, choose
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except TensorlibError as error:
+        raise type(error)(f"{what}: {error}") from None
+    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
+        raise InvalidInput(f"{what} is truncated or damaged: {quoted(str(error))}") from None
+
+
+class _Parquet:
+    def __init__(self, file: IO[bytes]) -> None:
+        import pyarrow.parquet as pq
+
+        # Without these it would read each column of a row group whole.
+        self._file = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+        self.schema = self._file.schema_arrow
+        self.rows = self._file.metadata.num_rows
+
+    def chunks(self, name: str, rows: int) -> Iterator[Array]:
+        for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
+            yield arrow.to_array(batch.column(name), may_copy=True)
+
+
+def describe(
+    file: IO[bytes], kind: str, columns: Iterable[str] | None
+) -> tuple[dict[str, Stream], dict[str, str]]:
+    with _explained(f"the {kind.title()} file"):
+        table = _Parquet(file) if kind == "parquet" else Batches(file)
+        present = table.schema.names
+        # Only our own note: what pandas and others keep there describes their own types.
+        note = (table.schema.metadata or {}).get(NOTE.encode())
+        texts = {NOTE: note.decode()} if note else {}
+    streams, refused = {}, []
+    for name in present if columns is None else choose(present, columns):
+        if present.count(name) > 1:
+            raise InvalidInput(
+                f"two columns are named {quoted(name)}; choose others, or rename one"
+            )
+        try:
+            dtype, physical, axes = arrow.row_format(table.schema.field(name).type)
+        except UnsupportedType as error:
+            refused.append(f"column {quoted(name)}: {error}")
+            continue
+        shape = checked_shape([(table.rows, *physical)[axis] for axis in axes])
+        rows = max(1, CHUNK // 8 // max(1, math.prod(physical)))
+        streams[name] = Stream(dtype, shape, partial(_column, table, name, rows))
+    if refused:
+        more = f" (and {len(refused) - 1} more columns)" if len(refused) > 1 else ""
+        remedy = f"choose among {quoted(list(streams))} with columns=" if streams else "convert it"
+        raise UnsupportedType(f"{refused[0]}{more}; {remedy}")
+    return streams, texts
+
+
+def _column(table: _Parquet | Batches, name: str, rows: int) -> Iterator[Array]:
+    with _explained(f"column {quoted(name)}"):
+        yield from table.chunks(name, rows)
+
+
+def encode(arrays: dict[str, Array], texts: dict[str, str], kind: str) -> Encoded:
+    fields = []
+    for name, array in arrays.items():
+        try:
+            fields.append(pa.field(name, arrow.column_type(array.dtype, array.shape)))
+        except UnsupportedType as error:
+            raise UnsupportedType(f"column {quoted(name)}: {error}") from None
+    lengths = {len(array) for array in arrays.values()}
+    if len(lengths) != 1:
+        raise UnsupportedType(
+            f"a table needs columns of one length, and these have {quoted(sorted(lengths))} rows; "
+            "use safetensors"
+        )
+    schema = pa.schema(fields, metadata=texts)
+    return Encoded(_write(list(arrays.values()), schema, kind), None)
+
+
+def _write(arrays: list[Array], schema: Any, kind: str) -> Iterator[bytes]:
+    sink = Sink()
+    if kind == "parquet":
+        import pyarrow.parquet as pq
+
+        writer = pq.ParquetWriter(sink, schema, use_dictionary=False)
+    else:
+        writer = (pa.ipc.new_stream if kind == "arrows" else pa.ipc.new_file)(sink, schema)
+    row_bytes = sum(math.prod(array.shape[1:]) * array.itemsize for array in arrays)
+    step = max(1, CHUNK // row_bytes)
+    with writer:
+        for first in range(0, len(arrays[0]), step):
+            columns = [arrow.export(a[first : first + step], None) for a in arrays]
+            writer.write_batch(pa.record_batch(columns, schema=schema))
+            yield sink.take()
+    yield sink.take()

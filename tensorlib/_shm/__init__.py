@@ -1,0 +1,1 @@
+"""Object files in shared memory: their format, mapping them, and filling them."""

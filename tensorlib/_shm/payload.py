@@ -1,0 +1,125 @@
+"""A value on its way into the store: its manifest, and where each tensor's bytes come from."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+
+from .. import _limits
+from .._dlpack import address_of
+from .._dtype import Array, DType, kind_of
+from .._errors import InvalidInput, LimitExceeded
+from .._index import Shape
+from .._interop import arrow
+from .._interop.values import framework_of, to_array
+from .._manifest import Entry, Manifest, encode_metadata, pack_tree
+from .._text import format_size
+
+
+class Region(msgspec.Struct, frozen=True):
+    """A compact tensor at a position in a file, in the byte order of its dtype."""
+
+    dtype: DType
+    shape: Shape
+    position: int
+    column_major: bool = False
+    fd: int = -1
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Stream(msgspec.Struct, frozen=True):
+    """A compact tensor whose elements come as a series of arrays."""
+
+    dtype: DType
+    shape: Shape
+    chunks: Callable[[], Iterator[Array]]
+    column_major: bool = False
+
+
+Part: TypeAlias = Array | Region | Stream
+
+
+class Payload(NamedTuple):
+    manifest: bytes
+    data_size: int
+    parts: list[tuple[Entry, Part]]  # by offset; tied tensors appear once
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def _entry(part: Part, offset: int) -> Entry:
+    column_major = part.flags.fnc if isinstance(part, np.ndarray) else part.column_major
+    return Entry(kind_of(part.dtype).name, part.shape, offset, column_major)
+
+
+class _Table:
+    """Gives each tensor of a bundle its place, and one place to tensors that are tied."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.parts: list[tuple[Entry, Part]] = []
+        self.size = 0
+        self._count = 0
+        self._positions: dict[Entry, int] = {}
+        # Addresses stay unique, as ``parts`` keeps every array alive.
+        self._offsets: dict[object, int] = {}
+
+    def add(self, value: Any) -> int:
+        self._count += 1
+        if self._count > _limits.MEMBERS:
+            raise LimitExceeded(f"a bundle holds at most {_limits.MEMBERS} tensors; split it")
+        part = value if isinstance(value, (Region, Stream)) else to_array(value)
+        key: object = id(part)
+        if isinstance(part, np.ndarray) and part.size:
+            extent = part.nbytes if part.flags.forc else (part.shape, part.strides)
+            key = (address_of(part), part.dtype, extent)
+        known = key in self._offsets
+        entry = _entry(part, self._offsets.setdefault(key, (self.size + 63) & -64))
+        if not known:
+            self.parts.append((entry, part))
+            self.size = entry.offset + entry.nbytes
+        if entry not in self._positions:
+            self._positions[entry] = len(self.entries)
+            self.entries.append(entry)
+        return self._positions[entry]
+
+
+def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
+    """Lay a value out. Nothing is copied, unless a framework must convert it."""
+    if type(value) is not np.ndarray:
+        if framework_of(type(value)) == "pyarrow":  # type: ignore[arg-type]
+            columns = arrow.columns(value)
+            value = value if columns is None else columns
+        if isinstance(value, Mapping):
+            table = _Table()
+            tree = pack_tree(value, table.add)
+            manifest = Manifest(table.entries, tree, encode_metadata(metadata))
+            return Payload(_pack(manifest, table.size), table.size, table.parts)
+        if not isinstance(value, (Region, Stream)):
+            value = to_array(value)
+    entry = _entry(value, 0)
+    size = entry.nbytes
+    return Payload(
+        _pack(Manifest([entry], 0, encode_metadata(metadata)), size), size, [(entry, value)]
+    )
+
+
+def _pack(manifest: Manifest, data_size: int) -> bytes:
+    if data_size >= 1 << 62:
+        raise LimitExceeded("the value has more bytes than this machine can address")
+    try:
+        packed = _encode(manifest)
+    except UnicodeError as error:
+        raise InvalidInput(f"a key or string is not valid Unicode: {error}") from None
+    if len(packed) > _limits.HEADER_BYTES:
+        raise LimitExceeded(
+            f"the keys, shapes and plain values take {format_size(len(packed))}, over the limit "
+            f"of {format_size(_limits.HEADER_BYTES)}; turn long lists into arrays"
+        )
+    return packed

@@ -1,0 +1,110 @@
+"""An object file as the memory behind tensors."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from .._bundle import Contents
+from .._errors import InvalidInput, LimitExceeded, NotFound
+from .._handle import Handle
+from .._layout import Layout, fields
+from .._manifest import Manifest, descend
+from .._tensor import Tensor, make_tensor
+from . import mapping
+from .directory import Directory
+from .objectfile import MUTABLE, Header
+
+# Near the kernel's limit on mappings, files up to this size are read instead.
+_READ_INSTEAD = 4 * mapping.PAGE
+
+
+class Stored(Contents):
+    """One mapping of one object. It keeps no descriptor: the mapping is what holds the file."""
+
+    __slots__ = ("directory", "header", "mapping")
+    copy_on_write = True
+
+    def __init__(
+        self, directory: Directory, fd: int, header: Header, size: int, writable: bool = False
+    ) -> None:
+        self.directory = directory
+        self.header = header
+        self.manifest = header.decode()
+        self.start = header.data_start
+        self.mapping: mapping.Mapping | None = None
+        if not mapping.nearly_exhausted():
+            self.mapping = mapping.Mapping(fd, size, shared=writable)
+            self.memory = self.mapping.array(writable=writable)
+        elif size <= _READ_INSTEAD and not writable and not header.flags & MUTABLE:
+            self.memory = np.frombuffer(bytearray(os.pread(fd, size, 0)), np.uint8)
+            self.memory.flags.writeable = False
+        else:
+            raise LimitExceeded(
+                f"this process holds {len(mapping.Mapping.live)} tensors, close to the kernel's "
+                "limit on mappings (vm.max_map_count); put many tensors in one bundle"
+            )
+
+    @property
+    def name(self) -> str | None:
+        return self.header.name.decode(errors="replace") or None
+
+    @property
+    def version(self) -> int | None:
+        return self.header.version or None
+
+    def whole(self) -> Handle:
+        origin = self.manifest.origin or self.directory.origin()
+        return handle_of(self.directory.path, self.header, origin)
+
+    def handle(self, value: Any) -> Handle:
+        return narrow(self.whole(), value, self.manifest)
+
+    def select(self, handle: Handle) -> Any:
+        """The part of this object that a handle names."""
+        member, layout = locate(handle, self.manifest)
+        if member is None:
+            return self.value({}, handle._path)
+        whole = self.tensor(member)
+        return make_tensor(self, member, whole._start, whole.dtype, layout)
+
+
+def handle_of(store: str, header: Header, origin: str | None) -> Handle:
+    name = header.name.decode(errors="replace") or None
+    return Handle(store, header.id, name, header.version, origin)
+
+
+def with_view(whole: Handle, member: int, layout: Layout, manifest: Manifest | None) -> Handle:
+    """The handle of one view of one tensor. A whole tensor needs no layout in it."""
+    base = (whole.store, whole.id, whole.name, whole.version, whole.origin)
+    if manifest is None or layout != manifest.entries[member].layout:
+        return Handle(*base, (), member, fields(layout))
+    return Handle(*base, (), member if manifest.is_bundle else None)
+
+
+def narrow(whole: Handle, value: Any, manifest: Manifest | None) -> Handle:
+    """The handle of a Tensor or Bundle within the object that ``whole`` names."""
+    if isinstance(value, Tensor):
+        return with_view(whole, value._member, value.layout, manifest)
+    return Handle(whole.store, whole.id, whole.name, whole.version, whole.origin, value._path)
+
+
+def locate(handle: Handle, manifest: Manifest) -> tuple[int | None, Layout]:
+    """The tensor that a handle names, with its checked layout; None for a bundle."""
+    member = handle._member
+    if member is None:
+        node = descend(manifest.tree, handle._path)
+        if type(node) is dict:
+            return None, Layout(())
+        member = node if type(node) is int else len(manifest.entries)
+    if member >= len(manifest.entries):
+        raise NotFound("the handle names a member that the object does not have")
+    entry = manifest.entries[member]
+    if handle._view is None:
+        return member, entry.layout
+    try:
+        layout = Layout(*handle._view)
+        layout.check(entry.nbytes, entry.itemsize)
+    except InvalidInput as error:
+        raise InvalidInput(f"the handle's view does not fit its tensor: {error}") from None
+    return member, layout
