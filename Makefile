@@ -1,0 +1,54 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test test-container lint soak bench clean
+
+run: $(VENV)/.base
+	$(BIN)/tensorlib serve $(ARGS)
+
+test: $(VENV)/.test
+	$(BIN)/pytest $(ARGS)
+
+test-container: $(VENV)/.test
+	$(BIN)/pytest -m container $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+SECONDS ?= 600
+soak: $(VENV)/.test
+	$(BIN)/python tests/soak.py --seconds $(SECONDS) $(ARGS)
+
+bench: $(VENV)/.bench $(VENV)-peers/.ready
+	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python $(ARGS)
+
+clean:
+	rm -rf $(VENV) $(VENV)-peers build dist *.egg-info
+
+$(VENV)/.base: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.base
+	$(PIP) --editable '.[test]'
+	touch $@
+
+$(VENV)/.lint: $(VENV)/.base
+	$(PIP) ruff mypy
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.base benchmarks/requirements.txt
+	$(PIP) --requirement benchmarks/requirements.txt
+	touch $@
+
+# Plasma ended with pyarrow 11, which needs NumPy 1 and has no wheel after Python 3.11.
+PEERS_PYTHON ?= $(PYTHON)
+$(VENV)-peers/.ready: benchmarks/requirements-peers.txt
+	$(PEERS_PYTHON) -m venv $(VENV)-peers
+	$(VENV)-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,1 @@
+"""The tensorlib service. It has no Python interface: run the ``tensorlib`` command."""

@@ -1,0 +1,70 @@
+"""The FastAPI application, and the uvicorn server that runs it on the store's event loop."""
+
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI
+
+import tensorlib as tl
+from tensorlib import _limits
+
+from ..store.engine import Engine
+from ..tokens import Tokens
+from . import metrics, objects, page, problems, status, tensors
+from .guard import Guard
+
+
+class _Application(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        # The token is checked by middleware, which FastAPI cannot see.
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}]
+        return document
+
+
+def create_app(engine: Engine) -> FastAPI:
+    app = _Application(
+        title="tensorlib",
+        version=tl.__version__,
+        summary="Tensors in shared memory: handles, metadata and sliced views",
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.engine = engine
+    problems.install(app)
+    for module in (tensors, status, metrics, objects, page):
+        app.include_router(module.router)
+    return app
+
+
+class Server(uvicorn.Server):
+    def __init__(self, engine: Engine, tokens: Tokens | None, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            Guard(create_app(engine), tokens, engine.tally),
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            limit_concurrency=_limits.CONNECTIONS,
+            timeout_graceful_shutdown=1,
+            ssl_certfile=engine.settings.tls_cert,
+            ssl_keyfile=engine.settings.tls_key,
+        )
+        config.load()
+        super().__init__(config)
+        self._listener = listener
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the service handles them, as it may also run without HTTP
+
+    async def run_here(self) -> None:
+        await self.serve([self._listener])

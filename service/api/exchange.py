@@ -1,0 +1,100 @@
+"""What routes share: the engine, the name in the path, JSON replies and streamed ones."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Coroutine, Mapping
+from contextlib import aclosing, suppress
+from typing import Any, TypeVar
+from urllib.parse import unquote_to_bytes
+
+import msgspec
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tensorlib._errors import InvalidInput, NotFound
+from tensorlib._text import file_name
+
+from ..store.engine import Engine
+from ..store.record import Record
+
+T = TypeVar("T")
+
+_encode = msgspec.json.Encoder().encode
+
+
+def engine_of(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+def name_in(request: Request) -> str:
+    """The rest of /v1/<route>/. The router's own drops a final newline and mends bad UTF-8."""
+    try:
+        return unquote_to_bytes(request.scope["raw_path"]).split(b"/", 3)[3].decode()
+    except UnicodeError:
+        raise InvalidInput("the name in the path is not UTF-8") from None
+
+
+def json_reply(
+    body: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(_encode(body), status, headers, "application/json")
+
+
+async def resident(request: Request, wait: float = 0) -> Record:
+    """The record that the path names. It is in memory until the caller awaits."""
+    engine, name = engine_of(request), name_in(request)
+    if wait and engine.catalogue.current(name) is None:
+        file_name(name)
+        await while_connected(request.receive, engine.catalogue.wait(name, wait))
+    while (record := engine.named(name)).spilled:
+        with suppress(NotFound):  # replaced meanwhile
+            await engine.bring_back(record)
+    return record
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        continue
+
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Do some work, which is cancelled if the client goes away."""
+    task, watcher = asyncio.create_task(work), asyncio.create_task(_disconnection(receive))
+    try:
+        await asyncio.wait((task, watcher), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        watcher.cancel()
+    await asyncio.wait((task,))
+    try:
+        return task.result()
+    except asyncio.CancelledError:
+        raise ClientDisconnect from None
+
+
+class Streamed(Response):
+    """Closes its generator however it ends, so that the tensor behind it is let go at once."""
+
+    def __init__(
+        self,
+        chunks: AsyncGenerator[bytes | memoryview],
+        headers: Mapping[str, str],
+        media_type: str,
+    ) -> None:
+        self._chunks = chunks
+        self.status_code = 200
+        self.media_type = media_type
+        self.background = None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self._send(send))
+
+    async def _send(self, send: Send) -> None:
+        async with aclosing(self._chunks):
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            async for chunk in self._chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await send({"type": "http.response.body", "body": b""})

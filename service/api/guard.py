@@ -1,0 +1,66 @@
+"""What every request passes first: the token, or without one the Host and Origin checks."""
+
+import hmac
+from time import perf_counter
+
+from fastapi import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..settings import is_loopback
+from ..store.tally import Tally
+from ..tokens import Tokens
+from .problems import problem
+
+_OPEN = ("/", "/healthz", "/openapi.json", "/docs")
+_OPEN_PREFIX = "/console/"  # the page's own files; what it shows needs the token
+_NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, tokens: Tokens | None, tally: Tally) -> None:
+        self._app = app
+        self._tokens = None if tokens is None else [token.encode() for token in tokens]
+        self._tally = tally
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began = perf_counter()
+
+        async def observe(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], _NO_SNIFFING]
+                status, route = message["status"], getattr(scope.get("route"), "name", "other")
+                error = str(status) if status >= 400 else None
+                self._tally.add("http", route, perf_counter() - began, error)
+            await send(message)
+
+        await (self._refusal(scope) or self._app)(scope, receive, observe)
+
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        if self._tokens is None:
+            return _foreign(headers)
+        if scope["path"] in _OPEN or scope["path"].startswith(_OPEN_PREFIX):
+            return None
+        scheme, _, offered = headers.get(b"authorization", b"").partition(b" ")
+        full, read_only = (hmac.compare_digest(offered.strip(), token) for token in self._tokens)
+        if scheme.lower() != b"bearer" or not (full or read_only):
+            detail = "send the header 'Authorization: Bearer TOKEN'; `tensorlib token` prints it"
+            return problem(401, detail, "AccessDenied", {"WWW-Authenticate": "Bearer"})
+        if not full and scope["method"] not in ("GET", "HEAD"):
+            detail = "this token is read-only; `tensorlib token` prints the one that can write"
+            return problem(403, detail, "AccessDenied")
+        return None
+
+
+def _foreign(headers: dict[bytes, bytes]) -> Response | None:
+    """With no token, any web page could use the service: directly, or by rebinding its name."""
+    host = headers.get(b"host", b"").decode("latin-1")
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    origin = headers.get(b"origin")
+    if not is_loopback(name):
+        detail = "with --no-auth the Host header must be localhost or a loopback address"
+    elif origin is not None and origin.decode("latin-1").partition("://")[2] != host:
+        detail = "with --no-auth requests from other origins are refused; use a token instead"
+    else:
+        return None
+    return problem(403, detail, "AccessDenied")

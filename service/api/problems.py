@@ -1,0 +1,92 @@
+"""Errors as RFC 9457 problem documents."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+import tensorlib as tl
+from tensorlib._text import quoted
+
+from .schemas import Problem
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUSES: tuple[tuple[type[Exception], int], ...] = (
+    (tl.NotFound, 404),
+    (tl.AlreadyExists, 412),
+    (tl.VersionConflict, 412),
+    (tl.StoreFull, 507),
+    (tl.Busy, 429),
+    (tl.AccessDenied, 403),
+    (tl.LimitExceeded, 413),
+    (tl.InvalidInput, 400),
+    (tl.UnsupportedType, 422),
+    (tl.ServiceUnavailable, 503),
+)
+_MEANINGS = {
+    400: "Malformed input",
+    401: "No token, or a wrong one",
+    403: "A read-only token, or a foreign Host or Origin",
+    404: "No such name, member or version",
+    408: "The upload stalled",
+    412: "If-Match or If-None-Match does not hold",
+    413: "Past a limit",
+    422: "A bad parameter, or a value that the format cannot hold",
+    429: "Too many requests are waiting",
+    507: "The store is full",
+}
+
+
+def problem(
+    status: int, detail: str, kind: str | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    body = {
+        "type": f"urn:tensorlib:{kind}" if kind else "about:blank",
+        "title": HTTPStatus(status).phrase,
+        "status": status,
+        "detail": detail.encode(errors="backslashreplace").decode(),
+    }
+    return Response(msgspec.json.encode(body), status, headers, MEDIA_TYPE)
+
+
+def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """OpenAPI entries for these statuses, and for those that any route may give."""
+    content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
+    return {
+        status: {"description": _MEANINGS[status], "content": content}
+        for status in sorted({400, 401, 403, 413, 422, *statuses})
+    }
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, error.detail, headers=error.headers)
+    if isinstance(error, RequestValidationError):
+        faults = (f"{quoted(fault['loc'][-1])}: {fault['msg']}" for fault in error.errors())
+        return problem(422, "; ".join(faults), "InvalidInput")
+    if isinstance(error, ClientDisconnect):
+        return problem(400, "the request was cut off")
+    if not isinstance(error, tl.TensorlibError):
+        return problem(500, "the service failed; its log has the details")
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in tl.__all__)
+    return problem(status, str(error), kind)
+
+
+async def _explain_and_let_go(request: Request, error: Exception) -> Response:
+    response = await _explain(request, error)
+    # The frames of a traceback would keep their tensors held until the next garbage collection.
+    error.__traceback__ = error.__context__ = None
+    return response
+
+
+def install(app: FastAPI) -> None:
+    for kind in (tl.TensorlibError, HTTPException, RequestValidationError, ClientDisconnect):
+        app.add_exception_handler(kind, _explain_and_let_go)
+    app.add_exception_handler(Exception, _explain)

@@ -1,0 +1,60 @@
+"""The routes that tell how the store is doing."""
+
+from collections.abc import AsyncGenerator
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Header, Request, Response
+
+import tensorlib as tl
+
+from ..store.events import EventLog
+from . import schemas
+from .exchange import Streamed, engine_of, json_reply
+from .problems import documented
+
+router = APIRouter(tags=["status"])
+
+_HEARTBEAT = 15.0
+
+
+@router.get("/healthz", response_model=schemas.Health, openapi_extra={"security": []})
+async def get_health(request: Request) -> Response:
+    """Liveness. Needs no token."""
+    engine_of(request).check_intact()
+    return json_reply({"status": "ok", "version": tl.__version__})
+
+
+@router.get("/v1/stats", response_model=schemas.Stats, responses=documented())
+async def get_stats(request: Request) -> Response:
+    """The use of memory, in bytes, and counts since the service began."""
+    stats = engine_of(request).stats()
+    return json_reply(msgspec.structs.asdict(stats) | {"free": stats.free})
+
+
+@router.get(
+    "/v1/events",
+    response_class=Response,
+    responses={200: {"content": {"text/event-stream": {}}}} | documented(),
+)
+async def get_events(
+    request: Request, prefix: str = "", last_event_id: Annotated[str | None, Header()] = None
+) -> Response:
+    """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind."""
+    log = engine_of(request).catalogue.events
+    chunks = _events(log, prefix, last_event_id or log.cursor)
+    return Streamed(chunks, {"Cache-Control": "no-store"}, "text/event-stream")
+
+
+async def _events(log: EventLog, prefix: str, cursor: str) -> AsyncGenerator[bytes | memoryview]:
+    yield b": connected\n\n"
+    while True:
+        try:
+            cursor, events = await log.read(prefix, cursor, _HEARTBEAT)
+        except tl.Busy:  # too many wait; the client reconnects
+            return
+        lines = [
+            b"event: %s\ndata: %s\n" % (e.kind.encode(), msgspec.json.encode(e)) for e in events
+        ]
+        # The id goes with the last event, as it stands for the whole batch.
+        yield b"\n".join(lines) + b"id: %s\n\n" % cursor.encode() if lines else b": alive\n\n"

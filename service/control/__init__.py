@@ -1,0 +1,1 @@
+"""The control socket, through which local clients write, wait and watch."""

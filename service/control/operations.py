@@ -1,0 +1,201 @@
+"""What each control request does, for one connection."""
+
+import os
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tensorlib._client import protocol as p
+from tensorlib._errors import NotFound
+from tensorlib._handle import parse_handle
+from tensorlib._text import file_name
+
+from ..store.engine import Engine
+from ..store.record import Record
+
+if TYPE_CHECKING:
+    from ..peers import Peers
+
+READER, WRITER, OWNER = 1, 2, 3
+
+
+@cache
+def _peers_of(engine: Engine) -> "Peers":
+    from ..peers import Peers  # brings in an HTTP client, which most services never need
+
+    return Peers(engine)
+
+
+class Operations:
+    """Nothing may wait between a commit and its reply: the journal relies on that."""
+
+    def __init__(self, engine: Engine, loading: set[str], stop: Callable[[], None]) -> None:
+        self.fds: list[int] = []  # sent with the reply, then closed
+        self._engine = engine
+        self._loading = loading
+        self._stop = stop
+        self._drafts: set[Record] = set()
+        self._turns: set[str] = set()
+
+    def end(self) -> None:
+        """Let go of all that belongs to the connection."""
+        while self._drafts:
+            self._engine.writes.abandon(self._drafts.pop())
+        while self._turns:
+            self._loading.discard(name := self._turns.pop())
+            self._engine.waiters.wake(("turn", name))
+
+    async def _sealed(self, oid: str, version: int, target: p.Target) -> p.Sealed:
+        if target.hold:
+            self.fds.append(await self._engine.open(self._engine.find(oid)))
+        return p.Sealed(oid, version, self._engine.settings.advertise)
+
+    async def put(self, r: p.Put) -> p.Sealed:
+        if done := self._engine.journal.recall(r.token):
+            return await self._sealed(*done, r.target)
+        writes = self._engine.writes
+        record = await writes.put(r.target, r.manifest_size, r.data_size, r.body, r.token)
+        return await self._sealed(record.id, record.version, r.target)
+
+    async def create(self, r: p.Create) -> p.Created:
+        if done := self._engine.journal.recall(r.token):
+            return p.Created(done[0], done=await self._sealed(*done, r.target))
+        writes = self._engine.writes
+        record, fd = await writes.create(r.target, r.manifest_size, r.data_size, zeroed=r.draft)
+        self._drafts.add(record)
+        self.fds.append(fd)
+        if r.draft:
+            self.fds.append(self._engine.files.open_read(record.id))
+        return p.Created(record.id, record.size, record.huge)
+
+    async def seal(self, r: p.Seal) -> p.Sealed:
+        if done := self._engine.journal.recall(r.token):
+            return await self._sealed(*done, r.target)
+        draft = self._engine.writes.draft(r.id)
+        self._drafts.add(draft)
+        record = await self._engine.writes.seal(draft, r.target, r.token, lent=r.draft)
+        self._drafts.discard(draft)
+        sealed = await self._sealed(record.id, record.version, r.target)
+        sealed.copied = record is not draft and self._engine.files.leases
+        return sealed
+
+    async def abort(self, r: p.Abort) -> None:
+        if record := self._engine.space.records.get(r.id):
+            self._drafts.discard(record)
+            self._engine.writes.abort(record)
+
+    async def delete(self, r: p.Delete) -> None:
+        if not self._engine.journal.recall(r.token):
+            self._engine.delete(r.name, r.if_version, r.token)
+
+    async def wait(self, r: p.Wait) -> None:
+        file_name(r.name)
+        await self._engine.catalogue.wait(r.name, r.timeout)
+
+    async def open_writable(self, r: p.OpenWritable) -> None:
+        self.fds.append(await self._engine.open(self._engine.find(r.id), writable=True))
+
+    async def open_draft(self, r: p.OpenDraft) -> None:
+        self.fds.append(self._engine.files.open_draft(self._engine.writes.draft(r.id).id))
+
+    async def restore(self, r: p.Restore) -> None:
+        self.fds.append(await self._engine.open(self._engine.find(r.id)))
+
+    async def pin(self, r: p.Pin) -> None:
+        self._engine.reclaimer.pin(self._engine.find(r.id), r.token)
+
+    async def unpin(self, r: p.Unpin) -> None:
+        self._engine.reclaimer.unpin(self._engine.find(r.id), r.token)
+
+    async def lock(self, r: p.Lock) -> bool:
+        file_name(r.name)
+        waiters = self._engine.waiters
+        if not await waiters.until(
+            ("turn", r.name), lambda: r.name not in self._loading, r.timeout
+        ):
+            return False
+        self._loading.add(r.name)
+        self._turns.add(r.name)
+        return True
+
+    async def events(self, r: p.Events) -> p.EventPage:
+        log = self._engine.catalogue.events
+        if r.cursor is None:
+            return p.EventPage(log.cursor, [])
+        return p.EventPage(*await log.read(r.prefix, r.cursor, r.timeout))
+
+    async def names(self, r: p.List) -> list[str]:
+        records = self._engine.catalogue.listing(r.prefix, r.after)
+        return [record.name for record in islice(records, p.PAGE_ITEMS)]
+
+    async def is_held(self, r: p.IsHeld) -> bool | None:
+        return self._engine.is_held(self._engine.find(r.id))
+
+    async def stats(self, r: p.GetStats) -> p.Stats:
+        self._engine.reclaimer.probe_recent()
+        return self._engine.stats()
+
+    async def open_queue(self, r: p.OpenQueue) -> int:
+        file_name(r.name)
+        if r.maxsize is not None:
+            self._engine.queues.set_maxsize(r.name, r.maxsize)
+        return self._engine.queues.length(r.name)
+
+    async def take(self, r: p.Take) -> None:
+        file_name(r.name)
+        if done := self._engine.journal.recall(r.token):
+            with suppress(NotFound):  # freed after its grace time
+                return self.fds.append(self._engine.files.open_read(self._engine.find(done[0]).id))
+        self.fds.append(await self._engine.queues.take(r.name, r.token, r.timeout))
+
+    async def delete_queue(self, r: p.DeleteQueue) -> None:
+        self._engine.queues.delete(r.name)
+
+    async def fetch(self, r: p.Fetch) -> None:
+        self.fds.append(
+            await self._engine.open(await _peers_of(self._engine).fetch(parse_handle(r.handle)))
+        )
+
+    async def pull(self, r: p.Pull) -> p.Sealed:
+        if done := self._engine.journal.recall(r.token):
+            return await self._sealed(*done, r.target)
+        record = await _peers_of(self._engine).pull(r.url, r.name, r.target, r.token)
+        return await self._sealed(record.id, record.version, r.target)
+
+    async def stop(self, r: p.Stop) -> None:
+        self._stop()
+
+    def close_fds(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
+
+
+Handler: TypeAlias = Callable[[Operations, Any], Awaitable[object]]
+
+# Each request, with the least role that may make it.
+TABLE: dict[type[p.Request], tuple[Handler, int]] = {
+    p.Wait: (Operations.wait, READER),
+    p.Restore: (Operations.restore, READER),
+    p.Pin: (Operations.pin, READER),
+    p.Unpin: (Operations.unpin, READER),
+    p.Events: (Operations.events, READER),
+    p.List: (Operations.names, READER),
+    p.IsHeld: (Operations.is_held, READER),
+    p.GetStats: (Operations.stats, READER),
+    p.Fetch: (Operations.fetch, READER),
+    p.Pull: (Operations.pull, WRITER),
+    p.Put: (Operations.put, WRITER),
+    p.Create: (Operations.create, WRITER),
+    p.Seal: (Operations.seal, WRITER),
+    p.Abort: (Operations.abort, WRITER),
+    p.Delete: (Operations.delete, WRITER),
+    p.OpenWritable: (Operations.open_writable, WRITER),
+    p.OpenDraft: (Operations.open_draft, WRITER),
+    p.Lock: (Operations.lock, WRITER),
+    p.OpenQueue: (Operations.open_queue, WRITER),
+    p.Take: (Operations.take, WRITER),
+    p.DeleteQueue: (Operations.delete_queue, WRITER),
+    p.Stop: (Operations.stop, OWNER),
+}

@@ -1,0 +1,30 @@
+"""Logging to standard error, as plain lines or as JSON."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {"time": time, "level": record.levelname.lower(), "message": record.getMessage()}
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        if self._as_json:
+            return json.dumps(entry)
+        line = f"{time} {entry['level']}: {entry['message'].strip()}"
+        lines = [line, *(f"  {text}" for text in entry.get("traceback", "").split("\n") if text)]
+        return "\n".join(text if text.isprintable() else repr(text)[1:-1] for text in lines)
+
+
+def configure(as_json: bool) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("tensorlib").setLevel(logging.INFO)

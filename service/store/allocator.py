@@ -1,0 +1,137 @@
+"""Finding room: reuse, reclaim, evict, spill, and at last refuse."""
+
+import asyncio
+import errno
+import logging
+from collections.abc import Iterable
+
+from tensorlib._errors import StoreFull
+from tensorlib._shm.mapping import PAGE
+from tensorlib._text import format_size, quoted
+
+from . import pages
+from .catalogue import Catalogue
+from .reclaim import Reclaimer
+from .record import Record
+from .space import Space
+from .spill import Spill
+
+log = logging.getLogger("tensorlib")
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
+
+
+class Allocator:
+    def __init__(
+        self, space: Space, reclaimer: Reclaimer, catalogue: Catalogue, spill: Spill | None
+    ) -> None:
+        self.evictions = self.spills = self.refusals = 0
+        self._space = space
+        self._reclaimer = reclaimer
+        self._catalogue = catalogue
+        self._spill = spill
+        self._turn = asyncio.Lock()
+
+    async def allocate(self, end: int, *, zeroed: bool = False) -> tuple[Record, int]:
+        """A draft of at least ``end`` bytes, with a writable descriptor for the caller to close."""
+        space = self._space
+        size = pages.file_size(end, space.huge)
+        if size > space.capacity:
+            size = pages.file_size(end, False)
+        for _ in range(3):  # another program may take the room that was just made
+            if not zeroed and not space.pooled(size):
+                self._reclaimer.probe_recent(size)
+            if not self._has_room(size, zeroed):
+                await self.make_room(size, zeroed)
+            if not zeroed and (pooled := space.pooled(size)):
+                return space.reuse(pooled, end)
+            try:
+                return await space.new(size, end)
+            except OSError as error:
+                if error.errno not in NO_ROOM:
+                    raise
+                await space.settled()
+        raise self.refusal(size)
+
+    def _has_room(self, size: int, zeroed: bool) -> bool:
+        return bool(not zeroed and self._space.pooled(size)) or self._space.missing(size) <= 0
+
+    async def make_room(self, size: int, zeroed: bool = True) -> None:
+        """On return there is room, for as long as the caller does not await."""
+        if size > self._space.capacity:
+            raise self.refusal(size)
+        async with self._turn:
+            await self._catalogue.expire()
+            self._reclaimer.probe_recent()
+            probed_all = False
+            while not await self._reclaimed(size, zeroed):
+                missing = self._space.missing(size)
+                evict, missing = self._choose(self._catalogue.evictable, missing, 0)
+                if missing <= 0:
+                    for record in evict:
+                        self._catalogue.remove(record, "evict")
+                        self._reclaimer.probe(record)
+                        self.evictions += 1
+                elif not probed_all:
+                    await self._reclaimer.probe_all()
+                    probed_all = True
+                else:
+                    # Nothing is evicted until spilling has made up the rest.
+                    await self._spill_some(size, missing)
+
+    async def _reclaimed(self, size: int, zeroed: bool) -> bool:
+        if not self._has_room(size, zeroed):
+            self._space.drain()
+            await self._space.settled()
+        return self._has_room(size, zeroed)
+
+    def _choose(
+        self, records: Iterable[Record], missing: int, kept: int
+    ) -> tuple[list[Record], int]:
+        """The oldest unheld records that free ``missing`` bytes, and what is then still missing."""
+        chosen = []
+        for record in records:
+            if missing <= 0:
+                break
+            if record.size > kept and not self._space.files.is_held(record.id):
+                chosen.append(record)
+                missing -= record.size - kept
+        return chosen, missing
+
+    async def _spill_some(self, size: int, missing: int) -> None:
+        if self._spill is None:
+            raise self.refusal(size)
+        chosen, missing = self._choose(self._catalogue.durable, missing, PAGE)
+        if missing > 0:
+            raise self.refusal(size)
+        for record in chosen:
+            try:
+                if record.state == "stored" and await self._spill.write(record):
+                    del self._catalogue.durable[record]
+                    self.spills += 1
+            except OSError as error:
+                problem = (
+                    f"spilling to {quoted(self._spill.path)} failed ({error.strerror or error})"
+                )
+                log.error("%s; the tensor stays in memory", problem)
+                raise self.refusal(size, f"{problem}; free or repair that disk") from None
+
+    def refusal(self, size: int, remedy: str | None = None) -> StoreFull:
+        self.refusals += 1
+        space = self._space
+        free = max(0, size - space.missing(size))
+        held = space.bytes["retired"] + space.bytes["shared"]
+        if remedy is not None:
+            pass
+        elif size > space.capacity:
+            remedy = "raise --capacity, and the tmpfs size and memory limit with it"
+        elif space.over(size) <= 0:
+            remedy = "other programs fill the store's file system; free or enlarge it (--shm-size)"
+        else:
+            more = "let go of held tensors" if self._spill else "set --spill-dir"
+            remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"
+        return StoreFull(
+            f"no room for {format_size(size)} ({size} bytes): {format_size(free)} of "
+            f"{format_size(space.capacity)} is free, and readers hold {format_size(held)} that "
+            f"has no name; {remedy}"
+        )

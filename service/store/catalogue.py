@@ -1,0 +1,118 @@
+"""The names. A link or an unlink in the names directory is the commit."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from sortedcontainers import SortedDict, SortedList
+
+from tensorlib._client.protocol import Event
+from tensorlib._errors import AlreadyExists, VersionConflict
+from tensorlib._shm.objectfile import CACHED, EVICTABLE
+from tensorlib._text import file_name, quoted
+
+from .events import EventLog
+from .journal import NO_TOKEN, REMOVES, Journal
+from .record import Record
+from .space import Space
+from .waiters import Waiters
+
+
+class Catalogue:
+    def __init__(
+        self, space: Space, journal: Journal, waiters: Waiters, retire: Callable[[Record], None]
+    ) -> None:
+        self.events = EventLog(waiters)
+        # The objects in memory, oldest first: what pressure may drop, and what it may spill.
+        self.evictable: OrderedDict[Record, None] = OrderedDict()
+        self.durable: OrderedDict[Record, None] = OrderedDict()
+        self._space = space
+        self._files = space.files
+        self._journal = journal
+        self._waiters = waiters
+        self._retire = retire
+        self._names: dict[str, Record] = SortedDict()
+        self._expiries = SortedList()
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def current(self, name: str) -> Record | None:
+        record = self._names.get(name)
+        if record is not None and 0 < record.expires <= time.time():
+            self.remove(record, "expire")
+            return None
+        return record
+
+    def listing(self, prefix: str, after: str) -> Iterator[Record]:
+        """The live records in order of name. Nothing may change while this is iterated."""
+        now = time.time()
+        for name in self._names.irange(max(prefix, after)):  # type: ignore[attr-defined]
+            if not name.startswith(prefix):
+                return
+            record = self._names[name]
+            if name != after and not 0 < record.expires <= now:
+                yield record
+
+    def check(self, name: str, replace: bool, if_version: int | None) -> None:
+        record = self.current(name)
+        if record is not None and not replace:
+            raise AlreadyExists(
+                f"{quoted(name)} exists, at version {record.version}; delete it, or allow replacing"
+            )
+        if if_version is not None and if_version != (record.version if record else 0):
+            found = f"is at version {record.version}" if record else "does not exist"
+            raise VersionConflict(
+                f"{quoted(name)} {found}, and version {if_version} was expected; "
+                "get it again and retry"
+            )
+
+    async def wait(self, name: str, timeout: float | None) -> bool:
+        return await self._waiters.until(("name", name), lambda: self.current(name), timeout)
+
+    def publish(self, record: Record) -> None:
+        files, old = self._files, self._names.get(record.name)
+        link = files.link if old is None else files.link_over
+        link(record.id, files.objects, file_name(record.name), files.names)
+        if old is not None:
+            self._drop(old)
+        self.enter(record)
+        self.events.add(Event("put", record.name, record.version))
+        self._waiters.wake(("name", record.name))
+
+    def enter(self, record: Record) -> None:
+        """Index a record whose link is in place."""
+        self._space.move(record, "stored")
+        if not record.flags & CACHED:  # its name belongs to another machine
+            self._names[record.name] = record
+        if record.expires:
+            self._expiries.add((record.expires, record.name))
+        if not record.spilled:
+            (self.evictable if record.flags & EVICTABLE else self.durable)[record] = None
+
+    def remove(
+        self, record: Record, why: Literal["delete", "expire", "evict"], token: bytes = NO_TOKEN
+    ) -> None:
+        if record.flags & CACHED:
+            self._drop(record)
+            return
+        self._journal.begin(REMOVES, record.id, token)
+        self._files.remove(file_name(record.name), self._files.names)
+        del self._names[record.name]
+        self._drop(record)
+        self.events.add(Event(why, record.name, record.version))
+
+    def _drop(self, record: Record) -> None:
+        if record.expires:
+            self._expiries.discard((record.expires, record.name))
+        (self.evictable if record.flags & EVICTABLE else self.durable).pop(record, None)
+        self._retire(record)
+
+    async def expire(self) -> None:
+        done = 0
+        while self._expiries and self._expiries[0][0] <= time.time():
+            self.remove(self._names[self._expiries[0][1]], "expire")
+            if (done := done + 1) % 128 == 0:
+                await asyncio.sleep(0)

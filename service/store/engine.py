@@ -1,0 +1,211 @@
+"""The store's parts, put together and kept in order."""
+
+import asyncio
+import os
+
+from tensorlib._client.protocol import Stats
+from tensorlib._errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
+from tensorlib._shm.objectfile import CACHED, MUTABLE, Header, read_header
+from tensorlib._text import file_name, quoted
+
+from ..settings import Settings
+from . import machine, pages
+from .allocator import Allocator
+from .catalogue import Catalogue
+from .files import Files
+from .journal import NO_TOKEN, Journal
+from .queues import Queues
+from .reclaim import Reclaimer
+from .record import Record
+from .recovery import Recovery
+from .space import Space
+from .spill import Spill
+from .tally import Tally
+from .waiters import Waiters
+from .writes import Writes
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        """Lock the store and recover it. Needs a running event loop."""
+        self.settings = settings
+        self.files = files = Files(settings)
+        found = Recovery(files)
+        self.budget = machine.budget(files.path, settings.capacity)
+        huge = settings.huge_pages and pages.can_collapse(files.objects)
+        self.space = space = Space(files, self.budget, huge)
+        self.journal = journal = Journal(files.root)
+        found.repair(journal)
+
+        spilled = [record for record in found.named if record.spilled]
+        spill_dir = settings.spill_dir or (files.description.spill_dir if spilled else None)
+        self.spill = Spill(space, spill_dir) if spill_dir else None
+        self.waiters = Waiters()
+        self.reclaimer = Reclaimer(space, settings.grace)
+        self.catalogue = Catalogue(space, journal, self.waiters, self._retire)
+        self.queues = Queues(space, journal, self.waiters, self.reclaimer)
+        self.allocator = Allocator(space, self.reclaimer, self.catalogue, self.spill)
+        self.writes = Writes(
+            space, journal, self.allocator, self.reclaimer, self.catalogue, self.queues
+        )
+        self.tally = Tally()
+        self.restores = 0
+        self._restoring: set[Record] = set()
+        self._adopt(found)
+        if self.spill:
+            self.spill.keep_only(spilled)
+        files.description.spill_dir = spill_dir
+        files.description.origin = settings.advertise
+
+    def _adopt(self, found: Recovery) -> None:
+        for record in found.named:
+            self.catalogue.enter(self.space.add(record, "stored"))
+        self.queues.maxsizes.update(found.maxsizes)
+        for name, record in found.queued:
+            self.queues.enter(name, self.space.add(record, "queued"))
+        for record in found.loose:
+            if record.flags & CACHED:
+                self.catalogue.enter(self.space.add(record, "stored"))
+                continue
+            awaited = record.id in found.awaited
+            if awaited:
+                self.reclaimer.pin(record, NO_TOKEN)
+            self.reclaimer.retire(
+                self.space.add(record, "retired"), "shared" if awaited else "retired"
+            )
+
+    def _retire(self, record: Record) -> None:
+        if not record.spilled:
+            self.reclaimer.retire(record)
+            return
+        if self.spill:
+            self.spill.discard(record)
+        self.files.remove(record.id, self.files.stubs)
+        self.space.forget(record)
+
+    def find(self, oid: str) -> Record:
+        """A sealed object, by id."""
+        record = self.space.records.get(oid)
+        if record is None or not record.version:
+            raise NotFound("that version is gone: it was deleted or replaced, and nothing held it")
+        return record
+
+    def named(self, name: str) -> Record:
+        file_name(name)
+        record = self.catalogue.current(name)
+        if record is None:
+            raise NotFound(f"no tensor is named {quoted(name)}")
+        return record
+
+    def header(self, record: Record) -> Header:
+        fd = self.files.open_read(record.id, self.files.stubs if record.spilled else None)
+        try:
+            header = read_header(fd, record.size)
+        finally:
+            os.close(fd)
+        if header is None:
+            raise Damaged(f"the header of {quoted(record.name)} was erased; put it again")
+        return header
+
+    def is_held(self, record: Record) -> bool | None:
+        return False if record.spilled else self.files.is_held(record.id)
+
+    def delete(self, name: str, if_version: int | None = None, token: bytes = NO_TOKEN) -> None:
+        record = self.named(name)
+        self.catalogue.check(name, True, if_version)
+        self.catalogue.remove(record, "delete", token)
+
+    async def open(self, record: Record, *, writable: bool = False) -> int:
+        """A descriptor that holds the object, which is first restored if it was spilled."""
+        if writable and not record.flags & MUTABLE:
+            raise InvalidInput("the object is immutable; put it with mutable=True")
+        await self.bring_back(record)
+        if not writable:
+            return self.files.open_read(record.id)
+        record.spilling = False
+        return self.files.open_sealed_for_writing(record.id)
+
+    async def bring_back(self, record: Record) -> None:
+        """On return the object is in memory, for as long as the caller does not await."""
+        if record.spilled:
+            await self.waiters.until(record, lambda: record not in self._restoring, None)
+        if self.find(record.id).spilled:
+            self._restoring.add(record)
+            try:
+                await self._restore(record)
+            finally:
+                self._restoring.discard(record)
+                self.waiters.wake(record)
+
+    async def _restore(self, record: Record) -> None:
+        if self.spill is None:
+            raise Damaged(
+                f"{quoted(record.name)} is spilled; start the service with its --spill-dir"
+            )
+        files = self.files
+        copy, fd = await self.allocator.allocate(record.end)
+        copy.open = False
+        try:
+            self.find(record.id)
+            try:
+                await self.spill.read(record, fd)
+            finally:
+                self.find(record.id)  # if it was deleted meanwhile, that is the error
+            os.fchmod(fd, files.sealed_mode)
+            files.link(copy.id, files.objects, record.id, files.objects)
+            files.link_over(copy.id, files.objects, file_name(record.name), files.names)
+        except BaseException:
+            files.remove(record.id, files.objects)
+            self.space.free(copy, fd)
+            raise
+        os.close(fd)
+        files.remove(copy.id, files.objects)
+        self.space.forget(copy)
+        self.space.resize(record, copy.size)
+        self.spill.discard(record)
+        record.huge = copy.huge
+        record.reusable &= copy.reusable
+        self.catalogue.durable[record] = None
+        self.restores += 1
+
+    def check_intact(self) -> None:
+        if not self.files.is_intact():
+            raise ServiceUnavailable(
+                f"the store {quoted(self.files.path)} was removed under the service, and its "
+                "tensors with it. If that came with a logout, it was systemd's RemoveIPC: run the "
+                "service as a system unit, or enable lingering"
+            )
+
+    async def keep_house(self) -> None:
+        """Expire names and drain the pool, until the store vanishes or its parent process ends."""
+        while self.settings.temporary_for in (None, os.getppid()):
+            self.check_intact()
+            await self.catalogue.expire()
+            self.space.drain(only_idle=True)
+            await asyncio.sleep(0.5)
+
+    def stats(self) -> Stats:
+        space, allocator = self.space, self.allocator
+        return Stats(
+            store=self.files.path,
+            capacity=space.capacity,
+            used=space.used,
+            stored=space.bytes["stored"],
+            queued=space.bytes["queued"],
+            shared=space.bytes["shared"],
+            retired=space.bytes["retired"],
+            drafts=space.bytes["drafts"],
+            pooled=space.bytes["pooled"],
+            spilled=self.spill.bytes if self.spill else 0,
+            objects=len(self.catalogue),
+            queue_items=len(self.queues),
+            evictions=allocator.evictions,
+            spills=allocator.spills,
+            restores=self.restores,
+            refusals=allocator.refusals,
+            reuses=space.reuses,
+            damaged=len(os.listdir(self.files.damaged)),
+            huge_pages=space.huge,
+            leases=self.files.leases,
+            pid=os.getpid(),
+        )

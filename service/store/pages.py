@@ -1,0 +1,73 @@
+"""Reserving a file's pages, so that no later write or read of it can fail with SIGBUS."""
+
+import errno
+import os
+from functools import partial
+
+from tensorlib._shm import mapping
+from tensorlib._shm.mapping import HUGE_PAGE, PAGE
+from tensorlib._shm.parallel import run_all, thread_count
+
+_MADV_COLLAPSE = 25  # Linux 6.1; works without privileges, whatever the mount's huge= says
+_STEP = 8 * HUGE_PAGE
+
+
+def file_size(nbytes: int, huge: bool) -> int:
+    """Round up to whole pages; to whole huge pages if that wastes at most a sixteenth."""
+    if huge and (waste := -nbytes % HUGE_PAGE) <= nbytes // 16:
+        return nbytes + waste
+    return nbytes + -nbytes % PAGE
+
+
+def reserve(fd: int, size: int, huge: bool) -> bool:
+    """Give an empty file all its pages, zeroed. Says whether most of them are huge."""
+    os.ftruncate(fd, size)
+    collapsed = _collapse(fd, size) if huge and size >= HUGE_PAGE else 0
+    # In steps, as fallocate holds the file's lock and cannot be interrupted.
+    start = collapsed if collapsed == size - size % HUGE_PAGE else 0
+    for offset in range(start, size, _STEP):
+        os.posix_fallocate(fd, offset, min(_STEP, size - offset))
+    return collapsed > size // 2
+
+
+def _collapse(fd: int, size: int) -> int:
+    address = mapping.map_file(fd, size, mapping.SHARED)
+    outcomes: list[int] = []
+
+    def collapse(offset: int) -> None:
+        if errno.EINVAL in outcomes[:1]:  # this kernel, or this process, has no huge pages
+            return
+        os.pwrite(fd, b"\0", offset)  # the kernel collapses only a range that has a page
+        # 2 MiB a call: it holds this process's memory map, which the event loop needs too.
+        for _ in range(3):
+            outcome = mapping.advise(address + offset, HUGE_PAGE, _MADV_COLLAPSE)
+            if outcome != errno.EAGAIN:
+                break
+        outcomes.append(outcome)
+
+    try:
+        tasks = [partial(collapse, at) for at in range(0, size - HUGE_PAGE + 1, HUGE_PAGE)]
+        run_all(tasks, thread_count(size, _STEP))
+    finally:
+        mapping.unmap(address, size)
+    return outcomes.count(0) * HUGE_PAGE
+
+
+def can_collapse(folder: int) -> bool:
+    """Whether a file in this directory can get huge pages. No room to try counts as yes."""
+    try:
+        fd = os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=folder)
+    except OSError:
+        return False
+    try:
+        os.ftruncate(fd, HUGE_PAGE)
+        address = mapping.map_file(fd, HUGE_PAGE, mapping.SHARED)
+        try:
+            os.pwrite(fd, b"\0", 0)
+            return mapping.advise(address, HUGE_PAGE, _MADV_COLLAPSE) != errno.EINVAL
+        finally:
+            mapping.unmap(address, HUGE_PAGE)
+    except OSError as error:
+        return error.errno == errno.ENOSPC
+    finally:
+        os.close(fd)

@@ -1,0 +1,136 @@
+"""Freeing the files that have no name, once nobody holds them."""
+
+import asyncio
+import heapq
+import os
+import time
+from itertools import count, islice
+
+from .files import lease
+from .record import Record, State
+from .space import Space
+
+_FIRST_DELAY = 0.002
+_PROBES_A_SECOND = 200  # at rest, however many files are held
+_BATCH = 128
+
+
+class Reclaimer:
+    def __init__(self, space: Space, grace: float) -> None:
+        self.grace = grace
+        self._space = space
+        self._files = space.files
+        self._loop = asyncio.get_running_loop()
+        self._waiting: dict[Record, None] = {}
+        self._fresh: list[Record] = []
+        self._schedule: list[tuple[float, int, Record]] = []
+        self._order = count()
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = 0.0
+
+    def retire(self, record: Record, state: State = "retired") -> None:
+        """Free a file when it can be. The first probe comes after the reply has gone out."""
+        self._space.move(record, state)
+        self._waiting[record] = None
+        record.delay = _FIRST_DELAY
+        if not self._fresh:
+            self._loop.call_soon(self._probe_fresh)
+        self._fresh.append(record)
+
+    def revive(self, record: Record) -> None:
+        """Take back a draft whose writer has reconnected."""
+        self._waiting.pop(record, None)
+        self._space.move(record, "drafts")
+
+    def pin(self, record: Record, token: bytes) -> None:
+        _is_pinned(record)
+        record.pins = record.pins or {}
+        record.pins[token] = time.monotonic() + self.grace
+
+    def unpin(self, record: Record, token: bytes) -> None:
+        if record.pins:
+            record.pins.pop(token, None)
+
+    def probe(self, record: Record) -> bool:
+        """Release the file if nothing keeps it. True if it no longer waits."""
+        if record not in self._waiting:
+            return True
+        if record.pins and _is_pinned(record):
+            return False
+        try:
+            fd = self._files.open_read(record.id)
+        except FileNotFoundError:  # removed by hand
+            del self._waiting[record]
+            self._space.forget(record)
+            return True
+        except OSError:  # out of descriptors, for now
+            return False
+        if self._files.leases and not lease(fd):
+            os.close(fd)
+            return False
+        del self._waiting[record]
+        self._space.release(record, fd)
+        return True
+
+    def probe_recent(self, size: int | None = None) -> None:
+        """Look among the latest to retire, which are the likeliest to have been let go."""
+        for record in list(islice(reversed(self._waiting), 16)):
+            if size is None:
+                self.probe(record)
+            elif record.size == size and record.reusable and self.probe(record):
+                return
+
+    async def probe_all(self) -> None:
+        for i, record in enumerate(list(self._waiting), 1):
+            self.probe(record)
+            if i % _BATCH == 0:
+                await asyncio.sleep(0)
+
+    def _probe_fresh(self) -> None:
+        batch = self._fresh[-_BATCH:]
+        del self._fresh[-_BATCH:]
+        if self._fresh:
+            self._loop.call_soon(self._probe_fresh)
+        for record in batch:
+            self._probe_or_defer(record)
+
+    def _probe_or_defer(self, record: Record) -> None:
+        if self.probe(record):
+            return
+        record.due = time.monotonic() + record.delay
+        record.delay = min(record.delay * 4, max(1.0, len(self._waiting) / _PROBES_A_SECOND))
+        heapq.heappush(self._schedule, (record.due, next(self._order), record))
+        self._arm()
+
+    def _arm(self) -> None:
+        if not self._schedule or (self._timer and self._timer_due <= self._schedule[0][0]):
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer_due = self._schedule[0][0]
+        wait = max(self._timer_due - time.monotonic(), 0.001)
+        self._timer = self._loop.call_later(wait, self._probe_due)
+
+    def _probe_due(self) -> None:
+        now = time.monotonic()
+        try:
+            for _ in range(_BATCH):
+                # Probes that are nearly due go now, so that many files share one wake-up.
+                if (
+                    not self._schedule
+                    or self._schedule[0][0] > now + self._schedule[0][2].delay / 8
+                ):
+                    break
+                due, _, record = heapq.heappop(self._schedule)
+                if due == record.due:
+                    self._probe_or_defer(record)
+        finally:
+            self._timer = None
+            self._arm()
+
+
+def _is_pinned(record: Record) -> bool:
+    pins, now = record.pins or {}, time.monotonic()
+    while pins and pins[oldest := next(iter(pins))] <= now:
+        del pins[oldest]
+    return bool(pins)

@@ -1,0 +1,184 @@
+"""Rebuilding the service's state from the directory, which is the truth."""
+
+import logging
+import os
+import stat
+from typing import NamedTuple
+
+from tensorlib._errors import Damaged, TensorlibError
+from tensorlib._shm.objectfile import (
+    CACHED,
+    DRAFT_MODE,
+    SHARED,
+    SPILLED,
+    Header,
+    NewerFormat,
+    pack_draft,
+    read_header,
+)
+from tensorlib._text import file_name, name_of_file, quoted
+
+from . import pages
+from .files import Files, new_id
+from .journal import ADDS, REMOVES, Journal
+from .record import Record
+
+log = logging.getLogger("tensorlib")
+
+
+class Found(NamedTuple):
+    header: Header | None
+    stat: os.stat_result
+    problem: str | None = None
+
+
+class Recovery:
+    """Reads the whole store first, so that one in a newer format is refused untouched."""
+
+    def __init__(self, files: Files) -> None:
+        self.named: list[Record] = []  # each list oldest first
+        self.queued: list[tuple[str, Record]] = []
+        self.loose: list[Record] = []
+        self.maxsizes: dict[str, int] = {}
+        self.awaited: set[str] = set()  # loose objects that a retry or a pickle may yet ask for
+        self._files = files
+        self._by_inode: dict[int, Found] = {}
+        self._names = self._scan(files.names)
+        self._queues = self._scan(files.queues)
+        self._objects = self._scan(files.objects)
+        self._stubs = self._scan(files.stubs)
+
+    def _scan(self, folder: int) -> dict[str, Found]:
+        found = {}
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                known = self._by_inode.get(entry.inode())
+                if known is None:
+                    known = self._by_inode[entry.inode()] = self._read(entry, folder)
+                found[entry.name] = known
+        return found
+
+    def _read(self, entry: os.DirEntry[str], folder: int) -> Found:
+        status = entry.stat(follow_symlinks=False)
+        if not stat.S_ISREG(status.st_mode):
+            return Found(None, status, "it is not a regular file")
+        try:
+            fd = self._files.open_read(entry.name, folder)
+            try:
+                return Found(read_header(fd, status.st_size), status)
+            finally:
+                os.close(fd)
+        except NewerFormat as error:
+            raise NewerFormat(f"{quoted(entry.name)} in the store: {error}") from None
+        except (Damaged, PermissionError) as error:
+            return Found(None, status, str(error))
+
+    def repair(self, journal: Journal) -> None:
+        files = self._files
+        for entry, found in self._names.items():
+            expected = os.fsencode(entry).replace(b"\x1f", b"/")
+            if record := self._linked(entry, files.names, found, expected):
+                self.named.append(record)
+        for entry, found in self._queues.items():
+            self._queue_entry(entry, found)
+        self.named.sort(key=lambda record: record.version)
+        self.queued.sort(key=lambda item: item[1].version)
+        live = {record.id: record for record in self.named}
+        live.update((record.id, record) for _, record in self.queued)
+
+        def landed(action: int, oid: str) -> bool:
+            found = self._objects.get(oid)
+            if action == REMOVES:
+                if oid not in live and found and found.header and not found.header.name:
+                    self.awaited.add(oid)  # a queue's item on its way to its consumer
+                return oid not in live
+            if action == ADDS and oid not in live and found and found.header:
+                self._unseal(oid, found, found.header)
+                return False
+            return oid in live or bool(found and found.header)
+
+        headers = (found.header for found in self._by_inode.values())
+        own = (header for header in headers if header and not header.flags & CACHED)
+        journal.settle(max((header.version for header in own), default=0), landed)
+        for oid in self._stubs:
+            if oid not in live or not live[oid].spilled:
+                files.remove(oid, files.stubs)
+        for oid, found in self._objects.items():
+            if oid not in live:
+                self._loose(oid, found)
+            elif live[oid].spilled:
+                files.remove(oid, files.objects)
+
+    def _linked(self, entry: str, folder: int, found: Found, name: bytes) -> Record | None:
+        files, header = self._files, found.header
+        if header is None or header.name != name or not _is_name(name):
+            self._set_aside(entry, folder, found.problem or "its header does not match its link")
+            return None
+        record = _record(header.id, found)
+        home, there = (
+            (files.stubs, self._stubs) if record.spilled else (files.objects, self._objects)
+        )
+        if there.get(header.id) is not found:
+            files.link_over(entry, folder, header.id, home)
+        if stat.S_IMODE(found.stat.st_mode) != files.sealed_mode:
+            os.chmod(entry, files.sealed_mode, dir_fd=folder)
+        return record
+
+    def _queue_entry(self, entry: str, found: Found) -> None:
+        name, _, suffix = name_of_file(os.fsencode(entry)).partition("\x1e")
+        limit = suffix.removeprefix("max=")
+        if not name or not _is_name(name.encode()) or not (limit.isascii() and limit.isdigit()):
+            self._set_aside(entry, self._files.queues, "it is not a queue's entry")
+        elif limit != suffix:
+            self.maxsizes[name] = int(limit)
+        elif record := self._linked(entry, self._files.queues, found, b""):
+            self.queued.append((name, record))
+
+    def _set_aside(self, entry: str, folder: int, problem: str) -> None:
+        kept = new_id()
+        os.rename(entry, kept, src_dir_fd=folder, dst_dir_fd=self._files.damaged)
+        log.error(
+            "%s is damaged: %s. It is set aside as damaged/%s in the store; put it again, "
+            "and remove that file to free its memory",
+            quoted(name_of_file(os.fsencode(entry))),
+            problem,
+            kept,
+        )
+
+    def _unseal(self, oid: str, found: Found, header: Header) -> None:
+        """The crash came between header and link: it is a draft, whose writer will retry."""
+        fd = self._files.open_sealed_for_writing(oid)
+        try:
+            os.pwrite(fd, pack_draft(header.name, len(header.manifest), header.data_size), 0)
+        finally:
+            os.close(fd)
+        self._objects[oid] = found._replace(header=None)
+
+    def _loose(self, oid: str, found: Found) -> None:
+        files, header = self._files, found.header
+        if not stat.S_ISREG(found.stat.st_mode):
+            self._set_aside(oid, files.objects, "it is not a regular file")
+        elif found.problem or (header and (header.id != oid or header.flags & SPILLED)):
+            files.remove(oid, files.objects)  # half made, pooled, or the twin of one set aside
+        else:
+            os.chmod(oid, files.sealed_mode if header else DRAFT_MODE, dir_fd=files.objects)
+            self.loose.append(_record(oid, found))
+            if header and header.flags & SHARED:
+                self.awaited.add(oid)
+
+
+def _record(oid: str, found: Found) -> Record:
+    """Never reusable: its path may have gone out over HTTP before the restart."""
+    record = Record(oid, pages.file_size(found.stat.st_size, False), found.stat.st_size)
+    if header := found.header:
+        record.adopt(header)
+        record.end = header.data_start + header.data_size
+        record.disk_size = record.end if record.spilled else 0
+    return record
+
+
+def _is_name(name: bytes) -> bool:
+    try:
+        return not name or bool(file_name(name.decode()))
+    except (TensorlibError, UnicodeError):
+        return False

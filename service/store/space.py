@@ -1,0 +1,150 @@
+"""The ledger of all object files: making, pooling and freeing them."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+
+from tensorlib._limits import MIB
+from tensorlib._shm.fill import write_all
+from tensorlib._shm.objectfile import DRAFT_MODE, SMALL
+
+from . import background, pages
+from .files import Files, new_id
+from .machine import Budget
+from .record import Record, State
+
+_OVERHEAD = 2048  # the inode, links and record of one object, which the cgroup also pays for
+_ON_THE_LOOP = 2 * MIB - 1  # the most that is reserved or freed without a thread
+_POOL_FILES = 64
+_POOL_SECONDS = 3.0
+
+
+class Space:
+    def __init__(self, files: Files, budget: Budget, huge: bool) -> None:
+        self.files = files
+        self.capacity = budget.capacity
+        self.huge = huge
+        self.records: dict[str, Record] = {}
+        self.bytes: Counter[State] = Counter()
+        self.used = 0
+        self.reuses = 0
+        self._memory = budget.memory
+        self._pool: list[Record] = []  # oldest first
+        self._freeing: set[asyncio.Future[None]] = set()
+
+    def add(self, record: Record, state: State) -> Record:
+        record.state = state
+        self.records[record.id] = record
+        self.bytes[state] += record.size
+        self.used += record.size
+        return record
+
+    def move(self, record: Record, state: State) -> None:
+        self.bytes[record.state] -= record.size
+        self.bytes[state] += record.size
+        record.state = state
+
+    def resize(self, record: Record, size: int) -> None:
+        self.bytes[record.state] += size - record.size
+        self.used += size - record.size
+        record.size = size
+
+    def forget(self, record: Record) -> None:
+        self.bytes[record.state] -= record.size
+        self.used -= record.size
+        record.state = "freed"
+        del self.records[record.id]
+
+    def over(self, size: int) -> int:
+        """By how much a new file would pass the capacity or the memory limit."""
+        bookkeeping = len(self.records) * _OVERHEAD
+        return self.used + size - min(self.capacity, self._memory - bookkeeping)
+
+    def missing(self, size: int) -> int:
+        """The bytes to free before a new file fits, with other users of the tmpfs counted."""
+        return max(self.over(size), size - self.files.free_bytes())
+
+    async def new(self, size: int, end: int) -> tuple[Record, int]:
+        """A zeroed file with every page reserved, and a writable descriptor of it."""
+        record = Record(new_id(), size, end)
+        record.reusable = size > SMALL and self.files.leases
+        fd = self.files.create(record.id)
+        self.add(record, "drafts")
+        try:
+            if size <= _ON_THE_LOOP:
+                pages.reserve(fd, size, False)
+            else:
+                record.huge = await background.in_thread(pages.reserve, fd, size, self.huge)
+        except BaseException:
+            self.free(record, fd)
+            raise
+        return record, fd
+
+    def pooled(self, size: int) -> Record | None:
+        for record in reversed(self._pool):  # the newest is likeliest to be in the CPU's cache
+            if record.size == size:
+                return record
+        return None
+
+    def reuse(self, record: Record, end: int) -> tuple[Record, int]:
+        """Take a file from the pool. Its writer overwrites all of it up to ``end``."""
+        fd = self.files.open_draft(record.id)
+        self._pool.remove(record)
+        self.move(record, "drafts")
+        if end < record.end:
+            write_all(fd, bytes(record.end - end), end)
+        record.end, record.open = end, True
+        self.reuses += 1
+        return record, fd
+
+    def release(self, record: Record, fd: int) -> None:
+        """Pool or free a file that nobody holds. Takes over ``fd``, which has the lease."""
+        if not record.reusable or record.size > self.capacity // 2:
+            self.free(record, fd)
+            return
+        pooled = Record(new_id(), record.size, record.end)
+        pooled.huge, pooled.reusable, pooled.open = record.huge, True, False
+        pooled.due = time.monotonic() + _POOL_SECONDS
+        try:
+            # From here no old path leads to the file, so a late reader's check must fail.
+            self.files.rename(record.id, pooled.id)
+            os.fchmod(fd, DRAFT_MODE)
+        finally:
+            os.close(fd)
+        self.forget(record)
+        self._pool.append(self.add(pooled, "pooled"))
+        while len(self._pool) > _POOL_FILES or self.bytes["pooled"] > self.capacity // 2:
+            self.free(self._pool.pop(0))
+
+    def drain(self, *, only_idle: bool = False) -> None:
+        while self._pool and (not only_idle or self._pool[0].due <= time.monotonic()):
+            self.free(self._pool.pop(0))
+
+    def free(self, record: Record, fd: int | None = None) -> None:
+        """Unlink a file, which is safe even if it is mapped. Takes over ``fd``."""
+        if fd is None and record.size > _ON_THE_LOOP:
+            try:
+                fd = self.files.open_read(record.id)
+            except FileNotFoundError:
+                fd = None
+        self.files.remove(record.id, self.files.objects)
+        self.forget(record)
+        if fd is not None:
+            self.close_last(fd, record.size)
+
+    def close_last(self, fd: int, size: int) -> None:
+        """Close an unlinked file. That frees its pages, which count as used until it is done."""
+        if size <= _ON_THE_LOOP:
+            os.close(fd)
+            return
+        dying = self.add(Record(new_id(), size, size), "retired")
+        dying.open = False
+        future = background.start(os.close, fd)
+        self._freeing.add(future)
+        future.add_done_callback(self._freeing.discard)
+        future.add_done_callback(lambda _: self.forget(dying))
+
+    async def settled(self) -> None:
+        if self._freeing:
+            await asyncio.wait(self._freeing)

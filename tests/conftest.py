@@ -1,0 +1,69 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Service
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# Tests never see the settings or the store of whoever runs them.
+for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
+    del os.environ[variable]
+os.environ["TENSORLIB_STORE"] = "/nonexistent/tensorlib"
+
+
+@pytest.fixture(scope="session")
+def shared_service():
+    """One service with HTTP, for tests that leave it running. Use it through `store` or `http`."""
+    with Service("--capacity", "6GiB", http=True) as service:
+        yield service
+        assert "Traceback" not in service.log
+
+
+@pytest.fixture
+def store(shared_service):
+    """A client of the shared service, with no names in it."""
+    with shared_service.connect() as client:
+        yield client
+        for name in client.list():
+            client.delete(name, missing_ok=True)
+
+
+@pytest.fixture
+def http(shared_service, store):
+    """An httpx client of the same service, with the token."""
+    with shared_service.http() as client:
+        yield client
+
+
+@pytest.fixture
+def serve():
+    """Start a service of the test's own: serve("--capacity", "8MiB", http=True)."""
+    services = []
+
+    def start(*options, **more):
+        services.append(Service(*options, **more))
+        return services[-1].start()
+
+    yield start
+    for service in services:
+        service.close()
+
+
+@pytest.fixture
+def shm_path():
+    """An empty directory on tmpfs."""
+    path = Path(tempfile.mkdtemp(prefix="tensorlib-test-", dir="/dev/shm"))
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
