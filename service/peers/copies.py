@@ -1,0 +1,170 @@
+"""The receiver's side: one transfer for all who ask, and the copy that it leaves."""
+
+import asyncio
+import os
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+import msgspec
+
+from tensorlib import _limits
+from tensorlib._client.protocol import Target
+from tensorlib._errors import InvalidInput, NotFound, ServiceUnavailable
+from tensorlib._handle import Handle, view_copy_id
+from tensorlib._shm.fill import write_frame
+from tensorlib._shm.payload import Payload
+from tensorlib._text import file_name, quoted
+
+from ..store.engine import Engine
+from ..store.record import Record
+from ..tokens import find_token
+from .frame import Head
+from .origins import Allowed, Origin
+
+if TYPE_CHECKING:
+    from .transfer import Transfer
+
+
+class _Flight:
+    """A fetch in progress. Its task gives a descriptor that holds the copy."""
+
+    def __init__(self, origin: Origin, handle: Handle, task: asyncio.Task[int]) -> None:
+        self.origin = origin
+        self.handle = handle
+        self.task = task
+        self.askers = 0
+
+    def dooms(self, origin: Origin, handle: Handle, error: BaseException) -> bool:
+        """Whether another request would end the same way, so need not wait out its own try."""
+        return origin == self.origin and (
+            handle == self.handle or isinstance(error, ServiceUnavailable)
+        )
+
+
+def _let_go(task: asyncio.Task[int]) -> None:
+    if not task.cancelled() and task.exception() is None:
+        os.close(task.result())
+
+
+class Peers:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._allowed = Allowed(engine.settings.peers)
+        # One at a time for each object, as a whole copy answers all who wait for its views.
+        self._flights: dict[str, _Flight] = {}
+        self._token: str | None = None
+        with suppress(NotFound):  # a service with no HTTP, or no authentication, may have none
+            shared = bool(os.environ.get("TENSORLIB_READ_TOKEN", "").strip())
+            self._token = find_token(engine.files.path, read_only=shared)
+
+    async def fetch(self, handle: Handle) -> Record:
+        """The local copy of a handle's object, or of its view. It stays until the caller awaits."""
+        if handle.origin is None:
+            raise InvalidInput("the handle has no origin; start its service with --advertise")
+        if not handle.version:
+            raise InvalidInput("a draft cannot be used from another machine; seal it first")
+        origin = self._allowed.check(handle.origin)
+        while (record := self._copy_of(handle)) is None:
+            flight = self._flights.get(handle.id)
+            if flight is None or flight.task.done():
+                task = asyncio.get_running_loop().create_task(self._fetch(origin, handle))
+                flight = self._flights[handle.id] = _Flight(origin, handle, task)
+            await self._join(flight)
+            error = None if flight.task.cancelled() else flight.task.exception()
+            if error and flight.dooms(origin, handle, error):
+                raise error
+        return record
+
+    def _copy_of(self, handle: Handle) -> Record | None:
+        for oid in (handle.id, view_copy_id(handle)):
+            if oid in self._engine.space.records:
+                return self._engine.find(oid)
+        return None
+
+    async def _join(self, flight: _Flight) -> None:
+        """Wait for a flight. It goes on, and its copy is held, for as long as anyone waits."""
+        flight.askers += 1
+        try:
+            await asyncio.wait([flight.task])
+        finally:
+            flight.askers -= 1
+            if not flight.askers:
+                if self._flights.get(flight.handle.id) is flight:
+                    del self._flights[flight.handle.id]
+                flight.task.cancel()
+                flight.task.add_done_callback(_let_go)
+
+    async def _fetch(self, origin: Origin, handle: Handle) -> int:
+        path = f"/v1/objects/{handle.id}"
+        if handle._member is not None:
+            path += f"?view={handle}"
+        with closing(self._transfer(origin)) as transfer:
+            try:
+                head = await transfer.begin(path)
+            except NotFound as error:
+                raise NotFound(
+                    f"cannot fetch version {handle.version} of "
+                    f"{quoted(handle.name or handle.id)}: {error}; get a new handle"
+                ) from None
+            if not _answers(head, handle):
+                raise transfer.damaged("it is not what the handle names")
+            came_from = None if head.is_view else str(origin)
+            draft = await self._receive(transfer, head, head.name, came_from)
+        oid = view_copy_id(handle) if head.is_view else handle.id
+        try:
+            self._engine.writes.keep_copy(draft, oid, head.version)
+        except BaseException:
+            self._engine.writes.abort(draft)
+            raise
+        return self._engine.files.open_read(oid)
+
+    async def pull(self, url: str, name: str, target: Target, token: bytes) -> Record:
+        """Put the current version of another service's name here, as a version of our own."""
+        file_name(name)
+        origin, writes = self._allowed.check(url), self._engine.writes
+        local_name = writes.check(target)
+        with closing(self._transfer(origin)) as transfer:
+            head = await transfer.begin(f"/v1/objects?name={quote(name, safe='')}")
+            if head.is_view or head.name != name.encode():
+                raise transfer.damaged(f"it is not {quoted(name)}")
+            draft = await self._receive(transfer, head, local_name, None)
+        try:
+            return await writes.seal(draft, target, token)
+        except BaseException:
+            writes.abort(draft)
+            raise
+
+    def _transfer(self, origin: Origin) -> "Transfer":
+        from .transfer import Transfer  # brings in HTTP and TLS, which starting does not need
+
+        return Transfer(origin, self._token, self._engine.settings.stall_timeout)
+
+    async def _receive(
+        self, transfer: "Transfer", head: Head, name: bytes, came_from: str | None
+    ) -> Record:
+        """A draft that holds all of an object, checked."""
+        manifest = msgspec.msgpack.encode(msgspec.structs.replace(head.manifest, origin=came_from))
+        if len(manifest) > _limits.HEADER_BYTES:
+            raise transfer.damaged("its header is too large")
+        writes = self._engine.writes
+        draft, fd = await writes.reserve(name, len(manifest), head.data_size)
+        try:
+            start = write_frame(fd, Payload(manifest, head.data_size, []), len(name))
+            await transfer.fill(fd, start, head.data_size)
+        except BaseException:
+            writes.abort(draft)
+            raise
+        finally:
+            os.close(fd)
+        return draft
+
+
+def _answers(head: Head, handle: Handle) -> bool:
+    if (head.id, head.version) != (handle.id, handle.version):
+        return False
+    if not head.is_view:
+        return True
+    if handle._member is None or head.manifest.is_bundle or len(head.manifest.entries) != 1:
+        return False
+    return handle._view is None or head.manifest.entries[0].shape == handle._view[0]
