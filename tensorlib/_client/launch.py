@@ -12,7 +12,7 @@ from .._text import parse_size, quoted
 from .link import PATIENCE, Connection, Link, Lost, deadline_after, forget
 from .store import Store
 
-_SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve", "--no-http")
+_SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve")
 
 
 def connect(
@@ -27,7 +27,7 @@ def connect(
     path = resolve_path(path)
     check_default_owner(path)
     if start:
-        start_service(path)
+        start_service(path, "--no-http")
     if read_description(path) is None:
         raise ServiceUnavailable(
             f"there is no store at {quoted(path)}; run `tensorlib serve` or pass start=True. "
@@ -44,7 +44,7 @@ def is_served(path: str) -> bool:
     return True
 
 
-def start_service(path: str, *options: str) -> None:
+def start_service(path: str, *options: str, env: dict[str, str] | None = None) -> None:
     """Start a detached service unless one runs, and return once it answers."""
     import subprocess
 
@@ -60,7 +60,9 @@ def start_service(path: str, *options: str) -> None:
         if is_served(path):
             return
         command = (*_SERVE, "--detach", "--store", path, *options)
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=env
+        )
         if result.returncode and not is_served(path):
             raise ServiceUnavailable(f"the service did not start: {result.stderr.strip()[-2000:]}")
     finally:
@@ -81,7 +83,7 @@ def temporary_store(
     options += [] if spill_dir is None else ["--spill-dir", os.fspath(spill_dir)]
     path, owner = tempfile.mkdtemp(prefix="tensorlib-tmp-", dir="/dev/shm"), os.getpid()
     service = subprocess.Popen(
-        (*_SERVE, "--store", path, "--temporary-for", str(owner), *options),
+        (*_SERVE, "--no-http", "--store", path, "--temporary-for", str(owner), *options),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         # Settings meant for the machine's own service must not open this one to others.

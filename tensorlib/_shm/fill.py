@@ -97,7 +97,7 @@ def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) 
     """Write everything but the fixed part of the header, which the service writes at seal."""
     start = write_frame(fd, payload, name_size)
     mapped: list[tuple[Entry, Array | Region]] = []
-    for entry, part in payload.parts:
+    for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "turn", 0)):
         if isinstance(part, Stream):
             _write_stream(fd, part, start + entry.offset, entry.nbytes)
         elif huge or isinstance(part, Region) or not (part.flags.forc and part.dtype.isnative):
