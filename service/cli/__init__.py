@@ -2,30 +2,84 @@
 
 import os
 import sys
+from typing import Annotated, NoReturn
 
 import typer
 
-from . import serve
+from . import admin, changing, looking, serve
 
 app = typer.Typer(
     help="Share tensors between the processes of one machine, with no copy.",
-    no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command()(serve.serve)
-app.command()(serve.token)
+for _command in (
+    serve.serve,
+    admin.stop,
+    looking.ls,
+    looking.info,
+    looking.show,
+    changing.put,
+    changing.get,
+    changing.pull,
+    changing.rm,
+    changing.clear,
+    looking.watch,
+    looking.stats,
+    admin.doctor,
+    admin.console,
+    serve.token,
+):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from tensorlib import __version__
+
+        print(f"tensorlib {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", help="Print the version.", callback=_print_version, is_eager=True
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
+def _fail(text: str, status: int) -> NoReturn:
+    print(f"error: {text if text.isprintable() else repr(text)[1:-1]}", file=sys.stderr)
+    sys.exit(status)
 
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only copies here
     try:
-        app(prog_name="tensorlib")
+        status = app(sys.argv[1:] or ["--help"], prog_name="tensorlib", standalone_mode=False)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os._exit(1)
+    except typer.Abort:
+        _fail("cancelled; nothing was changed", 1)
     except Exception as error:
+        # Usage errors are told by their method, as typer has moved their class between releases.
+        if explain := getattr(error, "format_message", None):
+            command = getattr(getattr(error, "ctx", None), "command_path", "tensorlib")
+            _fail(f"{explain()} (see `{command} --help`)", 2)
+
         from tensorlib import TensorlibError
 
-        if not isinstance(error, TensorlibError | OSError):
+        if isinstance(error, TensorlibError):
+            _fail(str(error), 1)
+        if not isinstance(error, OSError):
             raise
-        text = str(error)
-        sys.exit(f"error: {text if text.isprintable() else repr(text)[1:-1]}")
+        _fail(f"{error.filename!r}: {error.strerror}" if error.filename else str(error), 1)
+    sys.exit(status)

@@ -1,0 +1,106 @@
+"""The routes for looking into one tensor: a sampled preview, and who holds it."""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel, Field
+
+from tensorlib._errors import InvalidInput
+from tensorlib._manifest import members
+from tensorlib._text import quoted
+
+from ..store import background
+from ..store.holders import holders_of
+from . import sampling
+from .descriptors import select
+from .download import open_selection
+from .exchange import engine_of, json_reply, name_in, resident
+from .problems import documented
+from .tensors import Member, Name, Slice
+
+router = APIRouter(prefix="/v1", tags=["tensors"])
+
+
+class Picture(BaseModel):
+    kind: Literal["line", "heatmap", "image"]
+    plane: str = Field(description="The part of the view that is drawn, as an index")
+    axes: list[int] = Field(description="The view's axes that run down and across")
+    rows: list[int] = Field(description="The positions that were sampled")
+    columns: list[int]
+    channels: int
+    values: list[float | Literal["NaN", "Infinity", "-Infinity"]] = Field(
+        description="By row, column and channel, as doubles; magnitudes of complex numbers"
+    )
+
+
+class Statistics(BaseModel):
+    """Of the whole view. The four figures and the histogram are of its finite values."""
+
+    sampled: bool
+    count: int = Field(description="How many elements were looked at")
+    nan: int
+    infinite: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+    histogram: list[int] = Field(description="Counts in equal bins from min to max")
+
+
+class Preview(BaseModel):
+    name: str
+    version: int
+    keys: list[str | int] = Field(description="That lead to the tensor in its bundle")
+    dtype: str
+    shape: list[int]
+    picture: Picture | None = Field(description="Null if the view is empty")
+    statistics: Statistics | None
+
+
+class Holder(BaseModel):
+    pid: int = Field(description="As the service sees it")
+    command: str
+
+
+class Holders(BaseModel):
+    name: str
+    version: int
+    held: bool | None = Field(description="By any process, visible or not; null if unknown")
+    holders: list[Holder] = Field(description="Those that the service can see in /proc")
+
+
+@router.get("/preview/{name:path}", response_model=Preview, responses=documented(404, 429, 507))
+async def get_preview(
+    request: Request,
+    name: Name,
+    slice: Slice = None,
+    member: Member = None,
+    side: Annotated[int, Query(ge=1, le=512, description="The most rows and columns")] = 256,
+) -> Response:
+    """A picture and a histogram of a view, from a sample whose size is bounded."""
+    engine, record = engine_of(request), await resident(request)
+    chosen = select(engine, record, member, slice)
+    if chosen.entry is None:
+        raise InvalidInput(f"{quoted(record.name)} is a bundle; choose a tensor with member=")
+    tensor = open_selection(engine, record, chosen)[1]
+    keys = next(path for path, at in members(chosen.manifest.tree) if at == tensor._member)
+    facts = {"name": record.name, "version": record.version, "keys": keys}
+    facts |= {"dtype": chosen.entry.dtype, "shape": tensor.shape}
+    # The thread takes the only reference, so it also does the unmapping, before the reply.
+    only = [tensor]
+    del tensor
+    return await background.in_thread(
+        lambda: json_reply(facts | sampling.preview(only.pop().numpy(), side))
+    )
+
+
+@router.get("/holders/{name:path}", response_model=Holders, responses=documented(404))
+async def get_holders(request: Request, name: Name) -> Response:
+    """The processes that have the current version mapped or open."""
+    engine = engine_of(request)
+    record = engine.named(name_in(request))
+    facts = {"name": record.name, "version": record.version, "held": engine.is_held(record)}
+    if facts["held"] is False:
+        return json_reply(facts | {"holders": []})
+    found = await background.in_thread(holders_of, engine.files.path, record.id)
+    return json_reply(facts | {"holders": [holder._asdict() for holder in found]})

@@ -1,0 +1,186 @@
+"""What `tensorlib doctor` checks. It changes nothing, and needs neither a store nor a service."""
+
+import mmap
+import os
+import shlex
+import stat
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import tensorlib as tl
+from tensorlib._client import protocol
+from tensorlib._client.link import Link
+from tensorlib._limits import MIB
+from tensorlib._shm.directory import check_default_owner, read_description
+from tensorlib._text import format_size, quoted
+
+from ..store import machine, pages
+from ..store.files import lease
+from ..tokens import file_of
+
+_DOCKER_SHM = 64 * MIB
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "error"]
+    detail: str
+    remedy: str | None = None
+
+
+def examine(store: str) -> list[Finding]:
+    # Before the first start, the store's future parent stands in for it.
+    folder = next(str(p) for p in (Path(store), *Path(store).parents) if os.path.exists(p))
+    service, stats = _service(store)
+    checks: dict[str, Callable[[], Finding]] = {
+        "permissions": lambda: _permissions(store, folder),
+        "tmpfs": lambda: _tmpfs(folder),
+        "cgroup": lambda: _cgroup(folder),
+        "huge pages": lambda: _huge_pages(folder, stats),
+        "leases": lambda: _leases(folder, stats),
+    }
+    findings = [service]
+    for name, check in checks.items():
+        try:
+            findings.append(check())
+        except tl.TensorlibError as error:
+            findings.append(_from_error(name, error))
+        except OSError as error:
+            detail = f"cannot be checked in {quoted(folder)}: {error.strerror}"
+            findings.append(Finding(name, "warning", detail, "run this where the service runs"))
+    return findings
+
+
+def _from_error(check: str, error: tl.TensorlibError) -> Finding:
+    cause, _, remedy = str(error).rpartition("; ")
+    return Finding(check, "error", cause or remedy, remedy if cause else None)
+
+
+def _service(store: str) -> tuple[Finding, tl.Stats | None]:
+    try:
+        if read_description(store) is None:
+            remedy = "run `tensorlib serve`; in a container, mount the service's volume here"
+            return Finding("service", "warning", f"no store at {quoted(store)}", remedy), None
+        stats: tl.Stats = Link(store).call_if_up(protocol.GetStats(), tl.Stats)
+    except tl.ServiceUnavailable:
+        detail = f"none answers on {quoted(store)}, so tensors can be read but not written"
+        return Finding("service", "warning", detail, "run `tensorlib serve`"), None
+    except tl.TensorlibError as error:
+        return _from_error("service", error), None
+    use = f"{format_size(stats.used)} of {format_size(stats.capacity)}"
+    detail = f"pid {stats.pid} serves {quoted(store)} and uses {use}"
+    if stats.damaged:
+        remedy = f"put those tensors again, and empty {quoted(os.path.join(store, 'damaged'))}"
+        detail += f"; damaged files set aside: {stats.damaged}"
+        return Finding("service", "warning", detail, remedy), stats
+    if stats.free < stats.capacity // 20:
+        remedy = "remove tensors, or restart with a larger --capacity or a --spill-dir"
+        return Finding("service", "warning", f"{detail}: nearly full", remedy), stats
+    return Finding("service", "ok", detail), stats
+
+
+def _permissions(store: str, folder: str) -> Finding:
+    check_default_owner(store)
+    found, user = os.stat(folder), os.geteuid()
+    if not stat.S_ISDIR(found.st_mode):
+        remedy = "give --store a directory on a writable tmpfs"
+        return Finding("permissions", "error", f"{quoted(folder)} is not a directory", remedy)
+    if folder != store or read_description(store) is None:
+        if folder == store and found.st_uid != user:
+            detail = f"{quoted(store)} belongs to user {found.st_uid}"
+            remedy = "run the service as that user, or give --store a new directory inside it"
+            return Finding("permissions", "error", detail, remedy)
+        if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+            detail = f"user {user} cannot write to {quoted(folder)}"
+            remedy = "give --store a directory on a writable tmpfs"
+            return Finding("permissions", "error", detail, remedy)
+        return Finding("permissions", "ok", f"user {user} can make the store")
+    if found.st_mode & 0o027:
+        detail = f"the store's mode is {stat.S_IMODE(found.st_mode):o}, which lets others in"
+        return Finding("permissions", "error", detail, f"chmod g-w,o= {shlex.quote(store)}")
+    for token in (os.path.join(store, file_of(read_only)) for read_only in (False, True)):
+        if os.path.exists(token) and os.stat(token).st_mode & 0o077:
+            remedy = f"rm {shlex.quote(token)}, and restart the service to get a new one"
+            return Finding("permissions", "error", "a token is open to other users", remedy)
+    others = "and the service's groups" if found.st_mode & 0o050 else "alone"
+    return Finding("permissions", "ok", f"the store is open to user {found.st_uid} {others}")
+
+
+def _tmpfs(folder: str) -> Finding:
+    if (kind := machine.filesystem_of(folder)) != "tmpfs":
+        detail = f"{quoted(folder)} is on {kind}, so tensors are written to disk and are slower"
+        remedy = (
+            "use a directory under /dev/shm, a tmpfs volume, or an emptyDir with medium: Memory"
+        )
+        return Finding("tmpfs", "warning", detail, remedy)
+    volume = os.statvfs(folder)
+    size, free = volume.f_blocks * volume.f_frsize, volume.f_bavail * volume.f_frsize
+    if not size:
+        return Finding("tmpfs", "ok", "no limit on its size")
+    detail = f"{format_size(size)}, of which {format_size(free)} is free"
+    if size <= _DOCKER_SHM:
+        remedy = "raise it with --shm-size or shm_size, or mount a larger tmpfs volume"
+        return Finding("tmpfs", "warning", f"{detail}: no more than Docker's default", remedy)
+    if free < size // 20:
+        remedy = "remove other files from it, or enlarge it with `mount -o remount,size=`"
+        return Finding("tmpfs", "warning", detail, remedy)
+    return Finding("tmpfs", "ok", detail)
+
+
+def _cgroup(folder: str) -> Finding:
+    limit = machine.cgroup_limit()
+    if limit is None:
+        return Finding("cgroup", "ok", "no memory limit on this process")
+    budget = machine.budget(folder, None)
+    detail = f"this process is limited to {format_size(limit)}"
+    # The usual headroom under a limit that equals the tmpfs is no fault.
+    if limit < (volume := os.statvfs(folder)).f_blocks * volume.f_frsize:
+        detail += f", so a service started here can store {format_size(budget.capacity)}"
+        remedy = "to store more, raise --memory, limits.memory or MemoryMax; clients need not"
+        return Finding("cgroup", "warning", detail, remedy)
+    return Finding("cgroup", "ok", detail)
+
+
+def _can_collapse(folder: str) -> bool:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.close(_scratch(folder))  # raises if there is no way to try
+        return pages.can_collapse(fd)
+    finally:
+        os.close(fd)
+
+
+def _huge_pages(folder: str, stats: tl.Stats | None) -> Finding:
+    if stats.huge_pages if stats else _can_collapse(folder):
+        return Finding("huge pages", "ok", "large tensors get them")
+    remedy = (
+        "use a tmpfs on Linux 6.1 or later, without --no-huge-pages, and see that "
+        "/sys/kernel/mm/transparent_hugepage/shmem_enabled is not 'deny'"
+    )
+    return Finding("huge pages", "warning", "not in use, so large tensors are slower", remedy)
+
+
+def _scratch(folder: str) -> int:
+    return os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600)
+
+
+def _can_lease(folder: str) -> bool:
+    with open(_scratch(folder), "r+b") as file:
+        file.truncate(1)
+        try:
+            with open(f"/proc/self/fd/{file.fileno()}", "rb") as other:
+                mapped = mmap.mmap(other.fileno(), 1, prot=mmap.PROT_READ)
+            with mapped:
+                refused = not lease(file.fileno())
+            return refused and lease(file.fileno())
+        except OSError:
+            return False
+
+
+def _leases(folder: str, stats: tl.Stats | None) -> Finding:
+    if stats.leases if stats else _can_lease(folder):
+        return Finding("leases", "ok", "the service can tell which tensors are held")
+    detail = "they do not work here, so files are not reused and holders are unknown"
+    remedy = "set the sysctl fs.leases-enable=1, and use a tmpfs outside sandboxes such as gVisor"
+    return Finding("leases", "warning", detail, remedy)

@@ -1,0 +1,93 @@
+"""The commands' way to a store: the Python client, so that they need no HTTP."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorlib as tl
+from tensorlib._client import protocol
+from tensorlib._client.info import describe
+from tensorlib._manifest import Manifest
+from tensorlib._shm.directory import check_default_owner, read_description, resolve_path
+from tensorlib._shm.stored import handle_of
+from tensorlib._text import quoted
+
+_PATIENCE = 3.0  # long enough for a restart, and short for someone at a prompt
+
+
+def connect(path: str | None) -> tl.Store:
+    check_default_owner(path := resolve_path(path))
+    if read_description(path) is None:
+        raise tl.ServiceUnavailable(
+            f"there is no store at {quoted(path)}; run `tensorlib serve`, or name another with "
+            "--store. In a container, mount the service's volume and set TENSORLIB_STORE to it"
+        )
+    return tl.connect(path, timeout=_PATIENCE)
+
+
+def missing(store: tl.Store, names: list[str]) -> tl.NotFound:
+    return tl.NotFound(
+        f"no tensor is named {' or '.join(map(quoted, names))} in {quoted(store.path)}; "
+        "`tensorlib ls` lists the names"
+    )
+
+
+def described(store: tl.Store, names: Iterable[str]) -> Iterator[tuple[tl.Info, Manifest]]:
+    """Each name that still exists. A service that does not answer is asked only once."""
+    origin, answers = store._link.directory.origin(), True
+    for name in names:
+        if (header := store._header(name)) is None:
+            continue
+        held = None
+        try:
+            if answers:
+                held = store._link.call_if_up(protocol.IsHeld(header.id), bool | None)
+        except tl.NotFound:  # replaced just now, and freed
+            held = False
+        except tl.ServiceUnavailable:
+            answers = False
+        yield describe(header, handle_of(store.path, header, origin), held), header.decode()
+
+
+def _member(value: Any, keys: str) -> Any:
+    """Keys may hold dots themselves, so each one that fits is tried; an exact one first."""
+    if not isinstance(value, tl.Bundle | list):
+        return None
+    known = {str(key): key for key in (range(len(value)) if isinstance(value, list) else value)}
+    if keys in known:
+        return value[known[keys]]
+    for text, key in known.items():
+        if keys.startswith(f"{text}."):
+            found = _member(value[key], keys[len(text) + 1 :])
+            if found is not None:
+                return found
+    return None
+
+
+def view(
+    store: tl.Store, name: str, member: str | None, index: str | None, wait: float
+) -> tl.Tensor | tl.Bundle:
+    try:
+        value = store.get(name, wait)
+    except tl.NotFound:
+        if wait:
+            raise
+        raise missing(store, [name]) from None
+    if member is not None:
+        value = _member(value, member)
+    if not isinstance(value, tl.Tensor | tl.Bundle):
+        raise tl.NotFound(
+            f"{quoted(name)} has no tensor or dict named {quoted(member)}; "
+            "`tensorlib info` lists a bundle's members"
+        )
+    if not index:
+        return value
+    if isinstance(value, tl.Bundle):
+        raise tl.InvalidInput(f"{quoted(name)} is a bundle; choose a tensor to slice with --member")
+    try:
+        return value.slice(index)
+    except tl.TensorlibError:
+        raise
+    except (IndexError, ValueError) as error:
+        raise tl.InvalidInput(
+            f"cannot take {quoted(index)} of the shape {value.shape}: {error}"
+        ) from None
