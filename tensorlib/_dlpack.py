@@ -113,9 +113,7 @@ def to_capsule(array: Array, *, versioned: bool, copied: bool = False) -> Any:
     else:
         capsule = alias.__dlpack__()
         tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
-        # TensorFlow aborts on an unaligned pointer, but merely refuses a byte offset.
-        tensor.byte_offset = address % ALIGNMENT if array.size else 0
-        tensor.data = address - address % ALIGNMENT if array.size else 0
+        tensor.data = address if array.size else 0  # TensorFlow checks even an empty one's
     tensor.code = kind.dlpack
     return capsule
 

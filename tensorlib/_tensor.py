@@ -264,6 +264,9 @@ class Tensor(Sourced):
             obstacle = "negative strides cannot be shared by DLPack, though .numpy() shares them"
         elif not (versioned or array.flags.writeable or source.copy_on_write):
             obstacle = "a legacy DLPack capsule cannot mark this memory as read-only"
+        elif not versioned and array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
+            # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
+            obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
         result = _dlpack.shared_or_copied(array, copy, obstacle)
         return _dlpack.to_capsule(result, versioned=versioned, copied=result is not array)
 

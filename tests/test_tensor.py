@@ -83,7 +83,7 @@ def test_a_mmap_cannot_be_closed_under_a_tensor():
 @pytest.mark.parametrize("max_version", [None, (0, 8), (1, 0), (2, 0)])
 @pytest.mark.parametrize("name", KINDS)
 def test_every_dtype_round_trips_with_no_copy(name, max_version):
-    array = np.ones((4, 6), numpy_dtype(name))[1:, 1::2]
+    array = _dlpack.aligned_copy(np.ones((4, 64), numpy_dtype(name)))[1:, ::2]
     capsule = tl.from_dlpack(array).__dlpack__(max_version=max_version)
     assert ("versioned" in repr(capsule)) == (max_version is not None and max_version[0] >= 1)
     back = tl.from_dlpack(capsule, dtype=name).numpy()
@@ -120,6 +120,14 @@ def test_copy_argument():
     for options in ({"stream": 1}, {"dl_device": (2, 0)}):
         with pytest.raises(BufferError, match="host memory"):
             tensor.__dlpack__(**options)
+
+
+def test_a_legacy_capsule_is_always_aligned():
+    view = tl.from_dlpack(np.arange(4)).copy()[1:]
+    back = tl.from_dlpack(view.__dlpack__()).numpy()
+    assert (back.tolist(), address(back) % 64) == ([1, 2, 3], 0)
+    with pytest.raises(BufferError, match="64-byte"):
+        view.__dlpack__(copy=False)
 
 
 def test_null_strides_and_a_byte_offset():
