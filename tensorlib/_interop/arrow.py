@@ -87,6 +87,10 @@ def to_array(value: Any, may_copy: bool) -> Array:
         return np.asarray(value.to_numpy())
     if isinstance(value, pa.Buffer):
         return np.frombuffer(value, np.uint8)
+    if isinstance(value, (pa.Table, pa.RecordBatch)):
+        raise UnsupportedType(
+            "a table is not one array; put it on its own, or pass a column or a dict of columns"
+        )
     if not isinstance(value, (pa.Array, pa.ChunkedArray)):
         raise UnsupportedType(f"pyarrow's {type(value).__name__} is not an array")
     dtype, row_shape, axes = row_format(value.type)

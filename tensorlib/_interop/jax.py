@@ -40,6 +40,14 @@ def export(array: Array, copy: bool | None) -> Any:
 
 
 def to_array(value: Any, may_copy: bool) -> Array:
+    import jax
+
+    if not isinstance(value, jax.Array) or isinstance(value, jax.core.Tracer):
+        raise UnsupportedType(
+            f"a JAX {type(value).__name__} has no values; pass an array, outside jax.jit"
+        )
+    if value.is_deleted():
+        raise UnsupportedType("this JAX array was deleted or donated; put it before that")
     if not isinstance(value.dtype, np.dtype):
         raise UnsupportedType("a JAX random key is not a tensor; pass jax.random.key_data(key)")
     kind_of(value.dtype)

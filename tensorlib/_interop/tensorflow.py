@@ -32,6 +32,8 @@ def to_array(value: Any, may_copy: bool) -> Array:
     if value.dtype.name not in KINDS:  # exporting a string tensor aborts the process
         raise UnsupportedType(f"TensorFlow {value.dtype.name} tensors are not supported")
     value = tf.convert_to_tensor(value)
+    if tf.is_symbolic_tensor(value):
+        raise UnsupportedType("a symbolic tensor has no values; put it outside tf.function")
     if may_copy and (value.dtype.name.startswith("float8") or "CPU" not in value.device):
         return np.asarray(value.numpy())
     return _dlpack.from_capsule(_dlpack.request_capsule(value))

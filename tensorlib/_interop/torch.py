@@ -31,6 +31,11 @@ def to_array(value: Any, may_copy: bool) -> Array:
             "sparse, nested, quantized and meta torch tensors have no dense values to share; "
             "use .to_dense(), .to_padded_tensor() or .dequantize(), or load the weights"
         )
+    if torch.nn.parameter.is_lazy(value) or not _has_memory(value):
+        raise UnsupportedType(
+            f"this torch {type(value).__name__} has no plain memory of its own: it is lazy, "
+            "sharded, masked, traced or freed; pass an ordinary tensor of its values"
+        )
     value = value.detach()
     # DLPack cannot carry torch's lazy conjugation and negation: the signs would flip.
     if value.is_conj() or value.is_neg() or value.device.type != "cpu":
@@ -44,3 +49,20 @@ def to_array(value: Any, may_copy: bool) -> Array:
         # Exporting a storage to NumPy makes resize_ raise, where it would free our memory.
         torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
     return _dlpack.from_capsule(_dlpack.request_capsule(value))
+
+
+def _has_memory(value: Any) -> bool:
+    """torch exports any pointer, even one that would crash the first read."""
+    import torch
+
+    if type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False  # a wrapper round other tensors
+    if not value.numel():
+        return True
+    axes = zip(value.shape, value.stride(), strict=True)
+    end = value.storage_offset() + 1 + sum((length - 1) * stride for length, stride in axes)
+    try:
+        storage = value.untyped_storage()
+        return bool(storage.data_ptr() and end * value.element_size() <= storage.nbytes())
+    except RuntimeError:
+        return False

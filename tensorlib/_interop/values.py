@@ -9,10 +9,10 @@ import numpy as np
 from .. import _dlpack
 from .._dtype import Array, kind_of, resolve
 from .._errors import InvalidInput, TensorlibError, UnsupportedType
-from .._manifest import leaves
 from .._tensor import Tensor, wrap
 from . import arrow, jax, tensorflow, torch
 
+_LISTS = (list, tuple)
 _IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
     "jax": jax.to_array,
     "jaxlib": jax.to_array,
@@ -64,8 +64,9 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
 def _from_array_like(value: Any) -> Array:
     if type(value) is bytes:  # NumPy would see one string
         return np.frombuffer(value, np.uint8)
+    large: list[int] = []
     try:
-        array: Array = np.asarray(value)
+        array: Array = np.asarray(_readable(value, large) if type(value) in _LISTS else value)
     except TensorlibError:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
@@ -78,19 +79,25 @@ def _from_array_like(value: Any) -> Array:
             f"a value of type {type(value).__name__} is not a tensor, and objects are never "
             "pickled; pass an array or a dict of arrays, such as model.state_dict()"
         )
-    if type(value) in (list, tuple):
-        _check_list(list(value), array)
+    if array.dtype.kind in "fc" and (rounded := [n for n in large if float(n) != n]):
+        raise InvalidInput(f"the integer {rounded[0]} would be rounded; make the array yourself")
     return array
 
 
-def _check_list(value: list[Any], array: Array) -> None:
-    """Refuse the two things that NumPy silently loses when it reads a list."""
-    for _, item in leaves(value):
-        if type(item) is int:
-            if array.dtype.kind in "fc" and float(item) != item:
-                raise InvalidInput(f"the integer {item} would be rounded; make the array yourself")
-        elif isinstance(item, np.ndarray):
-            to_array(item)
+def _readable(item: Any, large: list[int]) -> Any:
+    """A nested list with its tensors as arrays. ``large`` gets the integers that NumPy may round.
+
+    NumPy alone would drop a mask, and could not read parameters or bfloat16.
+    """
+    kind: Any = type(item)
+    if kind in _LISTS:
+        return [_readable(part, large) for part in item]
+    if kind is int:
+        if abs(item) > 2**53:
+            large.append(item)
+    elif kind is not float and (isinstance(item, np.ndarray) or framework_of(kind)):
+        return to_array(item)
+    return item
 
 
 def from_dlpack(value: Any, dtype: object = None) -> Tensor:
