@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import tempfile
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -17,7 +18,6 @@ from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.detect import HEAD_BYTES, check_length, detect
 from tensorlib._formats.structure import unflatten
 from tensorlib._index import Shape
-from tensorlib._layout import Layout
 from tensorlib._limits import JSON_BYTES, MIB
 from tensorlib._shm.fill import fill, write_all, write_frame
 from tensorlib._shm.payload import Payload, Region, plan
@@ -25,6 +25,10 @@ from tensorlib._shm.payload import Payload, Region, plan
 from ..store import background
 from ..store.engine import Engine
 from ..store.record import Record
+
+# With a dtype and no shape any body would fit, so one that is unlikely to be raw is refused.
+_FILE = re.compile(rb'\x93NUMPY|PK\x03\x04|ARROW1|PAR1|.{4}\0{4}\{"', re.DOTALL)
+_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][\s -~]{2,}")
 
 
 class Body:
@@ -200,10 +204,7 @@ def _plan(loaded: files.Loaded, options: Options) -> Payload:
 
 
 def _from_json(text: bytes, options: Options) -> files.Loaded:
-    array, metadata = files.from_json(jsontext.parse(text), options.dtype)
-    if options.shape is not None:
-        array = array.reshape(Layout(array.shape).reshape(options.shape).shape)
-    return array, metadata
+    return files.from_json(jsontext.parse(text), options.dtype, options.shape)
 
 
 def _raw(options: Options, head: bytes, size: int | None) -> Region:
@@ -211,8 +212,15 @@ def _raw(options: Options, head: bytes, size: int | None) -> Region:
         raise InvalidInput("raw bytes need dtype= as well as shape=; a file needs neither")
     dtype, shape = resolve(options.dtype), options.shape
     if shape is None:
-        if head.startswith(b"\x93NUMPY"):
-            raise InvalidInput("dtype= is for raw bytes, and this is a .npy file; leave it out")
+        if _FILE.match(head):
+            raise InvalidInput(
+                "dtype= is for raw bytes, and this begins like a file; leave it out, or add shape="
+            )
+        if _JSON.fullmatch(head):
+            raise InvalidInput(
+                "dtype= is for raw bytes, and this looks like JSON; send it with Content-Type: "
+                "application/json, or add shape= if it is raw"
+            )
         if size is None:
             raise InvalidInput("raw bytes need shape=, or else a Content-Length")
         shape = (-(-size // dtype.itemsize),)

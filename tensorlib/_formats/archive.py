@@ -1,7 +1,9 @@
-"""Zip files: .npz, and a zipped folder of sharded safetensors."""
+"""Zip files: .npz, and a zipped folder of safetensors."""
 
 import json
+import os
 import posixpath
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -20,6 +22,8 @@ from . import jsontext, npy, safetensors, shards
 from .detect import PICKLE_ADVICE
 from .structure import CHUNK, Encoded, Sink
 
+_END = struct.Struct("<4s6xH8xH")
+
 
 @contextmanager
 def _explained(member: str | None = None) -> Iterator[None]:
@@ -33,6 +37,7 @@ def _explained(member: str | None = None) -> Iterator[None]:
     except (
         zipfile.BadZipFile,
         zlib.error,
+        struct.error,
         EOFError,
         OSError,
         RuntimeError,
@@ -43,19 +48,29 @@ def _explained(member: str | None = None) -> Iterator[None]:
         raise InvalidInput(f"{where} is truncated or damaged: {quoted(str(error))}") from None
 
 
+def _check_end(file: IO[bytes], archive: zipfile.ZipFile) -> None:
+    """zipfile overlooks lost members, and a cut in the comment, where the nesting is kept."""
+    file.seek(-_END.size - len(archive.comment), os.SEEK_END)
+    magic, members, comment = _END.unpack(file.read(_END.size))
+    counted = members in (len(archive.infolist()), 0xFFFF)
+    if magic == b"PK\x05\x06" and not (counted and comment == len(archive.comment)):
+        raise ValueError("part of its directory is missing")
+
+
 def describe(file: IO[bytes]) -> tuple[dict[str, Stream], dict[str, str]]:
     with _explained():
         archive = zipfile.ZipFile(file)
+        _check_end(file, archive)
     # Archivers on macOS add a folder of their own.
     names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX/")]
     if len(names) > _limits.MEMBERS:
         raise LimitExceeded(f"the zip file has more than {_limits.MEMBERS} members; split it")
     if len(set(names)) < len(names):
         raise InvalidInput("the zip file is inconsistent: two members have one name")
+    if weights := shards.weights_among(names):
+        return _model(archive, weights)
     if any(name.endswith(".pkl") for name in names):
         raise UnsupportedType(f"the file is a PyTorch checkpoint, a pickle; {PICKLE_ADVICE}")
-    if indexes := [name for name in names if name.endswith(shards.SUFFIX)]:
-        return _sharded(archive, indexes)
     streams = {}
     for name in names:
         with _explained(name):
@@ -84,26 +99,26 @@ def _head(archive: zipfile.ZipFile, name: str, kind: Any) -> bytes:
         return head + member.read(max(0, kind.header_size(head) - len(head)))
 
 
-def _sharded(
-    archive: zipfile.ZipFile, indexes: list[str]
-) -> tuple[dict[str, Stream], dict[str, str]]:
-    if len(indexes) > 1:
-        raise InvalidInput(f"the zip file has several indexes, {quoted(indexes)}; keep one")
-    order: list[str] = []
+def _model(archive: zipfile.ZipFile, found: list[str]) -> tuple[dict[str, Stream], dict[str, str]]:
+    if len(found) > 1:
+        raise InvalidInput(f"the zip file has {quoted(found)}; keep one, or one index of them")
+    folder, first = posixpath.split(found[0])
 
     def read(shard: str) -> tuple[dict[str, Stream], dict[str, str]]:
-        name = posixpath.join(posixpath.dirname(indexes[0]), shard)
+        name = found[0] if shard == first else posixpath.join(folder, shard)
+        if name not in archive.NameToInfo:
+            raise shards.missing(shard)
         with _explained(name):
             head = _head(archive, name, safetensors)
             regions, texts = safetensors.describe(head, archive.getinfo(name).file_size)
-        order.extend(sorted(regions, key=lambda key: regions[key].position))
         member = _Member(archive, name)
         return {key: _stream(member, region) for key, region in regions.items()}, texts
 
-    with _explained(indexes[0]), _open(archive, indexes[0]) as index:
+    if not first.endswith(shards.SUFFIX):
+        return read(first)
+    with _explained(found[0]), _open(archive, found[0]) as index:
         document = jsontext.parse(index.read(_limits.JSON_BYTES + 1))
-    streams, texts = shards.gather(document, read)
-    return {name: streams[name] for name in order}, texts  # a zip is cheap to read only forwards
+    return shards.gather(document, read)
 
 
 class _Member:
@@ -112,9 +127,12 @@ class _Member:
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
         self._archive = archive
         self._name = name
+        self.position = archive.getinfo(name).header_offset
         self._file: IO[bytes] | None = None
 
     def chunks(self, region: Region) -> Iterator[Array]:
+        if not region.nbytes:  # it shares its turn with the next tensor
+            return
         with _explained(self._name):
             file, self._file = self._file, None
             if file is None or file.tell() > region.position:
@@ -130,7 +148,10 @@ class _Member:
 
 
 def _stream(member: _Member, region: Region) -> Stream:
-    return Stream(region.dtype, region.shape, partial(member.chunks, region), region.column_major)
+    # A step backwards would inflate the member again from its start.
+    turn = (member.position << 64) + region.position
+    chunks = partial(member.chunks, region)
+    return Stream(region.dtype, region.shape, chunks, region.column_major, turn)
 
 
 def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:

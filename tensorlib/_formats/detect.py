@@ -46,8 +46,8 @@ def detect(head: bytes) -> str:
     if head.lstrip(marks + b" \t\r\n\0")[:1] in (b"{", b"[", b""):
         return "json"
     raise UnsupportedType(
-        "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut off; "
-        "raw bytes need a dtype and a shape"
+        "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut off: "
+        f"it begins with {head[:16]!r}. Raw bytes need a dtype and a shape"
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from .. import _limits
 from .._errors import InvalidInput, TensorlibError, UnsupportedType
+from .._index import Shape
 from .._text import quoted
 from . import archive, jsontext, npy, safetensors, shards
 from .detect import HEAD_BYTES, detect
@@ -51,12 +52,12 @@ def refuse_columns(columns: Iterable[str] | None) -> None:
         raise InvalidInput("the file holds one tensor, so it has no columns to choose")
 
 
-def from_json(document: Any, dtype: str | None = None) -> Loaded:
+def from_json(document: Any, dtype: str | None = None, shape: Shape | None = None) -> Loaded:
     if shards.is_index(document):
         raise InvalidInput(
             "this is the index of sharded safetensors; send a zip of the index and its shards"
         )
-    return jsontext.decode(document, dtype)
+    return jsontext.decode(document, dtype, shape)
 
 
 def _head(fd: int, kind: Any) -> tuple[bytes, int, int]:
@@ -93,10 +94,10 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
 
 
 def _weights_in(folder: Path) -> Path:
-    found = list(folder.glob(f"*{shards.SUFFIX}")) or list(folder.glob("*.safetensors"))
+    found = shards.weights_among([name for name in os.listdir(folder) if name[0] != "."])
     if len(found) != 1:
         raise InvalidInput("it is a folder without one safetensors file or index; name a file")
-    return found[0]
+    return folder / found[0]
 
 
 def _read(path: Path, columns: Iterable[str] | None, stack: ExitStack) -> Loaded:
@@ -116,9 +117,7 @@ def _read(path: Path, columns: Iterable[str] | None, stack: ExitStack) -> Loaded
                 raise UnsupportedType("it is not safetensors")
             return safetensors.describe(*_head(fd, safetensors))
         except FileNotFoundError:
-            raise InvalidInput(
-                f"its shard {quoted(name)} is missing; put it beside the index"
-            ) from None
+            raise shards.missing(name) from None
         except TensorlibError as error:
             raise type(error)(f"shard {quoted(name)}: {error}") from None
 

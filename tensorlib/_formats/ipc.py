@@ -17,8 +17,11 @@ from .. import _limits
 from .._dtype import Array
 from .._errors import InvalidInput, UnsupportedType
 from .._interop import arrow
+from .structure import CHUNK
 
 _RECORD_BATCH = 3
+_VERSION_5 = 4
+_END = b"\xff\xff\xff\xff\0\0\0\0"
 _CODECS = ("lz4", "zstd")
 
 
@@ -49,38 +52,36 @@ class _Table:
         at = self._field(slot)
         return None if at is None else _Table(self._data, at + self._read("<I", at))
 
-    def structs(self, slot: int, code: str) -> list[tuple[int, ...]]:
+    def structs(self, slot: int, code: str) -> Any:
+        """A vector as an array, so that a wide table's is not unpacked again for each column."""
         at = self._field(slot)
         if at is None:
-            return []
+            return np.empty(0, code)
         at += self._read("<I", at)
-        end = at + 4 + self._read("<I", at) * struct.calcsize(code)
-        if end > len(self._data):
-            raise ValueError("a header points outside itself")
-        return list(struct.iter_unpack(code, self._data[at + 4 : end]))
+        return np.frombuffer(self._data, code, self._read("<I", at), at + 4)
 
 
 class _Message(NamedTuple):
     kind: int
+    version: int
     header: _Table
     body: int  # its position in the file
     end: int
 
 
-def _shape_of(kind: Any) -> tuple[int, int, int]:
+def _shape_of(kind: Any, old: bool) -> tuple[int, int, int]:
     """How many nodes, buffers and counts of further buffers a type takes in a batch."""
     if isinstance(kind, pa.BaseExtensionType):
-        return _shape_of(kind.storage_type)
+        return _shape_of(kind.storage_type, old)
     if pa.types.is_dictionary(kind):
         return 1, 2, 0
     if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
         return 1, 2, 1
-    no_validity = (
-        pa.types.is_null(kind) or pa.types.is_union(kind) or pa.types.is_run_end_encoded(kind)
-    )
+    new_union = pa.types.is_union(kind) and not old  # before Arrow 1.0 it had a validity buffer
+    no_validity = new_union or pa.types.is_null(kind) or pa.types.is_run_end_encoded(kind)
     total = np.array([1, kind.num_buffers - no_validity, 0])
     for i in range(kind.num_fields):
-        total += _shape_of(kind.field(i).type)
+        total += _shape_of(kind.field(i).type, old)
     return int(total[0]), int(total[1]), int(total[2])
 
 
@@ -94,7 +95,7 @@ class Batches:
             length = int.from_bytes(self._read(self._size - 10, 4), "little")
             footer = _Table(self._read(self._size - 10 - length, length))
             schema = footer.table(1)
-            self._positions = [block[0] for block in footer.structs(3, "<qi4xq")]
+            self._positions = footer.structs(3, "(3,)<i8")[:, 0].tolist()
         else:
             messages = [(at, message.kind) for at, message in self._stream()]
             self.schema = pa.ipc.open_stream(file).schema
@@ -103,7 +104,9 @@ class Batches:
         if schema is None or schema.number(0, "<h"):
             raise UnsupportedType("it is big-endian; rewrite it with pyarrow")
         self.rows = sum(self._batch(at).header.number(0, "<q") for at in self._positions)
-        self._shapes = np.cumsum([(0, 0, 0), *(_shape_of(f.type) for f in self.schema)], axis=0)
+        old = any(self._batch(at).version < _VERSION_5 for at in self._positions[:1])
+        shapes = [(0, 0, 0), *(_shape_of(field.type, old) for field in self.schema)]
+        self._shapes = np.cumsum(shapes, axis=0).tolist()
 
     def _read(self, position: int, size: int) -> bytes:
         if not (position >= 0 and 0 <= size <= min(self._size - position, _limits.HEADER_BYTES)):
@@ -112,7 +115,9 @@ class Batches:
 
     def _stream(self) -> Iterator[tuple[int, _Message]]:
         position = 0
-        while self._read(position, 8) != b"\xff\xff\xff\xff\0\0\0\0":
+        while (mark := os.pread(self._fd, 8, position)) != _END:
+            if not mark:  # the format allows it, but lost batches would go unnoticed
+                raise ValueError("the stream has no end mark; close its writer")
             yield position, (message := self._message(position))
             position = message.end
         if position + 8 != self._size:
@@ -126,7 +131,7 @@ class Batches:
         end = body + root.number(3, "<q")
         if header is None or not body <= end <= self._size:
             raise ValueError("a batch ends after the end of the file")
-        return _Message(root.number(1, "<B"), header, body, end)
+        return _Message(root.number(1, "<B"), root.number(0, "<h"), header, body, end)
 
     def _batch(self, position: int) -> _Message:
         message = self._message(position)
@@ -134,35 +139,39 @@ class Batches:
             raise ValueError("a batch has a malformed header")
         return message
 
-    def chunks(self, name: str, rows: int) -> Iterator[Array]:
+    def chunks(self, name: str) -> Iterator[Array]:
         column = self.schema.get_field_index(name)
         dtype, shape, axes = arrow.row_format(self.schema.field(column).type)
         width = math.prod(shape)
-        rows += -rows % 8 if dtype == np.bool_ else 0  # whole bytes of packed bits
-        for position in self._positions:
+        permuted = list(axes) != sorted(axes)
+        # Only whole rows can be put in their logical order, and only whole bytes unpacked.
+        unit = math.lcm(width if permuted else 1, 8 if dtype == np.bool_ else 1)
+        for position in self._positions if width else ():
             batch = self._batch(position)
-            total = batch.header.number(0, "<q")
-            values = self._values(batch, column, total * width)
-            for first in range(0, total if width else 0, rows):
-                count = min(rows, total - first) * width
+            total = batch.header.number(0, "<q") * width
+            values = self._values(batch, column, total)
+            step = max(1, CHUNK // dtype.itemsize // unit) * unit
+            for first in range(0, total, step):
+                count = min(step, total - first)
                 nbytes = (count + 7) // 8 if dtype == np.bool_ else count * dtype.itemsize
                 flat: Array = np.frombuffer(values.read(nbytes), np.uint8)
                 if flat.size < nbytes:
                     raise ValueError("a batch has fewer values than it says")
                 if dtype == np.bool_:
                     flat = np.unpackbits(flat, count=count, bitorder="little")
-                yield flat.view(dtype).reshape(-1, *shape).transpose(axes)
+                flat = flat.view(dtype)
+                yield flat.reshape(-1, *shape).transpose(axes) if permuted else flat
 
     def _values(self, batch: _Message, column: int, count: int) -> Any:
         """A stream of the column's values, which are its last buffer."""
-        nodes, buffers = batch.header.structs(1, "<qq"), batch.header.structs(2, "<qq")
-        further = [number for (number,) in batch.header.structs(4, "<q")]
+        nodes, buffers = batch.header.structs(1, "(2,)<i8"), batch.header.structs(2, "(2,)<i8")
+        further = batch.header.structs(4, "<i8").tolist()
         first, last, total = self._shapes[column], self._shapes[column + 1], self._shapes[-1]
         if (len(nodes), len(buffers) - sum(further), len(further)) != tuple(total):
             raise ValueError("a batch does not match the schema")
-        if any(nulls for _, nulls in nodes[first[0] : last[0]]):
+        if nodes[first[0] : last[0], 1].any():
             raise InvalidInput(arrow.NULLS)
-        offset, size = buffers[last[1] - 1 + sum(further[: last[2]])]
+        offset, size = buffers[last[1] - 1 + sum(further[: last[2]])].tolist()
         start = batch.body + offset
         if nodes[last[0] - 1][0] < count or not batch.body <= start <= start + size <= batch.end:
             raise ValueError("a batch has fewer values than it says")

@@ -31,6 +31,14 @@ def _finite(text: str) -> float:
     return number
 
 
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object. Python's parser would keep the last of two values without a word."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        raise ValueError("a key is repeated")
+    return found
+
+
 def parse(text: bytes) -> Any:
     check_size(len(text))
     # Counted before parsing, since each costs an object many times its size.
@@ -40,12 +48,14 @@ def parse(text: bytes) -> Any:
     ):
         raise LimitExceeded(f"JSON is limited to {_limits.JSON_VALUES} values; {_USE_BINARY}")
     try:
-        return json.loads(text, parse_float=_finite)
+        return json.loads(text, parse_float=_finite, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"the JSON is malformed or truncated: {quoted(str(error))}") from None
 
 
-def decode(document: Any, dtype: str | None = None) -> tuple[Array, dict[str, Any]]:
+def decode(
+    document: Any, dtype: str | None = None, shape: Any = None
+) -> tuple[Array, dict[str, Any]]:
     """The array and metadata of a parsed document. A bare list stands for its data."""
     fields = document if isinstance(document, dict) else {"data": document}
     if "data" not in fields or fields.keys() - {"data", "dtype", "shape", "metadata"}:
@@ -53,15 +63,21 @@ def decode(document: Any, dtype: str | None = None) -> tuple[Array, dict[str, An
             'the JSON must have "data", and may have "dtype", "shape" and "metadata"; '
             f"it has {quoted(list(fields))}"
         )
-    shape, values = _rows(fields["data"])
+    found, values = _rows(fields["data"])
     name, metadata = fields.get("dtype") or dtype, fields.get("metadata") or {}
     if not isinstance(name, str | None) or not isinstance(metadata, dict):
         raise InvalidInput('"dtype" must be a name, and "metadata" an object')
     array = _convert(values, None if name is None else native(resolve(name)))
-    if fields.get("shape") is not None:
-        shape = Layout(shape).reshape(fields["shape"]).shape
-    Layout(shape).check(array.nbytes, array.itemsize)
-    return array.reshape(shape), metadata
+    for wanted in (fields.get("shape"), shape):
+        if wanted is not None:
+            nested, found = found, Layout(found).reshape(wanted).shape
+            if len(nested) > 1 and array.size and nested != found:
+                raise InvalidInput(
+                    f"the data is nested as {nested}, and the shape says {found}; "
+                    "make them agree, or give the data flat"
+                )
+    Layout(found).check(array.nbytes, array.itemsize)
+    return array.reshape(found), metadata
 
 
 def _rows(data: Any) -> tuple[tuple[int, ...], list[Any]]:
@@ -86,7 +102,10 @@ def _convert(values: list[Any], dtype: DType | None) -> Array:
     if not kinds <= {bool, int, float}:
         bad = next(value for value in values if type(value) not in (bool, int, float))
         found = "null" if bad is None else quoted(bad, 40)
-        raise InvalidInput(f'the data has {found}, which is not a number; for NaN write "NaN"')
+        raise InvalidInput(
+            f'the data has {found}, which is not a number; write numbers without quotes, and "NaN" '
+            "for a missing one"
+        )
     inferred = dtype is None
     if dtype is None:
         unsigned = kinds == {int} and max(values) >= 1 << 63

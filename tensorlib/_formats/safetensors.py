@@ -14,6 +14,7 @@ from .._layout import checked_shape
 from .._shm.payload import Region
 from .._text import format_size, quoted
 from .detect import check_length
+from .jsontext import unique
 from .structure import Encoded, array_chunks
 
 _NAMES = {kind.safetensors: kind.name for kind in KINDS.values() if kind.safetensors}
@@ -36,13 +37,6 @@ def header_size(head: bytes) -> int:
     return 8 + length
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
-        raise ValueError("a key is repeated")
-    return found
-
-
 def describe(
     head: bytes, size: int | None, fd: int = -1
 ) -> tuple[dict[str, Region], dict[str, str]]:
@@ -51,7 +45,7 @@ def describe(
     if len(head) < start:
         raise InvalidInput("the safetensors file is truncated within its header")
     try:
-        header = json.loads(head[8:start].decode(), object_pairs_hook=_unique)
+        header = json.loads(head[8:start].decode(), object_pairs_hook=unique)
         if not isinstance(header, dict):
             raise ValueError("it is not a JSON object")
         texts = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])

@@ -25,13 +25,24 @@ def is_index(document: object) -> bool:
     return isinstance(document, dict) and "weight_map" in document
 
 
+def weights_among(names: list[str]) -> list[str]:
+    """The files in a model's folder that could stand for its weights: an index comes first."""
+    indexes = [name for name in names if name.endswith(SUFFIX)]
+    return indexes or [name for name in names if name.endswith(".safetensors")]
+
+
+def missing(shard: str) -> InvalidInput:
+    return InvalidInput(f"its shard {quoted(shard)} is missing; put it beside the index")
+
+
 def parse_index(document: object) -> Index:
     try:
         index = msgspec.convert(document, Index)
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidInput(f"the safetensors index is malformed: {quoted(str(error))}") from None
     for shard in set(index.weight_map.values()):
-        if "/" in shard or not shard.isprintable() or shard in ("", ".", ".."):
+        plain = shard.isprintable() and len(shard.encode()) <= 255
+        if not plain or "/" in shard or shard in ("", ".", ".."):
             raise InvalidInput(f"the index names {quoted(shard)}, which is not a file beside it")
     return index
 

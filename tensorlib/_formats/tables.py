@@ -1,6 +1,7 @@
 """Arrow IPC, Feather and Parquet, as bundles of columns."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -32,12 +33,16 @@ class _Parquet:
     def __init__(self, file: IO[bytes]) -> None:
         import pyarrow.parquet as pq
 
-        # Without these it would read each column of a row group whole.
-        self._file = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20)
+        # Without the first two it would read each column of a row group whole.
+        self._file = pq.ParquetFile(
+            file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True
+        )
         self.schema = self._file.schema_arrow
         self.rows = self._file.metadata.num_rows
 
-    def chunks(self, name: str, rows: int) -> Iterator[Array]:
+    def chunks(self, name: str) -> Iterator[Array]:
+        width = math.prod(arrow.row_format(self.schema.field(name).type)[1])
+        rows = max(1, CHUNK // 16 // max(1, width))  # decoding a list takes several times its size
         for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
             yield arrow.to_array(batch.column(name), may_copy=True)
 
@@ -47,13 +52,13 @@ def describe(
 ) -> tuple[dict[str, Stream], dict[str, str]]:
     with _explained(f"the {kind.title()} file"):
         table = _Parquet(file) if kind == "parquet" else Batches(file)
-        present = table.schema.names
+        present = Counter(table.schema.names)
         # Only our own note: what pandas and others keep there describes their own types.
         note = (table.schema.metadata or {}).get(NOTE.encode())
         texts = {NOTE: note.decode()} if note else {}
     streams, refused = {}, []
     for name in present if columns is None else choose(present, columns):
-        if present.count(name) > 1:
+        if present[name] > 1:
             raise InvalidInput(
                 f"two columns are named {quoted(name)}; choose others, or rename one"
             )
@@ -63,8 +68,7 @@ def describe(
             refused.append(f"column {quoted(name)}: {error}")
             continue
         shape = checked_shape([(table.rows, *physical)[axis] for axis in axes])
-        rows = max(1, CHUNK // 8 // max(1, math.prod(physical)))
-        streams[name] = Stream(dtype, shape, partial(_column, table, name, rows))
+        streams[name] = Stream(dtype, shape, partial(_column, table, name))
     if refused:
         more = f" (and {len(refused) - 1} more columns)" if len(refused) > 1 else ""
         remedy = f"choose among {quoted(list(streams))} with columns=" if streams else "convert it"
@@ -72,9 +76,9 @@ def describe(
     return streams, texts
 
 
-def _column(table: _Parquet | Batches, name: str, rows: int) -> Iterator[Array]:
+def _column(table: _Parquet | Batches, name: str) -> Iterator[Array]:
     with _explained(f"column {quoted(name)}"):
-        yield from table.chunks(name, rows)
+        yield from table.chunks(name)
 
 
 def encode(arrays: dict[str, Array], texts: dict[str, str], kind: str) -> Encoded:
@@ -99,7 +103,7 @@ def _write(arrays: list[Array], schema: Any, kind: str) -> Iterator[bytes]:
     if kind == "parquet":
         import pyarrow.parquet as pq
 
-        writer = pq.ParquetWriter(sink, schema, use_dictionary=False)
+        writer = pq.ParquetWriter(sink, schema, use_dictionary=False, write_page_checksum=True)
     else:
         writer = (pa.ipc.new_stream if kind == "arrows" else pa.ipc.new_file)(sink, schema)
     row_bytes = sum(math.prod(array.shape[1:]) * array.itemsize for array in arrays)
