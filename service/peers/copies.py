@@ -113,10 +113,11 @@ class Peers:
             draft = await self._receive(transfer, head, head.name, came_from)
         oid = view_copy_id(handle) if head.is_view else handle.id
         try:
-            self._engine.writes.keep_copy(draft, oid, head.version)
-        except BaseException:
-            self._engine.writes.abort(draft)
-            raise
+            # A third machine's copy of this view has the same id, and may have arrived meanwhile.
+            if oid not in self._engine.space.records:
+                self._engine.writes.keep_copy(draft, oid, head.version)
+        finally:
+            self._engine.writes.abort(draft)  # unless it was kept
         return self._engine.files.open_read(oid)
 
     async def pull(self, url: str, name: str, target: Target, token: bytes) -> Record:
