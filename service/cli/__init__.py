@@ -1,5 +1,6 @@
 """The tensorlib command. Commands import what they need when they run, so that --help is quick."""
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -62,9 +63,11 @@ def _fail(text: str, status: int) -> NoReturn:
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only copies here
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="tensorlib", standalone_mode=False)
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:  # as under `| head`
         os._exit(1)
     except typer.Abort:

@@ -11,6 +11,8 @@ from tensorlib._shm.directory import check_default_owner, read_description, reso
 from tensorlib._shm.stored import handle_of
 from tensorlib._text import quoted
 
+from .output import note
+
 _PATIENCE = 3.0  # long enough for a restart, and short for someone at a prompt
 
 
@@ -31,11 +33,20 @@ def missing(store: tl.Store, names: list[str]) -> tl.NotFound:
     )
 
 
-def described(store: tl.Store, names: Iterable[str]) -> Iterator[tuple[tl.Info, Manifest]]:
+def described(
+    store: tl.Store, names: Iterable[str], skip_damaged: bool = False
+) -> Iterator[tuple[tl.Info, Manifest]]:
     """Each name that still exists. A service that does not answer is asked only once."""
     origin, answers = store._link.directory.origin(), True
     for name in names:
-        if (header := store._header(name)) is None:
+        try:
+            if (header := store._header(name)) is None:
+                continue
+            manifest = header.decode()
+        except tl.Damaged as error:
+            if not skip_damaged:
+                raise
+            note(f"warning: {quoted(name)} is left out: {error}")
             continue
         held = None
         try:
@@ -45,7 +56,7 @@ def described(store: tl.Store, names: Iterable[str]) -> Iterator[tuple[tl.Info, 
             held = False
         except tl.ServiceUnavailable:
             answers = False
-        yield describe(header, handle_of(store.path, header, origin), held), header.decode()
+        yield describe(header, handle_of(store.path, header, origin), held), manifest
 
 
 def _member(value: Any, keys: str) -> Any:

@@ -12,8 +12,8 @@ def ls(prefix: Prefix = "", as_json: Json = False, store: StorePath = None) -> N
     from . import client, reports
 
     opened = client.connect(store)
-    found = [info for info, _ in client.described(opened, opened.list(prefix))]
-    reports.listing(found, prefix, as_json)
+    found = client.described(opened, opened.list(prefix), skip_damaged=True)
+    reports.listing([info for info, _ in found], prefix, as_json)
 
 
 def info(name: Name, as_json: Json = False, store: StorePath = None) -> None:

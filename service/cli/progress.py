@@ -9,6 +9,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from tensorlib._limits import MIB
+
 from .output import safe
 
 _QUIET = 0.3  # seconds; a quick transfer shows nothing
@@ -45,6 +47,7 @@ def progress(label: str, measure: Callable[[], int] | None = None) -> Iterator[N
         with bar:
             while not done.is_set():
                 moved = max(now - then for now, then in zip(_counters(), start, strict=True))
+                moved -= moved % MIB  # drawing writes a little too, which is not the transfer
                 bar.update(task, completed=min(moved, total or 0), refresh=True)
                 done.wait(0.1)
 

@@ -21,7 +21,8 @@ export function setSnippets({ name, member, slice }, view, keys) {
   snippets = {
     python: [
       "import tensorlib",
-      `${variable} = tensorlib.connect(${python(view.store)}).get(${python(name)})${steps}`,
+      `store = tensorlib.connect(${python(view.store)})`,
+      `${variable} = store.get(${python(name)})${steps}`,
       `${view.kind === "bundle" ? "arrays" : "array"} = ${variable}.numpy()  # no copy; or .torch(), .jax()`,
     ].join("\n"),
     curl: [

@@ -1,0 +1,255 @@
+"""The console, in Chromium."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from urllib.parse import urlencode
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import COMMAND, MIB, eventually, need, python, run_python, unavailable
+
+playwright = need("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+GRID = np.arange(12.0).reshape(3, 4)
+MARKUP = "<img src=x onerror=alert(1)>&amp; '\"$(exit 1)`false` #?%41\\"
+QUIET = (
+    "--disable-gpu --disable-quic --no-first-run --disable-background-networking "
+    "--disable-component-update --disable-sync"
+)
+
+
+# For this module only: Playwright keeps an event loop running, which asyncio.run would refuse.
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program:
+        unavailable("chromium is not installed")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=program, args=QUIET.split())
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that must meet no script error and no refusal by the content security policy."""
+    context = browser.new_context(viewport={"width": 1400, "height": 1000})
+    page, faults = context.new_page(), []
+    page.on("pageerror", faults.append)
+    page.on("console", lambda said: said.type == "error" and faults.append(said.text))
+    yield page
+    context.close()
+    assert [fault for fault in faults if "Failed to load resource" not in str(fault)] == []
+
+
+def visit(page, service, **place):
+    page.goto(f"{service.url}/#{urlencode({'token': service.token} | place)}")
+    expect(page.locator("#status")).to_have_text("Live")
+
+
+def names(page):
+    return page.locator("#rows .name")
+
+
+def fact(page, where, label):
+    return page.locator(f"#{where} dt:text-is('{label}') + dd")
+
+
+def show_slice(page, text):
+    page.get_by_label("Slice").fill(text)
+    page.get_by_label("Slice").press("Enter")
+
+
+def pixel(page, x, y):
+    read = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
+    return page.locator("#picture canvas").evaluate(read, [x, y])
+
+
+def test_signing_in_by_token_and_out(page, store, shared_service):
+    store.put("secret", GRID)
+    page.goto(shared_service.url)
+    for wrong in ("wrong", "wröng ☃"):
+        page.get_by_label("Token").fill(wrong)
+        page.get_by_role("button", name="Sign in").click()
+        expect(page.locator("#sign-in-error:visible")).to_contain_text("does not accept")
+    assert "secret" not in page.content()
+    page.get_by_label("Token").fill(shared_service.token)
+    page.get_by_role("button", name="Sign in").click()
+    expect(names(page)).to_have_text(["secret"])
+    page.reload()
+    expect(names(page)).to_have_text(["secret"])
+    page.get_by_role("button", name="Sign out").click()
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert "secret" not in page.content() and page.evaluate("sessionStorage.length") == 0
+
+
+def test_the_link_signs_in_and_its_token_travels_only_as_a_header(page, store, shared_service):
+    store.put("x", GRID)
+    link = subprocess.check_output([*COMMAND, "console", "--store", store.path], text=True).strip()
+    token, requests = link.partition("#token=")[2], []
+    page.on("request", lambda request: requests.append(request))
+    page.goto(link)
+    names(page).click()
+    expect(fact(page, "statistics", "max")).to_have_text("11")
+    assert token not in page.url and token not in page.content()
+    for request in requests:
+        assert request.url.startswith(shared_service.url)
+        assert token not in request.url.partition("#")[0]
+        assert not request.headers.get("referer")
+    page.go_back()
+    expect(page.locator("#absent")).to_contain_text("Choose a tensor")
+    assert token not in page.url
+
+
+def test_the_table_is_live_searchable_and_paged(page, store, shared_service):
+    page.add_init_script("window.setInterval = () => {}")  # so only events can refresh it
+    visit(page, shared_service)
+    expect(page.locator("#no-rows")).to_contain_text("empty")
+    every = [f"item/{i:02}" for i in range(45)]
+    for name in every:
+        store.put(name, GRID)
+    expect(page.locator("#counts")).to_contain_text("45 names")
+    expect(names(page)).to_have_text(every[:20])
+    expect(page.locator("#rows tr").first).to_contain_text("[3, 4]float6496 B")
+    for shown in (every[20:40], every[40:]):
+        page.get_by_role("button", name="Next").click()
+        expect(names(page)).to_have_text(shown)
+    expect(page.get_by_role("button", name="Next")).to_be_disabled()
+    for name in every[40:]:
+        store.delete(name)
+    expect(names(page)).to_have_text(every[20:40])
+    page.get_by_role("button", name="Previous").click()
+    expect(names(page)).to_have_text(every[:20])
+    page.get_by_label("Search names").fill("M/3")
+    expect(names(page)).to_have_text(every[30:40])
+    page.get_by_label("Search names").fill("nothing")
+    expect(page.locator("#no-rows")).to_have_text("No name matches.")
+
+
+def test_one_tensor(page, store, shared_service):
+    array = np.tile(np.arange(40.0), (30, 1)).astype(ml_dtypes.bfloat16)
+    array[0, 1] = np.nan
+    store.put("x", array, metadata={"unit": "kPa"})
+    with python(
+        "t = tl.connect(sys.argv[1]).get('x'); print(flush=True); input()", store.path
+    ) as p:
+        p.stdout.readline()
+        visit(page, shared_service, name="x")
+        expect(fact(page, "holders", p.pid)).to_contain_text("tl.connect")
+        expect(page.locator("#rows .tag")).to_have_text("held")
+        p.communicate("\n")
+    expect(fact(page, "metadata", "unit")).to_have_text("kPa")
+    expect(fact(page, "statistics", "NaN")).to_have_text("1")
+    assert pixel(page, 1, 0) == [244, 63, 140, 255]
+    assert pixel(page, 0, 5)[1] < pixel(page, 20, 5)[1] < pixel(page, 39, 5)[1]
+    page.locator("#picture canvas").hover(position={"x": 4, "y": 14})
+    expect(page.locator("#probe")).to_have_text("[1, 0] = 0")
+
+    show_slice(page, "2:4, ::-16")
+    expect(page.locator(".cells span")).to_have_text(["39", "23", "7"] * 2)
+    expect(fact(page, "layout", "byte strides")).to_have_text("[80, -32]")
+    store.put("x", array + 1)
+    expect(page.locator(".cells span")).to_have_text(["40", "24", "8"] * 2)
+    show_slice(page, "3")
+    expect(page.locator("#picture .trace")).to_be_visible()
+    show_slice(page, "3, 3")
+    expect(page.locator(".cells span")).to_have_text(["4"])
+    show_slice(page, "0, 1")
+    expect(page.locator(".cells span")).to_have_text(["NaN"])
+    show_slice(page, "5:5")
+    expect(page.locator("#picture")).to_contain_text("no elements")
+    show_slice(page, "99")
+    expect(page.locator("#slice-error")).to_contain_text("out of bounds")
+    expect(page.locator("#holders")).to_have_text("No process holds it")
+    store.delete("x")
+    expect(page.locator("#absent")).to_contain_text("Nothing has this name")
+
+
+def test_an_image_keeps_its_colours_and_a_mutable_one_is_followed(page, store, shared_service):
+    store.put("frame", np.full((3, 16, 32), [[[200]], [[100]], [[50]]], "uint8"), mutable=True)
+    visit(page, shared_service, name="frame")
+    expect(page.locator("#caption")).to_have_text("Image")
+    assert pixel(page, 31, 15) == [200, 100, 50, 255]
+    store.get("frame", writable=True)[0] = 250
+    expect(fact(page, "statistics", "max")).to_have_text("250")
+    assert pixel(page, 31, 15) == [250, 100, 50, 255]
+
+
+def test_text_stays_text_and_the_snippets_run(page, store, shared_service, tmp_path):
+    if not shutil.which("curl"):
+        unavailable("curl is not installed")
+    name = f"a/{MARKUP}"
+    bundle = {"first": GRID[0], "layers": [{MARKUP: GRID}], "note": MARKUP}
+    store.put(name, bundle, metadata={MARKUP: MARKUP})
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    visit(page, shared_service)
+    expect(names(page)).to_have_text([name])
+    names(page).click()
+    expect(page.locator("#members .name")).to_have_text(["first", f"layers.0.{MARKUP}"])
+    expect(page.locator("#metadata > *")).to_have_text([MARKUP, MARKUP])
+    expect(fact(page, "values", "note")).to_have_text(MARKUP)
+    page.get_by_label("Search members").fill("IMG")
+    page.locator("#members .name").click()
+    expect(fact(page, "layout", "shape")).to_have_text("[3, 4]")
+    show_slice(page, "1:, ::2")
+    expect(fact(page, "layout", "shape")).to_have_text("[2, 2]")
+    assert page.locator("main img").count() == 0
+
+    page.get_by_role("button", name="Copy").click()
+    code = eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
+    assert run_python(f"{code}\nprint(array.tolist())") == str(GRID[1:, ::2].tolist())
+    page.get_by_role("button", name="curl").click()
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = page.locator("#snippet").text_content()
+    subprocess.run(command, shell=True, check=True, cwd=tmp_path, env=env, capture_output=True)
+    assert np.array_equal(np.load(tmp_path / "tensor.npy"), GRID[1:, ::2])
+    other = page.context.new_page()  # the refusal is logged, which `page` would count as a fault
+    other.goto(shared_service.url)
+    with pytest.raises(playwright.Error, match="TrustedHTML"):
+        other.evaluate("document.body.innerHTML = '<b>markup</b>'")
+
+
+def test_capacity_spilling_and_a_restart_with_no_token(page, serve, tmp_path):
+    service = serve("--no-auth", "--capacity", "8MiB", "--spill-dir", tmp_path, http=True)
+    store = service.connect()
+    store.put("old", np.ones(4 * MIB, "uint8"))
+    store.put("gone", np.ones(2 * MIB, "uint8"))
+    held = store.get("gone")
+    store.put("new", np.ones(3 * MIB, "uint8"))
+    store.delete("gone")
+    page.goto(f"{service.url}/#name=old")
+    for state, size in {"stored": 3, "retired": 2, "spilled": 4}.items():
+        expect(page.locator(f"#legend .{state} b")).to_have_text(f"{size}.0 MiB")
+    widths = [page.locator(f"#bar .{s}").bounding_box()["width"] for s in ("stored", "retired")]
+    assert widths[0] / widths[1] == pytest.approx(1.5, abs=0.05)
+    expect(page.locator("#absent")).to_contain_text("spilled")
+    assert store.info("old").spilled
+    page.get_by_role("button", name="Bring it into memory").click()
+    expect(fact(page, "statistics", "mean")).to_have_text("1")
+    del held
+
+    service.options[-1] = service.url.rpartition(":")[2]  # the same port again
+    service.kill()
+    expect(page.locator("#status")).to_have_text("Reconnecting")
+    service.start()
+    store.put("after", GRID)
+    expect(names(page)).to_have_text(["after", "new", "old"])
+    expect(page.locator("#status")).to_have_text("Live")
+
+
+def test_both_themes_and_a_narrow_page(page, store, shared_service):
+    store.put("wide" * 50, np.zeros((2,) * 12), metadata={"long": "text" * 500})
+    visit(page, shared_service, name="wide" * 50)
+    expect(page.locator("#preview")).to_be_visible()
+    for scheme, is_light in (("light", True), ("dark", False)):
+        page.emulate_media(color_scheme=scheme)
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        assert (int(re.search(r"\d+", colour)[0]) > 128) == is_light
+    for width in (1400, 380):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
