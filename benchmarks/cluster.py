@@ -68,6 +68,8 @@ class Trial:
 
         self.client = Client(nodes.SCHEDULER, timeout=120)
         self.client.wait_for_workers(2 * workers, timeout=120)
+        # As scatter's manual asks: it would drop replicas while the broadcast makes them.
+        self.client.amm.stop()
         plugin = NodeStore(nodes.NETWORK, token=secrets.token_urlsafe())
         self.client.register_plugin(plugin)
         self.store = plugin.connect(nodes.HOSTS[0])
