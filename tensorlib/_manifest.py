@@ -102,13 +102,31 @@ def _check_nodes(nodes: Any, count: int, depth: int) -> None:
             raise InvalidInput("the manifest's tree is malformed")
 
 
+def _check_extent(value: Any, what: str) -> None:
+    """Bound a nested value before it is walked: parts that it repeats can make it any size."""
+    level, count = [value], 0
+    for _ in range(_limits.NESTING):
+        count += sum(map(len, level))
+        if count > _limits.JSON_VALUES:
+            raise LimitExceeded(
+                f"{what} has more than {_limits.JSON_VALUES} values; turn long lists into arrays"
+            )
+        items = (
+            item
+            for node in level
+            for item in (node.values() if isinstance(node, Mapping) else node)
+        )
+        level = [item for item in items if isinstance(item, (list, tuple, Mapping))]
+        if not level:
+            return
+    raise LimitExceeded(f"{what} is nested more than {_limits.NESTING} deep, or contains itself")
+
+
 def pack_tree(value: object, leaf: Callable[[Any], int], path: Path = ()) -> Any:
     """The tree of a nested value. ``leaf`` takes each tensor and gives its place in the table."""
     if isinstance(value, (Mapping, list, tuple)):
-        if len(path) >= _limits.NESTING:
-            raise LimitExceeded(
-                f"the bundle is nested more than {_limits.NESTING} deep, or contains itself"
-            )
+        if not path:
+            _check_extent(value, "the bundle")
         if not isinstance(value, Mapping):
             return [pack_tree(item, leaf, (*path, i)) for i, item in enumerate(value)]
         for key in value:
@@ -182,8 +200,9 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
         return b""
     if not isinstance(metadata, Mapping):
         raise UnsupportedType(f"metadata must be a dict, not {type(metadata).__name__}")
+    _check_extent(metadata, "the metadata")
     try:
-        encoded = msgspec.json.encode(_json_value(metadata, 0)) if metadata else b""
+        encoded = msgspec.json.encode(_json_value(metadata)) if metadata else b""
     except ValueError as error:
         if isinstance(error, InvalidInput):
             raise
@@ -196,17 +215,15 @@ def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
     return encoded
 
 
-def _json_value(value: Any, depth: int) -> Any:
+def _json_value(value: Any) -> Any:
     if isinstance(value, (np.number, np.bool_)):
         value = value.item()
     if isinstance(value, (Mapping, list, tuple)):
-        if depth >= _limits.NESTING:
-            raise LimitExceeded(f"the metadata is nested more than {_limits.NESTING} deep")
         if not isinstance(value, Mapping):
-            return [_json_value(item, depth + 1) for item in value]
+            return [_json_value(item) for item in value]
         if not all(isinstance(key, str) for key in value):
             raise UnsupportedType("metadata keys must be strings")
-        return {_plain(key): _json_value(item, depth + 1) for key, item in value.items()}
+        return {_plain(key): _json_value(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidInput(f"metadata is JSON, which has no {value}; store it as a string")
     if isinstance(value, str) or type(value) in (int, *_SCALARS):

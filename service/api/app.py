@@ -14,6 +14,7 @@ from tensorlib import _limits
 from ..store.engine import Engine
 from ..tokens import Tokens
 from . import metrics, objects, page, problems, status, tensors
+from .connection import BoundedProtocol
 from .guard import Guard
 
 
@@ -46,7 +47,7 @@ class Server(uvicorn.Server):
         config = uvicorn.Config(
             Guard(create_app(engine), tokens, engine.tally),
             interface="asgi3",
-            http="httptools",
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             log_config=None,

@@ -5,7 +5,6 @@ a new store at the same path.
 """
 
 import fcntl
-import mmap
 import os
 import signal
 from contextlib import suppress
@@ -14,6 +13,7 @@ import msgspec
 
 from tensorlib._errors import AccessDenied, Busy, InvalidInput
 from tensorlib._shm import directory
+from tensorlib._shm.mapping import Mapping
 from tensorlib._shm.objectfile import DRAFT_MODE
 from tensorlib._text import quoted
 
@@ -72,9 +72,9 @@ class Files:
         try:
             os.ftruncate(fd, 1)
             with open(os.open("staging", _READ, dir_fd=self.root), "rb") as other:
-                mapped = mmap.mmap(other.fileno(), 1, prot=mmap.PROT_READ)
-            with mapped:
-                refused = not lease(fd)
+                mapped = Mapping(other.fileno(), 1)
+            refused = not lease(fd)
+            del mapped
             return refused and lease(fd)
         except OSError:
             return False

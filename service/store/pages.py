@@ -1,6 +1,7 @@
 """Reserving a file's pages, so that no later write or read of it can fail with SIGBUS."""
 
 import errno
+import mmap
 import os
 from functools import partial
 
@@ -13,8 +14,8 @@ _STEP = 8 * HUGE_PAGE
 
 
 def file_size(nbytes: int, huge: bool) -> int:
-    """Round up to whole pages; to whole huge pages if that wastes at most a sixteenth."""
-    if huge and (waste := -nbytes % HUGE_PAGE) <= nbytes // 16:
+    """Round up to whole pages; to whole huge pages if that wastes little and spares many small ones."""
+    if huge and (waste := -nbytes % HUGE_PAGE) <= min(nbytes // 16, HUGE_PAGE // 2):
         return nbytes + waste
     return nbytes + -nbytes % PAGE
 
@@ -43,6 +44,7 @@ def _collapse(fd: int, size: int) -> int:
             outcome = mapping.advise(address + offset, HUGE_PAGE, _MADV_COLLAPSE)
             if outcome != errno.EAGAIN:
                 break
+        mapping.advise(address + offset, HUGE_PAGE, mmap.MADV_DONTNEED)  # out of our resident set
         outcomes.append(outcome)
 
     try:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .._dtype import native, resolve
@@ -146,8 +147,9 @@ class Store:
         while not (source := open_name(self._link, name)):
             turn = Link(self.path, self._link.patience)  # the turn ends with its connection
             try:
-                request = lambda c: c.call(protocol.Lock(name, seconds_left(end)), bool, end)  # noqa: E731
-                if not turn.run(request, patient(turn, end) if timeout else None):
+                if not turn.run(
+                    partial(_take_turn, name, end), patient(turn, end) if timeout else None
+                ):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
                 if name not in self:
                     payload = plan(load(), metadata)
@@ -275,6 +277,10 @@ class Store:
 
 def _wait(name: str, deadline: float) -> protocol.Wait:
     return protocol.Wait(str(name), seconds_left(deadline))
+
+
+def _take_turn(name: str, deadline: float, connection: Connection) -> bool:
+    return bool(connection.call(protocol.Lock(str(name), seconds_left(deadline)), bool, deadline))
 
 
 def _unpickle(path: str, patience: float) -> Store:

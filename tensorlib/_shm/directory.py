@@ -1,5 +1,6 @@
 """Reading a store's directory, which needs no service."""
 
+import errno
 import os
 import stat
 import time
@@ -92,16 +93,15 @@ class Directory:
 
     def open(self, path: bytes) -> tuple[int, Header | None, os.stat_result] | None:
         """Open a file and read its header; None if there is no file. The caller closes it."""
-        deadline = 0.0
+        deadline, denials = 0.0, 0
         while True:
             try:
                 fd = os.open(path, _READ)
             except (FileNotFoundError, NotADirectoryError):
                 return None
             except PermissionError:
-                if os.access(self.names, os.X_OK, effective_ids=True) and not deadline:
-                    deadline = time.monotonic() + _LEASE_PATIENCE
-                    continue  # a file on its way to reuse is closed to other users
+                if (denials := denials + 1) < 8:
+                    continue  # a file that was just taken for reuse is closed to other users
                 raise _denied(self.path) from None
             except BlockingIOError:
                 # The service holds a lease for microseconds, unless it was stopped just then.
@@ -113,6 +113,12 @@ class Directory:
                     ) from None
                 time.sleep(0.0001)
                 continue
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    raise
+                raise Damaged(
+                    f"{quoted(os.fsdecode(path))} is a symbolic link; remove it"
+                ) from None
             try:
                 found = os.fstat(fd)
                 # Between the look-up and the open the file may have been freed and reused.
