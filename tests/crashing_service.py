@@ -1,0 +1,45 @@
+"""The real service, which kills itself before its Nth change to a file once it is armed.
+
+Armed by a file ``arm`` beside the store, which holds N.
+"""
+
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from tensorlib_service.cli import main
+
+ARM = Path(sys.argv[sys.argv.index("--store") + 1]).with_name("arm")
+steps = 0
+
+
+def fatal(function):
+    def counted(*args, **options):
+        global steps
+        if ARM.exists():
+            steps += 1
+            if steps == int(ARM.read_text()):
+                ARM.with_name("died").write_text(function.__name__)
+                os.kill(os.getpid(), signal.SIGKILL)
+        return function(*args, **options)
+
+    return counted
+
+
+for name in (
+    "link",
+    "unlink",
+    "rename",
+    "pwrite",
+    "fchmod",
+    "chmod",
+    "ftruncate",
+    "posix_fallocate",
+    "fsync",
+):
+    setattr(os, name, fatal(getattr(os, name)))
+for name in ("send", "sendmsg"):
+    setattr(socket.socket, name, fatal(getattr(socket.socket, name)))
+main()

@@ -1,0 +1,273 @@
+"""Writers and readers on a nearly full store, while clients and the service are killed at random.
+
+Every byte that is read is checked. It exits with 1 on any wrong byte, lost put or leaked byte.
+"""
+
+import argparse
+import ctypes
+import mmap
+import os
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from support import COMMAND, KIB, MIB, Service, memory_of
+
+import tensorlib as tl
+
+WRITERS, READERS, NAMES = 2, 2, 12
+SIZES = [8, 4 * KIB, 200 * KIB, 200 * KIB, MIB, MIB, 4 * MIB]
+WRONG, LOST, ERRORS, PUTS, READ, FULL = range(6)
+ABSENT = 0
+
+# Changes to the service that take one protection out, to show that the soak then fails.
+WITHOUT = {
+    "holders": "store.reclaim.lease = lambda fd: True",
+    "clean-up": "store.writes.Writes.abandon = lambda self, record: None",
+    "atomic-replace": """
+def link_over(self, source, folder, entry, into):
+    self.remove(entry, into)
+    time.sleep(0.001)
+    self.link(source, folder, entry, into)
+store.files.Files.link_over = link_over""",
+}
+SABOTAGE = """
+import time, tensorlib_service.store.engine
+from tensorlib_service import cli, store
+{}
+cli.main()
+"""
+
+
+def shared_integers(*shape):
+    return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
+
+
+# These outlive the killed. The ledger has, for each name, the seed of its last acknowledged put
+# and of the one under way.
+counts = shared_integers(WRITERS + READERS + 1, 6)
+ledger = shared_integers(WRITERS, NAMES, 2)
+RAMP = np.arange(max(SIZES) // 8, dtype=np.int64)
+
+
+def content(seed):
+    return RAMP[: SIZES[seed % len(SIZES)] // 8] + seed
+
+
+def verify(tensor, mine, name=None):
+    expected = content(tensor.metadata["seed"])
+    found = tensor.numpy()
+    if found.shape != expected.shape or tensor.name != name:
+        mine[WRONG] += expected.nbytes
+    elif not np.array_equal(found, expected):
+        mine[WRONG] += np.count_nonzero(found.view(np.uint8) != expected.view(np.uint8))
+    mine[READ] += expected.nbytes
+
+
+def seed_under(store, name):
+    try:
+        return store.info(name).metadata["seed"]
+    except tl.NotFound:
+        return ABSENT
+
+
+def settle(store, writer, mine):
+    """A killed writer's last request landed or did not. Anything else is a lost put."""
+    for _ in range(2):  # by now the service has read whatever the killed writer sent
+        store.stats()
+    for i, entry in enumerate(ledger[writer]):
+        found = seed_under(store, f"{writer}/{i}")
+        mine[LOST] += found not in entry
+        entry[:] = found
+
+
+def write(store, writer, mine):
+    i, seed = random.randrange(NAMES), random.randrange(1, 1 << 60)
+    name, entry, value, options = (
+        f"{writer}/{i}",
+        ledger[writer, i],
+        content(seed),
+        {"metadata": {"seed": seed}},
+    )
+    mine[LOST] += seed_under(store, name) != entry[0]
+    choice = random.random()
+    try:
+        if choice < 0.05:
+            with suppress(tl.QueueFull):
+                store.queue("q").put(value, timeout=0, **options)
+        elif choice < 0.1:
+            verify(store.share(value, **options), mine)
+        elif choice < 0.15:
+            store.put(f"cache/{i}", value, evictable=True, ttl=1, **options)
+        elif choice < 0.3 and i % 2 and entry[0] != ABSENT:  # even names are never deleted
+            entry[1] = ABSENT
+            store.delete(name)
+        elif choice < 0.45:
+            entry[1] = seed
+            with store.create(name, value.shape, value.dtype, **options) as draft:
+                mine[WRONG] += np.count_nonzero(draft)
+                draft[:] = value
+        else:
+            entry[1] = seed
+            store.put(name, value, **options)
+        mine[PUTS] += 1
+    except tl.StoreFull:
+        mine[FULL] += 1
+        entry[1] = entry[0]
+    entry[0] = entry[1]
+
+
+def read(store, mine, held, handles):
+    writer, i = random.randrange(WRITERS), random.randrange(NAMES)
+    name, choice = f"{writer}/{i}", random.random()
+    must_exist = i % 2 == 0 and ledger[writer, i, 0] != ABSENT
+    if choice < 0.05:
+        with suppress(tl.QueueEmpty):
+            verify(store.queue("q").get(timeout=0), mine)
+    elif choice < 0.15 and handles:
+        handle, seed = random.choice(handles)
+        with suppress(tl.NotFound):
+            tensor = store.attach(handle)
+            mine[WRONG] += tensor.nbytes * (tensor.metadata["seed"] != seed)
+            verify(tensor, mine, handle.name)
+    elif choice < 0.16 and held:
+        if not os.fork():  # the child keeps what the parent lets go
+            time.sleep(0.1)
+            verify(held[0][0], counts[-1], held[0][1])
+            os._exit(0)
+        held.clear()
+    elif choice < 0.5 and held:
+        tensor, name = random.choice(held)
+        verify(tensor, mine, name)
+    else:
+        try:
+            tensor = store.get(name)
+        except tl.NotFound:
+            mine[LOST] += must_exist
+            return
+        verify(tensor, mine, name)
+        handles.append((tensor.handle, tensor.metadata["seed"]))
+        if choice < 0.55:  # nobody else may see this
+            ctypes.memset(tensor.numpy().ctypes.data, 0xEE, min(tensor.nbytes, 64 * KIB))
+        elif choice < 0.6:
+            held.append((tensor, name))
+
+
+def start_client(path, slot):
+    if pid := os.fork():
+        return pid
+    mine, supervisor = counts[slot], os.getppid()
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        store, held, handles = tl.connect(path, timeout=60), deque(maxlen=2), deque(maxlen=50)
+        if slot < WRITERS:
+            settle(store, slot, mine)
+        while os.getppid() == supervisor:
+            if slot < WRITERS:
+                write(store, slot, mine)
+            else:
+                with suppress(tl.StoreFull):  # no room to bring a spilled tensor back
+                    read(store, mine, held, handles)
+    except Exception:
+        mine[ERRORS] += 1
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    os.waitpid(pid, 0)
+
+
+def torment(service, seconds, least_kills):
+    """The service is spared for the last two fifths, to show whether it grows."""
+    clients = [start_client(service.path, slot) for slot in range(WRITERS + READERS)]
+    began, kills, restarts, samples = time.monotonic(), 0, 0, []
+    try:
+        while (progress := min((time.monotonic() - began) / seconds, kills / least_kills)) < 1:
+            time.sleep(random.uniform(0.01, 0.15))
+            kills += 1
+            if progress < 0.6 and random.random() < 0.1:
+                service.restart()
+                restarts += 1
+                continue
+            slot = random.randrange(len(clients))
+            kill(clients[slot])
+            clients[slot] = start_client(service.path, slot)
+            if progress > 0.6:
+                descriptors = len(os.listdir(f"/proc/{service.pid}/fd"))
+                samples.append((memory_of(service.pid, "RssAnon"), descriptors))
+    finally:
+        for pid in clients:
+            kill(pid)
+    quarter = max(1, len(samples) // 4)
+    early, late = (
+        [statistics.median(column) for column in zip(*part, strict=True)]
+        for part in (samples[quarter : 2 * quarter] or samples, samples[-quarter:])
+    )
+    return kills, restarts, early, late
+
+
+def leaked_bytes(service, disk):
+    store = service.connect()
+    for writer in range(WRITERS):
+        settle(store, writer, counts[-1])
+    store.queue("q").delete()
+    for name in store.list():
+        with suppress(tl.NotFound):  # expired or evicted meanwhile
+            verify(store.get(name), counts[-1], name)
+            store.delete(name)
+    deadline = time.monotonic() + 10
+    while True:
+        on_disk = sum(path.stat().st_size for path in Path(disk).rglob("*") if path.is_file())
+        leaked = max(service.object_bytes(), store.stats().used) + on_disk
+        if not leaked or time.monotonic() > deadline:
+            return leaked
+        time.sleep(0.2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--kills", type=int, default=200, help="go on until there were this many")
+    parser.add_argument("--without", choices=WITHOUT, help="take a protection out")
+    args = parser.parse_args()
+    command = (
+        [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])] if args.without else COMMAND
+    )
+    with tempfile.TemporaryDirectory() as disk:
+        options = ("--capacity", "24MiB", "--spill-dir", disk, "--grace", 1)
+        with Service(*options, command=command) as service:
+            service.connect().queue("q", maxsize=2)
+            kills, restarts, early, late = torment(service, args.seconds, args.kills)
+            stats = service.connect().stats()
+            try:
+                leaked = leaked_bytes(service, disk)
+            except tl.StoreFull:  # with every client gone, only a leak can fill the store
+                leaked = stats.used - stats.stored
+            counts[-1, ERRORS] += service.log.count("Traceback")
+    wrong, lost, errors, puts, read_bytes, full = counts.sum(axis=0)
+    flat = late[0] - early[0] < 4 * MIB and late[1] - early[1] < 8
+    print(f"{kills} kills, {restarts} of them of the service")
+    print(f"{puts} writes, {full} refused as full, {read_bytes / 2**30:.1f} GiB verified")
+    print(
+        f"since the last restart: {stats.reuses} reuses, {stats.spills} spills, {stats.evictions} evictions"
+    )
+    print(
+        f"service memory {early[0] / MIB:.1f} to {late[0] / MIB:.1f} MiB, descriptors {early[1]:g} to {late[1]:g}"
+    )
+    print(f"{wrong} wrong bytes, {lost} lost puts, {leaked} leaked bytes, {errors} errors")
+    return int(bool(wrong or lost or leaked or errors or not flat or not puts or not read_bytes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

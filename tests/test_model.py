@@ -1,0 +1,145 @@
+"""Random sequences of operations, checked against a dict."""
+
+import pickle
+import shutil
+import tempfile
+from collections import deque
+
+import numpy as np
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from support import KIB, Service, pattern
+
+import tensorlib as tl
+
+names = st.sampled_from(["a", "a/b", "c", "d", "e", "f"])
+values = st.builds(
+    pattern, st.sampled_from([0, 100, 120 * KIB, 120 * KIB, 300 * KIB]), st.integers(0, 99)
+)
+
+
+class StoreAgainstDict(RuleBasedStateMachine):
+    """The store is small, so that reuse and spilling happen all the time."""
+
+    def __init__(self):
+        super().__init__()
+        self.disk = tempfile.mkdtemp()
+        self.service = Service("--capacity", "2MiB", "--spill-dir", self.disk).start()
+        self.store = self.service.connect()
+        self.model = {}
+        self.queued = deque()
+        self.held = deque(maxlen=2)
+        self.past = []
+        self.newest = 0
+        self.restarts = 0
+
+    def teardown(self):
+        log = self.service.log
+        self.service.close()
+        shutil.rmtree(self.disk)
+        assert "Traceback" not in log
+
+    def note(self, name, handle, value):
+        assert handle.version > self.newest
+        self.newest = handle.version
+        self.model[name] = handle, value
+        self.past.append((handle, value))
+
+    @rule(name=names, value=values, replace=st.booleans())
+    def put(self, name, value, replace):
+        if name in self.model and not replace:
+            with pytest.raises(tl.AlreadyExists):
+                self.store.put(name, value, replace=False)
+        else:
+            self.note(name, self.store.put(name, value, replace=replace), value)
+
+    @rule(name=names, value=values, off_by=st.integers(0, 1))
+    def put_if(self, name, value, off_by):
+        version = self.model[name][0].version if name in self.model else 0
+        if off_by:
+            with pytest.raises(tl.VersionConflict):
+                self.store.put(name, value, if_version=version + 1)
+        else:
+            self.note(name, self.store.put(name, value, if_version=version), value)
+
+    @rule(name=names, value=values, seal=st.booleans())
+    def draft(self, name, value, seal):
+        draft = self.store.create(name, value.shape, value.dtype)
+        assert not draft.tensor.numpy().any()
+        draft.tensor[:] = value
+        if seal:
+            self.note(name, draft.seal(), value)
+        else:
+            draft.abort()
+
+    @rule(name=names)
+    def delete(self, name):
+        if self.model.pop(name, None):
+            self.store.delete(name)
+        else:
+            with pytest.raises(tl.NotFound):
+                self.store.delete(name)
+
+    @precondition(lambda self: self.model)
+    @rule(data=st.data())
+    def get(self, data):
+        name = data.draw(st.sampled_from(sorted(self.model)))
+        self.held.append((self.store.get(name), self.model[name][1]))
+
+    @rule(value=values)
+    def share(self, value):
+        self.held.append((self.store.share(value[: 20 * KIB]), value[: 20 * KIB]))
+
+    @precondition(lambda self: self.past)
+    @rule(data=st.data())
+    def attach(self, data):
+        handle, value = data.draw(st.sampled_from(self.past))
+        try:
+            assert np.array_equal(self.store.attach(handle), value)
+        except tl.NotFound:
+            assert handle not in [current for current, _ in self.model.values()]
+            assert handle not in [tensor.handle for tensor, _ in self.held]
+
+    @rule(value=values)
+    def enqueue(self, value):
+        queue = self.store.queue("q", maxsize=2)
+        if len(self.queued) == 2:
+            with pytest.raises(tl.QueueFull):
+                queue.put(value, timeout=0)
+        else:
+            queue.put(value)
+            self.queued.append(value)
+
+    @rule()
+    def dequeue(self):
+        if self.queued:
+            self.held.append((self.store.queue("q").get(), self.queued.popleft()))
+        else:
+            with pytest.raises(tl.QueueEmpty):
+                self.store.queue("q").get(timeout=0)
+
+    @precondition(lambda self: self.restarts < 3)
+    @rule(killed=st.booleans())
+    def restart(self, killed):
+        self.restarts += 1
+        self.service.kill() if killed else self.service.stop()
+        self.service.start()
+
+    @invariant()
+    def agrees(self):
+        assert self.store.list() == sorted(self.model)
+        for name, (handle, value) in self.model.items():
+            info = self.store.info(name)
+            assert info.handle == handle
+            assert info.spilled or np.array_equal(self.store.get(name), value)
+        for tensor, value in self.held:
+            assert np.array_equal(pickle.loads(pickle.dumps(tensor)), value)
+        stats = self.store.stats()
+        assert (stats.queue_items, stats.drafts) == (len(self.queued), 0)
+        assert stats.used <= stats.capacity
+
+
+TestStoreAgainstDict = StoreAgainstDict.TestCase
+TestStoreAgainstDict.settings = settings(max_examples=12, stateful_step_count=100)

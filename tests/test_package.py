@@ -1,0 +1,122 @@
+"""The public surface, the import layers, and installing outside the checkout."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import resolve_name
+
+import pytest
+from support import ROOT, run_python, unavailable
+from test_docs import readme_example
+
+import tensorlib as tl
+
+# Imports point down this list.
+LAYERS = [
+    "service.__main__",
+    "service.cli",
+    "service.api",
+    "service.control",
+    "service.peers",
+    "service.store",
+    "service.logs service.settings service.tokens",
+    "tensorlib.dask",
+    "tensorlib",
+    "tensorlib._client",
+    "tensorlib._formats",
+    "tensorlib._shm",
+    "tensorlib._interop",
+    "tensorlib._bundle tensorlib._tensor tensorlib._dlpack",
+    "tensorlib._manifest tensorlib._handle tensorlib._layout tensorlib._index tensorlib._dtype",
+    "tensorlib._text tensorlib._errors tensorlib._limits",
+]
+DEPTH = {module: depth for depth, layer in enumerate(LAYERS) for module in layer.split()}
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def layer_of(module):
+    top = ".".join(module.split(".")[:2])
+    return DEPTH[top if top in DEPTH or top.startswith("service") else "tensorlib"]
+
+
+def test_imports_point_down():
+    checked = 0
+    for path in [
+        *ROOT.glob("tensorlib/**/*.py"),
+        *ROOT.glob("service/*/*.py"),
+        *ROOT.glob("service/[a-z]*.py"),
+    ]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts[:2]).removesuffix(
+            ".__init__"
+        )
+        for imported in imports_of(path):
+            top = imported.partition(".")[0]
+            assert top != "tensorlib_service", f"{path} must import its own package relatively"
+            if top in ("tensorlib", "service"):
+                assert layer_of(imported) >= DEPTH[module], f"{path} imports {imported}"
+                checked += 1
+            if module == "service.store":
+                assert top not in ("fastapi", "starlette", "uvicorn", "httpx", "socket"), path
+    assert checked > 100
+
+
+def test_importing_loads_no_web_arrow_or_framework_code():
+    loaded = set(run_python("print(*sys.modules)").split())
+    heavy = "asyncio dask fastapi httpx jax ml_dtypes pyarrow pydantic starlette tensorflow torch typer uvicorn"
+    assert "tensorlib._client.store" in loaded
+    assert not loaded & {*heavy.split(), "tensorlib_service"}
+
+
+def test_the_public_surface():
+    errors = """AccessDenied AlreadyExists Busy CopyRequired Damaged InvalidInput LimitExceeded
+        NotFound QueueEmpty QueueFull ServiceUnavailable StoreFull UnsupportedType VersionConflict"""
+    others = """Bundle Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
+        attach connect from_buffer from_dlpack parse_index temporary_store"""
+    assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
+    assert {name for name in vars(tl) if not name.startswith("_")} - {"dask"} == set(tl.__all__)
+    for name in errors.split():
+        bases = getattr(tl, name).__mro__
+        assert tl.TensorlibError in bases
+        assert any(base.__module__ == "builtins" for base in bases[: bases.index(Exception)]), name
+    manual = (ROOT / "docs/python.md").read_text()
+    assert [name for name in tl.__all__ if name not in manual] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    if not os.environ.get("TESTS_REQUIRE_ALL"):
+        pytest.skip("installs packages; set TESTS_REQUIRE_ALL=1 to run it")
+    if not shutil.which("git"):
+        unavailable("git is not installed")
+
+    def run(*command):
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    python, pip = tmp_path / "venv/bin/python", (sys.executable, "-m", "pip")
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "--quiet", ROOT, "clone")
+        run(*pip, "wheel", "--no-deps", "./clone")
+        shutil.rmtree(tmp_path / "clone")
+        (wanted,) = tmp_path.glob("*.whl")
+    run(*pip, "--python", python, "install", "--no-compile", "-c", ROOT / "constraints.txt", wanted)
+    code, output = readme_example()
+    (tmp_path / "service.py").write_text("raise SystemExit('a module of the user')")
+    (tmp_path / "example.py").write_text(code)
+    assert run(python, "example.py") == output
+    assert tl.__version__ in run(tmp_path / "venv/bin/tensorlib", "--version")
+    assert list(tmp_path.glob("venv/lib/*/site-packages/tensorlib_service/api/console/*.html"))
