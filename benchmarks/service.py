@@ -1,0 +1,137 @@
+"""What the service costs, and how it scales. Each job gives a dict of figures."""
+
+import multiprocessing
+import signal
+import time
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+
+import numpy as np
+
+from .systems import Tensorlib
+from .transfer import client_of
+from .work import GIB, KIB, MIB, data, read_all, time_of, timed
+
+FORK = multiprocessing.get_context("fork")
+
+
+def memory_of(pid, field, file="status"):
+    lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
+    return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
+
+
+def cpu_share(pid, during):
+    def used():
+        return sum(
+            int(path.read_text().split()[0])
+            for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
+        )
+
+    before = used()
+    seconds = timed(during)
+    return (used() - before) / 1e9 / seconds
+
+
+def in_processes(count, function):
+    """Run a function in several processes at once. It gets a barrier that they share."""
+    barrier, results = FORK.Barrier(count), FORK.SimpleQueue()
+    workers = [FORK.Process(target=lambda: results.put(function(barrier))) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    found = [results.get() for _ in workers]
+    for worker in workers:
+        worker.join()
+    return found
+
+
+def readers(_):
+    def rate(barrier):
+        barrier.wait()
+        return 20_000 / timed(lambda: [ours.get("a")[0] for _ in range(20_000)])
+
+    def pss(barrier):
+        barrier.wait()
+        before = memory_of("self", "Pss", "smaps_rollup")
+        array = ours.get("a")
+        read_all(array)
+        barrier.wait()
+        grown = memory_of("self", "Pss", "smaps_rollup") - before
+        barrier.wait()
+        return grown
+
+    with Tensorlib(http=True) as ours:
+        ours.put(data(4 * KIB))
+        client_of(ours, "/healthz")
+        one, two = (sum(in_processes(count, rate)) for count in (1, 2))
+        cpu = cpu_share(ours.process.pid, partial(in_processes, 1, rate))
+        ours.put(data(GIB))
+        copies = sum(in_processes(4, pss)) / GIB
+    return {"two readers": two / one, "cpu while reading": 100 * cpu, "copies": copies}
+
+
+def life(_):
+    began = perf_counter()
+    with Tensorlib(http=True) as ours:
+        ours.put(data(4 * KIB))
+        figures = {"start": perf_counter() - began}
+        client_of(ours, "/v1/tensors/a")
+        figures["idle memory"] = memory_of(ours.process.pid, "VmRSS") / 1e6
+        ours.delete(ours.put(data(64 * MIB)))
+        began = perf_counter()
+        while ours.store.stats().used:
+            time.sleep(0.1)
+        figures["drain"] = perf_counter() - began
+        figures["idle cpu"] = 100 * cpu_share(ours.process.pid, lambda: time.sleep(2))
+        stream = client_of(ours, "/healthz")
+        stream.socket.sendall(client_of(ours, "/v1/stats").request.replace(b"stats", b"events"))
+        assert b"event-stream" in stream.socket.recv(4 * KIB)
+        ours.process.send_signal(signal.SIGTERM)
+        figures["stop"] = timed(ours.process.wait)
+    return figures
+
+
+def beside_a_large_put(_):
+    def large(ready):
+        array = data(GIB)
+        ready.set()
+        for i in range(4):  # of different sizes, so that each is allocated, filled and freed
+            ours.store.put("large", array[: GIB - i * 2 * MIB])
+
+    with Tensorlib() as ours:
+        ready, small, times = FORK.Event(), data(4 * KIB), []
+        other = FORK.Process(target=large, args=(ready,))
+        other.start()
+        ready.wait()
+        while other.is_alive():
+            times.append(timed(lambda: ours.put(small)))
+            time.sleep(0.001)  # paced, so that quiet moments do not supply most of the samples
+    return {"p99": 1000 * np.percentile(times, 99)}
+
+
+def scale(_):
+    def operations():
+        ours.store.put("n/5000x", small)
+        ours.get("n/5000x")
+        ours.store.list("n/05000")
+        ours.store.delete("n/5000x")
+
+    with Tensorlib() as ours:
+        small, times, memory = data(64), [], [memory_of(ours.process.pid, "VmRSS")]
+        for first, count in ((0, 10_000), (10_000, 100_000)):
+            for i in range(first, count):
+                ours.store.put(f"n/{i:06}", small)
+            times.append(time_of(operations, seconds=1))
+            memory.append((memory_of(ours.process.pid, "VmRSS") - memory[0]) / count)
+        ours.process.kill()
+        ours.process.wait()
+        recovery = timed(ours.start)
+        assert ours.store.stats().objects == 100_000
+    return {
+        "time at scale": times[1] / times[0],
+        "memory at scale": memory[2] / memory[1],
+        "recovery": recovery,
+    }
+
+
+JOBS = {"readers": readers, "life": life, "beside": beside_a_large_put, "scale": scale}
