@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # `make test-container` on a machine with no container engine and no image registry: podman runs
-# the containers, on a base image made from Debian's packages. It needs root, on Debian 12 or later.
+# the containers, on a base image made from Debian's packages. It needs root, Debian 12 or later,
+# and docker-compose or micromamba. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,7 +9,7 @@ scratch=$(mktemp -d)
 trap 'wait; rm -rf --one-file-system "$scratch"' EXIT
 
 missing=()
-for package in buildah catatonit debootstrap iproute2 iptables podman runc; do
+for package in aardvark-dns buildah catatonit debootstrap iproute2 iptables netavark podman runc; do
   dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
     missing+=("$package")
 done
@@ -51,4 +52,5 @@ if ! podman image exists "$TESTS_BASE_IMAGE"; then
 fi
 
 wait
-make test-container "$@"
+# Only these files: collecting the others would import every framework.
+make test-container ARGS="$(echo tests/test_container*.py) $*"
