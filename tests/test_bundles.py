@@ -1,5 +1,6 @@
 """Nested dicts of tensors as one object."""
 
+import gc
 import os
 import pickle
 from collections import OrderedDict
@@ -55,6 +56,7 @@ def test_a_bundle_is_one_file_and_one_mapping(serve):
     value = OrderedDict((f"layer.{i}", pattern(i + 1, i)) for i in reversed(range(2000)))
     store.put("b", value)
     assert len(os.listdir(f"{service.path}/objects")) == 1
+    gc.collect()
     before = set(Mapping.live)
     bundle = store.get("b")
     found = bundle.numpy()

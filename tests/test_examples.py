@@ -1,0 +1,160 @@
+"""The programs in examples/, and the code in the guides, run as a user runs them."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pytest
+from support import KIB, ROOT, eventually, memory_of, run_python, unavailable
+
+EXAMPLES = ROOT / "examples"
+
+
+def installed(*modules):
+    """They are imported only in other processes."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            unavailable(f"{module} is not installed")
+
+
+def run(program, *args, **options):
+    command = [sys.executable, program, *args]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=170, **options)
+    assert done.returncode == 0 and "RuntimeWarning" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def test_parallel_fill():
+    result, memory = run(EXAMPLES / "parallel_fill.py").splitlines()
+    assert result == "mean distance 1.27324; in theory 1.27324"
+    assert re.fullmatch("122 MiB array, 12[2-5] MiB in the store", memory)
+
+
+def test_frame_pipeline():
+    assert run(EXAMPLES / "frame_pipeline.py") == "200 frames received; the row was found in 200\n"
+
+
+def test_dataloader():
+    installed("torch")
+    output = run(EXAMPLES / "dataloader.py", "fork")
+    assert int(re.search(r"117 MiB of images reach each worker as (\d+) bytes", output)[1]) < KIB
+    assert "10000 of 10000 images match" in output
+
+
+def mapped_from(folder, pid):
+    """The sums of the fields of /proc/PID/smaps, over the mappings of files in a folder."""
+    total, inside = Counter(), False
+    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+        words = line.split()
+        if not words[0].endswith(":"):
+            inside = folder in line
+        elif inside and words[-1] == "kB":
+            total[words[0][:-1]] += int(words[1]) * KIB
+    return total
+
+
+PRIVATE_COPY = """
+    import json, torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    name, text, folder = sys.argv[1:]
+    model = AutoModelForCausalLM.from_pretrained(name).eval().requires_grad_(False)
+    tokens = torch.tensor([AutoTokenizer.from_pretrained(name).encode(text)])
+    before = model(tokens).logits[0, -1].topk(3).values.tolist()
+    model.transformer.ln_f.weight.mul_(0.5)
+    model.save_pretrained(folder)
+    after = model(tokens).logits[0, -1].topk(3).values.tolist()
+    print(json.dumps([before, after, sum(p.nbytes for p in model.parameters())]))
+"""
+
+
+@pytest.mark.timeout(600)
+def test_four_web_workers_share_one_model_and_swap_it_under_load(serve, tmp_path):
+    installed("torch", "transformers")
+    service, text = serve("--capacity", "2GiB"), "The capital of France is"
+    env = os.environ | {"TENSORLIB_STORE": service.path, "OMP_NUM_THREADS": "1"}
+    tuned = tmp_path / "tuned"
+    before, after, one_copy = json.loads(
+        run_python(PRIVATE_COPY, "distilbert/distilgpt2", text, tuned, env=env)
+    )
+    assert before != after
+
+    store, log = service.connect(), tmp_path / "log"
+    puts = store.watch(timeout=0)
+    command = [sys.executable, "-m", "uvicorn", "--app-dir", EXAMPLES, "serve_model:app"]
+    command += ["--workers", "4", "--uds", tmp_path / "web", "--timeout-worker-healthcheck", "300"]
+    with log.open("w") as output:
+        web = subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, start_new_session=True
+        )
+    replies, done = [], threading.Event()
+
+    def ask():
+        transport = httpx.HTTPTransport(uds=str(tmp_path / "web"), verify=False)
+        headers = {"Connection": "close"}  # so that any worker may take the next
+        with httpx.Client(transport=transport, headers=headers, timeout=120) as client:
+            for _ in range(5000):
+                reply = client.get("http://web/next", params={"text": text})
+                replies.append(reply.raise_for_status().json())
+                if done.wait(0.2):  # leaves the processor some time for the swap
+                    return
+
+    def all_answer_with(version):
+        assert not [job.result() for job in load if job.done()]
+        workers = {reply["worker"] for reply in replies[:] if reply["version"] == version}
+        return len(workers) == 4 and workers
+
+    def started():
+        assert web.poll() is None and "Traceback" not in log.read_text(), log.read_text()
+        return log.read_text().count("startup complete") == 4
+
+    try:
+        eventually(started, 300)
+        (first,) = puts  # one worker loaded it
+        with ThreadPoolExecutor(4) as pool:
+            load = [pool.submit(ask) for _ in range(4)]
+            try:
+                workers = eventually(lambda: all_answer_with(first.version), 120)
+                shared = [mapped_from(service.path, pid) for pid in workers]
+                private = [memory_of(pid, "RssAnon") for pid in workers]
+                run(EXAMPLES / "serve_model.py", tuned, env=env)
+                (second,) = puts
+                assert eventually(lambda: all_answer_with(second.version), 120) == workers
+            finally:
+                done.set()
+        for job in load:
+            job.result()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(web.pid, signal.SIGKILL)
+        web.wait()
+
+    pss = sum(fields["Pss"] for fields in shared) / one_copy
+    print(f"{len(replies)} requests; PSS {pss:.3f} copies; private {[n >> 20 for n in private]}")
+    assert 0.9 < pss < 1.1
+    assert all(fields["Rss"] > 0.9 * one_copy and not fields["Anonymous"] for fields in shared)
+    assert max(private) - min(private) < 0.25 * one_copy  # the loader let go of its own copy
+    expected = {first.version: before, second.version: after}
+    assert all(reply["logits"] == expected[reply["version"]] for reply in replies)
+
+
+@pytest.mark.parametrize("page", ["workloads", "frameworks", "files"])
+def test_the_code_in_a_guide_runs(serve, tmp_path, page):
+    """A page's Python blocks make one program, and each `# prints:` comment is checked."""
+    text = (ROOT / "docs" / f"{page}.md").read_text()
+    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    installed(*re.findall(r"^import (torch|jax|tensorflow)", code, re.MULTILINE))
+    program = tmp_path / "guide.py"
+    program.write_text(code)
+    expected = re.findall(r"# prints: (.*)", code)
+    env = os.environ | {"TENSORLIB_STORE": serve().path}
+    assert expected and run(program, cwd=tmp_path, env=env).splitlines() == expected
