@@ -259,12 +259,9 @@ def main():
     flat = late[0] - early[0] < 4 * MIB and late[1] - early[1] < 8
     print(f"{kills} kills, {restarts} of them of the service")
     print(f"{puts} writes, {full} refused as full, {read_bytes / 2**30:.1f} GiB verified")
-    print(
-        f"since the last restart: {stats.reuses} reuses, {stats.spills} spills, {stats.evictions} evictions"
-    )
-    print(
-        f"service memory {early[0] / MIB:.1f} to {late[0] / MIB:.1f} MiB, descriptors {early[1]:g} to {late[1]:g}"
-    )
+    print(f"last run: {stats.reuses} reuses, {stats.spills} spills, {stats.evictions} evictions")
+    print(f"service memory {early[0] / MIB:.1f} to {late[0] / MIB:.1f} MiB", end=", ")
+    print(f"descriptors {early[1]:g} to {late[1]:g}")
     print(f"{wrong} wrong bytes, {lost} lost puts, {leaked} leaked bytes, {errors} errors")
     return int(bool(wrong or lost or leaked or errors or not flat or not puts or not read_bytes))
 

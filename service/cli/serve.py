@@ -69,7 +69,8 @@ def serve(
         float, _flag("grace", "How long a pickled, nameless tensor is kept.", "SECONDS", min=0)
     ] = 60,
     stall_timeout: Annotated[
-        float, _flag("stall-timeout", "How long an upload may send nothing.", "SECONDS", min=0.1)
+        float,
+        _flag("stall-timeout", "How long an upload or a fetch may stall.", "SECONDS", min=0.1),
     ] = 30,
     log_format: Annotated[
         LogFormat, _flag("log-format", "The form of log lines.")

@@ -14,7 +14,7 @@ _STEP = 8 * HUGE_PAGE
 
 
 def file_size(nbytes: int, huge: bool) -> int:
-    """Round up to whole pages; to whole huge pages if that wastes little and spares many small ones."""
+    """Round up to whole pages; to whole huge pages if that wastes little."""
     if huge and (waste := -nbytes % HUGE_PAGE) <= min(nbytes // 16, HUGE_PAGE // 2):
         return nbytes + waste
     return nbytes + -nbytes % PAGE
