@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-container lint soak bench clean
+.PHONY: run test test-container lint soak bench bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -12,7 +12,7 @@ test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
 
 test-container: $(VENV)/.test
-	$(BIN)/pytest -m container $(ARGS)
+	$(BIN)/pytest -m container tests/test_container*.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -25,6 +25,10 @@ soak: $(VENV)/.test
 
 bench: $(VENV)/.bench $(VENV)-peers/.ready
 	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python $(ARGS)
+
+bench-cluster: $(VENV)/.base
+	$(PIP) --editable '.[dask]'
+	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(VENV)-peers build dist *.egg-info

@@ -52,5 +52,4 @@ if ! podman image exists "$TESTS_BASE_IMAGE"; then
 fi
 
 wait
-# Only these files: collecting the others would import every framework.
-make test-container ARGS="$(echo tests/test_container*.py) $*"
+make test-container ARGS="$*"

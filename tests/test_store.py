@@ -234,6 +234,8 @@ def test_reading_keeps_no_descriptor_and_never_calls_the_service(serve):
     assert len(os.listdir("/proc/self/fd")) <= before
     assert "a" in store
     assert np.array_equal(held[-1], pattern(MIB))
+    with pytest.raises(tl.ServiceUnavailable):
+        service.connect(timeout=0).stats()
 
 
 def test_workers_hold_one_copy(store):

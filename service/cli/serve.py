@@ -1,6 +1,7 @@
 """The serve and token commands."""
 
 import os
+import signal
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -82,6 +83,8 @@ def serve(
 ) -> None:
     """Run the service. Tensors stay in the store when it stops."""
     from .detach import detached
+
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # process 1 has no default for it
 
     on_ready = detached() if detach else None  # forks, so before any thread exists
 

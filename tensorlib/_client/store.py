@@ -251,7 +251,8 @@ class Store:
         return sorted(names)
 
     def stats(self) -> Stats:
-        stats: Stats = self._link.call(protocol.GetStats(), Stats)
+        end = time.monotonic() + self._link.patience  # a stopped service must not hang a monitor
+        stats: Stats = self._link.run(lambda c: c.call(protocol.GetStats(), Stats, end), end)
         return stats
 
     def watch(self, prefix: str = "", timeout: float | None = None) -> Watch:
