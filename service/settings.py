@@ -19,7 +19,7 @@ class Settings:
     auth: bool = True
     tls_cert: str | None = None
     tls_key: str | None = None
-    stall_timeout: float = 30.0  # how long an upload or a fetch may be silent
+    stall_timeout: float = 30.0  # how long an upload, a download or a fetch may be silent
     advertise: str | None = None
     peers: tuple[str, ...] = ()
     temporary_for: int | None = None  # remove the store when this parent process ends

@@ -138,6 +138,10 @@ class Bundle(Sourced, Mapping[Any, Any]):
         converted: dict[Any, Any] = unpack_tree(tree, convert)
         return converted
 
+    def __deepcopy__(self, memo: object) -> Any:
+        contents, tree = self._open()
+        return unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
+
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
         facts.append(f"version={self.version}")

@@ -213,6 +213,9 @@ class Tensor(Sourced):
         """A writable, row-major copy in this process's own memory."""
         return wrap(self.numpy(copy=True))
 
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.copy()
+
     def item(self) -> Any:
         """The only element, as a Python number."""
         if self.size != 1:

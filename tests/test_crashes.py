@@ -7,6 +7,7 @@ import shutil
 import signal
 import struct
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -241,3 +242,28 @@ def test_sigterm_stops_with_streams_open_and_keeps_the_tensors(serve):
     assert f"use 64.0 MiB of memory; to free it: rm -r {service.path}" in service.log
     assert "Traceback" not in service.log
     assert np.array_equal(store.get("a"), pattern(64 * MIB))
+
+
+def test_a_consumer_that_gives_up_on_a_stopped_service_loses_no_item(serve):
+    service = serve()
+    queue = service.connect(timeout=0).queue("q")
+    for item in range(3):
+        queue.put(item)
+    service.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(tl.ServiceUnavailable):
+        queue.get(timeout=0)
+    service.process.send_signal(signal.SIGCONT)
+    assert [queue.get(timeout=10).item() for _ in range(3)] == [0, 1, 2]
+
+
+def test_each_outage_gets_the_whole_patience(serve):
+    service = serve()
+    link_, outages = link.Link(service.path, patience=0.3), iter((0, 0.5, 0))
+
+    def exchange(connection):
+        for lasted in outages:
+            time.sleep(lasted)
+            raise link.Lost
+        return connection.call(protocol.List("", ""), list)
+
+    assert link_.run(exchange) == []

@@ -168,3 +168,29 @@ def test_a_draft_outlives_the_service(serve):
         service.restart()
         fill(pickle.loads(pickle.dumps(tensor[1])))
     assert np.unique(store.get("a")).tolist() == [1, 7]
+
+
+def test_a_seal_with_no_service_leaves_the_draft_writable(serve):
+    service = serve()
+    draft = service.connect(timeout=0.1).create("a", 2, "uint8")
+    array = draft.tensor.numpy()
+    service.kill()
+    with pytest.raises(tl.ServiceUnavailable):
+        draft.seal()
+    array[:] = 2
+    service.start()
+    draft.seal()
+    assert service.connect().get("a").tolist() == [2, 2]
+
+
+def test_a_seal_whose_reply_was_interrupted_can_be_repeated(store, monkeypatch):
+    draft = store.create("a", 2, "uint8")
+
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("tensorlib._client.writing.read_header", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        draft.seal()
+    assert draft.seal() == store.get("a").handle

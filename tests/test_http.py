@@ -84,7 +84,7 @@ def test_an_upload_in_chunks_that_split_its_elements(http, store):
         (bytes(8), {"dtype": "float32", "shape": "-2"}, 400, "not a shape"),
         (bytes(8), {"shape": "2"}, 400, "dtype="),
         (npy(VALUE), {"dtype": "float32"}, 400, "like a file"),
-        (b"hello", {}, 422, "raw bytes need"),
+        (b"hello", {}, 422, "need a dtype"),
         (b"", {}, 400, "empty"),
         (npy(VALUE), {"metadata": "[1]"}, 400, "metadata"),
         (npy(VALUE), {"ttl": "-1"}, 422, "ttl"),
@@ -111,6 +111,13 @@ def test_slices_of_data_and_descriptors(http, store, index):
     assert data(format="json").json()["data"] == expected.tolist()
     descriptor = http.get("/v1/tensors/a", params={"slice": index}).json()
     assert (descriptor["shape"], descriptor["nbytes"]) == (list(expected.shape), expected.nbytes)
+    direct, routed = (
+        http.get("/v1/tensors/a", params={"slice": index} | more) for more in ({}, {"wait": 0})
+    )
+    assert (direct.content, dict(direct.headers) | {"date": ""}) == (
+        routed.content,
+        dict(routed.headers) | {"date": ""},
+    )
     assert descriptor["order"] == store.get("a").slice(index).layout.order
     np.testing.assert_array_equal(tl.attach(descriptor).numpy(), expected, strict=True)
 
@@ -239,6 +246,18 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_leaving_lets_go(http, s
         assert store.stats().retired >= 128 * MIB
         assert set(next(stalled.iter_raw())) == {1}
     eventually(lambda: not store.stats().retired)
+
+
+def test_a_stalled_download_is_dropped_and_lets_go(serve):
+    service = serve("--stall-timeout", 0.5, http=True)
+    store = service.connect()
+    store.put("a", np.ones(128 * MIB, "u1"))
+    with service.http() as http, http.stream("GET", "/v1/data/a") as stalled:
+        store.delete("a")
+        eventually(lambda: not store.stats().retired)
+        with pytest.raises(httpx.TransportError):
+            stalled.read()
+    assert "Traceback" not in service.log
 
 
 def test_2_gib_stream_in_and_out_in_little_memory_beside_other_requests(serve):

@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,11 @@ import tensorlib as tl
 from tensorlib_service.store import machine
 
 UNIT = MIB - 4 * KIB  # with its header, a little under 1 MiB
+SLOW_DISK = """if True:
+    import os, time, tensorlib_service.cli
+    os.fsync = lambda fd: time.sleep(0.7)
+    tensorlib_service.cli.main()
+"""
 
 
 @contextmanager
@@ -172,6 +179,42 @@ def test_eviction_takes_the_oldest_unheld_evictable_and_only_if_that_helps(serve
     assert store.list() == ["a", "c", "d", "durable"]
     assert (next(events).kind, store.stats().evictions) == ("evict", 1)
     assert np.array_equal(held, pattern(UNIT))
+
+
+def test_a_put_that_must_fail_evicts_nothing(serve):
+    store = serve("--capacity", "2MiB").connect()
+    version = store.put("a", pattern(UNIT), evictable=True).version
+    queue = store.queue("q", maxsize=1)
+    queue.put(1)
+    with pytest.raises(tl.QueueFull):
+        queue.put(pattern(3 * MIB // 2), timeout=0)
+    with pytest.raises(tl.StoreFull):
+        store.put("a", pattern(3 * MIB // 2), if_version=version)
+    assert store.list() == ["a"]
+
+
+def test_a_victim_that_is_opened_for_writing_before_its_turn_keeps_the_writes(serve, tmp_path):
+    service = serve(
+        "--spill-dir", tmp_path, "--capacity", "4MiB", command=[sys.executable, "-c", SLOW_DISK]
+    )
+    store = service.connect()
+    store.put("first", pattern(UNIT))
+    store.put("mutable", np.zeros(UNIT, "u1"), mutable=True)
+    store.put("last", pattern(UNIT))
+
+    def wait_for_files(count):
+        eventually(lambda: sum(path.is_file() for path in tmp_path.rglob("*")) >= count)
+
+    with ThreadPoolExecutor() as threads:
+        large = threads.submit(store.put, "large", pattern(5 * MIB // 2))
+        wait_for_files(1)
+        writer = store.get("mutable", writable=True)
+        wait_for_files(2)
+        time.sleep(0.2)  # the copy is done, and the slow sync is under way
+        writer[0] = 77
+        del writer
+        large.result()
+    assert store.get("mutable")[0].item() == 77
 
 
 def test_the_pool_gives_way_and_drains_when_idle(serve):

@@ -1,6 +1,8 @@
 """The life cycle of a stored tensor, through the Python client."""
 
 import array
+import copy
+import enum
 import os
 import pickle
 import signal
@@ -222,6 +224,52 @@ def test_latest_keeps_the_view(store):
     store.delete("a")
     with pytest.raises(tl.NotFound):
         whole.latest()
+
+
+def test_latest_does_not_guess_between_members_that_were_tied(store):
+    tied = np.zeros(2)
+    store.put("m", {"a": tied, "b": tied})
+    member = store.get("m")["b"]
+    store.put("m", dict.fromkeys("ab", np.ones(2)))
+    assert member.latest().tolist() == [1, 1]
+    store.put("m", {"a": np.ones(2), "b": np.full(2, 2.0)})
+    with pytest.raises(tl.VersionConflict):
+        member.latest()
+
+
+def test_arguments_may_be_numpy_scalars_or_enums(store):
+    name = enum.Enum("Names", {"A": "a"}, type=str).A
+    handle = store.put(name, 1, ttl=np.int64(600), if_version=np.int64(0))
+    assert store.get(name).name == store.list(np.str_("a"))[0] == "a"
+    store.delete(name, if_version=np.int64(handle.version))
+    with pytest.raises(tl.NotFound):
+        store.get(name, timeout=np.float32(0.01))
+    with pytest.raises(tl.QueueEmpty):
+        store.queue(np.str_("q"), np.int64(0)).get(np.float64(0.01))
+    with pytest.raises(tl.UnsupportedType, match="'evictible' is not an option"):
+        store.create("a", 1, "u1", evictible=True)
+
+
+def test_a_deep_copy_is_private(store):
+    store.put("m", {"x": [np.zeros(2)]}, mutable=True)
+    bundle = store.get("m", writable=True)
+    copy.deepcopy(bundle)["x"][0][:] = 1
+    copy.deepcopy(bundle["x"][0])[:] = 1
+    assert bundle["x"][0].tolist() == [0, 0]
+
+
+def test_the_locals_of_a_failed_copy_can_be_printed(store, tmp_path):
+    code = """
+        import traceback
+        from tensorlib._shm.payload import Region
+        short = open(sys.argv[2], "wb+")
+        region = Region(np.dtype("u1"), (1 << 24,), 0, False, short.fileno())
+        try:
+            tl.connect(sys.argv[1]).put("a", region)
+        except tl.InvalidInput as error:
+            print(*traceback.TracebackException.from_exception(error, capture_locals=True).format())
+    """
+    assert "became shorter" in run_python(code, store.path, tmp_path / "empty")
 
 
 def test_reading_keeps_no_descriptor_and_never_calls_the_service(serve):

@@ -16,6 +16,7 @@ from ..tokens import Tokens
 from . import metrics, objects, page, problems, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
+from .shortcut import Shortcut
 
 
 class _Application(FastAPI):
@@ -44,8 +45,9 @@ def create_app(engine: Engine) -> FastAPI:
 
 class Server(uvicorn.Server):
     def __init__(self, engine: Engine, tokens: Tokens | None, listener: socket.socket) -> None:
+        BoundedProtocol.stall_timeout = engine.settings.stall_timeout
         config = uvicorn.Config(
-            Guard(create_app(engine), tokens, engine.tally),
+            Guard(Shortcut(create_app(engine), engine), tokens, engine.tally),
             interface="asgi3",
             http=BoundedProtocol,
             ws="none",

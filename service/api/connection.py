@@ -1,4 +1,4 @@
-"""One HTTP connection. uvicorn's parser has no bound on the size of headers, or on their pace."""
+"""One HTTP connection. uvicorn does not bound the size of headers, or a client's silence."""
 
 import asyncio
 
@@ -10,6 +10,8 @@ _HEAD_SECONDS = 30.0
 
 
 class BoundedProtocol(HttpToolsProtocol):
+    stall_timeout = 30.0
+    _stalling: asyncio.TimerHandle | None = None
     _unexplained = 0  # bytes since the last that belonged to a body or ended a request
     _in_head = True
     _deadline: asyncio.TimerHandle | None = None
@@ -20,6 +22,8 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._cancel_deadline()
+        if self._stalling is not None:
+            self._stalling.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -46,6 +50,23 @@ class BoundedProtocol(HttpToolsProtocol):
     def on_message_complete(self) -> None:
         self._unexplained = 0
         super().on_message_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._watch_reader(-1)
+
+    def resume_writing(self) -> None:
+        if self._stalling is not None:
+            self._stalling.cancel()
+        super().resume_writing()
+
+    def _watch_reader(self, unsent_before: int) -> None:
+        """Drop a client that has stopped reading: its download would hold the tensor for ever."""
+        unsent = self.transport.get_write_buffer_size()
+        if unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self._stalling = self.loop.call_later(self.stall_timeout, self._watch_reader, unsent)
 
     def _cancel_deadline(self) -> None:
         if self._deadline is not None:

@@ -2,12 +2,15 @@
 
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tensorlib._bundle import tensor_bytes
 from tensorlib._errors import InvalidInput, NotFound, TensorlibError
 from tensorlib._formats.jsontext import plain
 from tensorlib._handle import Handle
 from tensorlib._index import parse_index
 from tensorlib._layout import Layout
+from tensorlib._limits import KIB
 from tensorlib._manifest import (
     Entry,
     Manifest,
@@ -51,9 +54,8 @@ def _path_to(node: Any, member: str) -> Path | None:
 
 
 def select(
-    engine: Engine, record: Record, member: str | None = None, index: str | None = None
+    engine: Engine, header: Header, member: str | None = None, index: str | None = None
 ) -> Selection:
-    header = engine.header(record)
     manifest = header.decode()
     whole = handle_of(engine.files.path, header, engine.settings.advertise)
     path = () if member is None else _path_to(manifest.tree, member)
@@ -65,11 +67,11 @@ def select(
     if path is None or type(node) is not dict:
         known = "its descriptor lists them" if manifest.is_bundle else "it is not a bundle"
         raise NotFound(
-            f"{quoted(record.name)} has no tensor or dict named {quoted(member)}; {known}"
+            f"{quoted(whole.name)} has no tensor or dict named {quoted(member)}; {known}"
         )
     if index:
         raise InvalidInput(
-            f"{quoted(record.name)} is a bundle; choose a tensor to slice with member="
+            f"{quoted(whole.name)} is a bundle; choose a tensor to slice with member="
         )
     handle = Handle(whole.store, whole.id, whole.name, whole.version, whole.origin, path)
     return Selection(header, manifest, handle)
@@ -116,9 +118,25 @@ def _placement(header: Header, entry: Entry, layout: Layout) -> dict[str, Any]:
     }
 
 
-def descriptor(engine: Engine, record: Record, chosen: Selection) -> dict[str, Any]:
-    # Whoever opens this path will not check what is in the file, so it must never change.
+def expose(engine: Engine, record: Record) -> Header:
+    """The header of an object whose path is about to go out."""
+    # Whoever opens that path will not check what is in the file, so it must never change.
     record.reusable = False
+    return engine.header(record)
+
+
+def is_quick(header: Header) -> bool:
+    """Whether describing it is brief enough for the event loop."""
+    return len(header.manifest) <= 16 * KIB
+
+
+def encoded_descriptor(
+    engine: Engine, header: Header, member: str | None = None, index: str | None = None
+) -> bytes:
+    return msgspec.json.encode(_descriptor(select(engine, header, member, index)))
+
+
+def _descriptor(chosen: Selection) -> dict[str, Any]:
     header, manifest, handle, entry, layout = chosen
     body = summary(chosen)
     body["metadata"] = decode_metadata(manifest.metadata)

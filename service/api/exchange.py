@@ -27,10 +27,10 @@ def engine_of(request: Request) -> Engine:
     return engine
 
 
-def name_in(request: Request) -> str:
+def name_in(scope: Scope) -> str:
     """The rest of /v1/<route>/. The router's own drops a final newline and mends bad UTF-8."""
     try:
-        return unquote_to_bytes(request.scope["raw_path"]).split(b"/", 3)[3].decode()
+        return unquote_to_bytes(scope["raw_path"]).split(b"/", 3)[3].decode()
     except UnicodeError:
         raise InvalidInput("the name in the path is not UTF-8") from None
 
@@ -43,7 +43,7 @@ def json_reply(
 
 async def resident(request: Request, wait: float = 0) -> Record:
     """The record that the path names. It is in memory until the caller awaits."""
-    engine, name = engine_of(request), name_in(request)
+    engine, name = engine_of(request), name_in(request.scope)
     if wait and engine.catalogue.current(name) is None:
         file_name(name)
         await while_connected(request.receive, engine.catalogue.wait(name, wait))

@@ -79,7 +79,7 @@ async def get_preview(
 ) -> Response:
     """A picture and a histogram of a view, from a sample whose size is bounded."""
     engine, record = engine_of(request), await resident(request)
-    chosen = select(engine, record, member, slice)
+    chosen = select(engine, engine.header(record), member, slice)
     if chosen.entry is None:
         raise InvalidInput(f"{quoted(record.name)} is a bundle; choose a tensor with member=")
     tensor = open_selection(engine, record, chosen)[1]
@@ -98,7 +98,7 @@ async def get_preview(
 async def get_holders(request: Request, name: Name) -> Response:
     """The processes that have the current version mapped or open."""
     engine = engine_of(request)
-    record = engine.named(name_in(request))
+    record = engine.named(name_in(request.scope))
     facts = {"name": record.name, "version": record.version, "held": engine.is_held(record)}
     if facts["held"] is False:
         return json_reply(facts | {"holders": []})

@@ -3,22 +3,24 @@
 import asyncio
 import re
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
+from tensorlib._client.arguments import make_target
 from tensorlib._client.protocol import Target
-from tensorlib._client.writing import make_target
 from tensorlib._errors import AlreadyExists, Damaged, InvalidInput, VersionConflict
 from tensorlib._index import Shape
 from tensorlib._layout import checked_shape
 from tensorlib._manifest import decode_metadata
 from tensorlib._text import quoted
 
+from ..store import background
 from ..store.record import Record
 from . import download, schemas
-from .descriptors import descriptor, select, summary
+from .descriptors import encoded_descriptor, expose, is_quick, select, summary
 from .exchange import engine_of, json_reply, name_in, resident
 from .problems import documented
 from .upload import Body, Options, Upload
@@ -71,10 +73,12 @@ def _parse_shape(text: str) -> Shape:
     return checked_shape([int(length) for length in re.findall("[0-9]+", body)])
 
 
-def _described(request: Request, record: Record, status: int, *view: str | None) -> Response:
+async def _described(request: Request, record: Record, status: int, *view: str | None) -> Response:
     engine = engine_of(request)
-    body = descriptor(engine, record, select(engine, record, *view))
-    return json_reply(body, status, {"ETag": f'"{record.version}"'})
+    header = expose(engine, record)
+    describe = partial(encoded_descriptor, engine, header, *view)
+    body = describe() if is_quick(header) else await background.in_thread(describe)
+    return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
 @router.get(
@@ -84,7 +88,7 @@ async def get_descriptor(
     request: Request, name: Name, slice: Slice = None, member: Member = None, wait: Wait = 0
 ) -> Response:
     """Describe a tensor or a view of it, with all that is needed to map it."""
-    return _described(request, await resident(request, wait), 200, member, slice)
+    return await _described(request, await resident(request, wait), 200, member, slice)
 
 
 @router.put(
@@ -108,7 +112,7 @@ async def put_tensor(
     if_none_match: Condition = None,
 ) -> Response:
     """Stream a file, JSON or raw bytes into shared memory. A file's content tells its format."""
-    engine, name = engine_of(request), name_in(request)
+    engine, name = engine_of(request), name_in(request.scope)
     replaced = False
 
     def terms() -> Target:
@@ -129,13 +133,13 @@ async def put_tensor(
         request.headers.get("content-type", "").startswith("application/json"),
     )
     record = await Upload(engine, Body(request, engine.settings.stall_timeout), terms).run(options)
-    return _described(request, record, 200 if replaced else 201)
+    return await _described(request, record, 200 if replaced else 201)
 
 
 @router.delete("/tensors/{name:path}", status_code=204, responses=documented(404, 412))
 async def delete_tensor(request: Request, name: Name, if_match: Condition = None) -> None:
     """Remove a name. Those who hold the tensor keep their bytes."""
-    engine, name = engine_of(request), name_in(request)
+    engine, name = engine_of(request), name_in(request.scope)
     _check(name, engine.named(name), if_match, None)
     engine.delete(name)
 
@@ -157,7 +161,7 @@ async def list_tensors(
         if current := engine.catalogue.current(record.name):
             with suppress(Damaged):  # the next start sets it aside
                 state = {"spilled": current.spilled, "held": engine.is_held(current)}
-                tensors.append(summary(select(engine, current)) | state)
+                tensors.append(summary(select(engine, engine.header(current))) | state)
         await asyncio.sleep(0)
     following = records[limit - 1].name if len(records) > limit else None
     return json_reply({"tensors": tensors, "next": following})
@@ -184,4 +188,5 @@ async def get_data(
 ) -> Response:
     """Stream the values of a tensor, a view of it, or a bundle."""
     engine, record = engine_of(request), await resident(request, wait)
-    return await download.respond(engine, record, select(engine, record, member, slice), format)
+    chosen = select(engine, engine.header(record), member, slice)
+    return await download.respond(engine, record, chosen, format)

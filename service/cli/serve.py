@@ -71,7 +71,7 @@ def serve(
     ] = 60,
     stall_timeout: Annotated[
         float,
-        _flag("stall-timeout", "How long an upload or a fetch may stall.", "SECONDS", min=0.1),
+        _flag("stall-timeout", "How long a transfer may stall.", "SECONDS", min=0.1),
     ] = 30,
     log_format: Annotated[
         LogFormat, _flag("log-format", "The form of log lines.")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -33,6 +33,7 @@ class Operations:
 
     def __init__(self, engine: Engine, loading: set[str], stop: Callable[[], None]) -> None:
         self.fds: list[int] = []  # sent with the reply, then closed
+        self.undo: Callable[[], None] | None = None  # called if the reply cannot be sent
         self._engine = engine
         self._loading = loading
         self._stop = stop
@@ -73,6 +74,8 @@ class Operations:
     async def seal(self, r: p.Seal) -> p.Sealed:
         if done := self._engine.journal.recall(r.token):
             return await self._sealed(*done, r.target)
+        if (known := self._engine.space.records.get(r.id)) and known.version:
+            return await self._sealed(known.id, known.version, r.target)  # after an interrupt
         draft = self._engine.writes.draft(r.id)
         self._drafts.add(draft)
         record = await self._engine.writes.seal(draft, r.target, r.token, lent=r.draft)
@@ -148,7 +151,9 @@ class Operations:
         if done := self._engine.journal.recall(r.token):
             with suppress(NotFound):  # freed after its grace time
                 return self.fds.append(self._engine.files.open_read(self._engine.find(done[0]).id))
-        self.fds.append(await self._engine.queues.take(r.name, r.token, r.timeout))
+        item, fd = await self._engine.queues.take(r.name, r.token, r.timeout)
+        self.fds.append(fd)
+        self.undo = partial(self._engine.queues.put_back, r.name, item)
 
     async def delete_queue(self, r: p.DeleteQueue) -> None:
         self._engine.queues.delete(r.name)

@@ -186,7 +186,10 @@ class Session:
         except OSError:
             self.close()
             self._operations.end()
+            if self._operations.undo:
+                self._operations.undo()
         finally:
+            self._operations.undo = None
             self._operations.close_fds()
 
     def close(self) -> None:

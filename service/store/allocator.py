@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from tensorlib._errors import StoreFull
 from tensorlib._shm.mapping import PAGE
+from tensorlib._shm.objectfile import MUTABLE
 from tensorlib._text import format_size, quoted
 
 from . import pages
@@ -101,7 +102,10 @@ class Allocator:
     async def _spill_some(self, size: int, missing: int) -> None:
         if self._spill is None:
             raise self.refusal(size)
-        chosen, missing = self._choose(self._catalogue.durable, missing, PAGE)
+        # Without leases, nothing tells whether a mutable tensor is being written.
+        leases = self._space.files.leases
+        candidates = (r for r in self._catalogue.durable if leases or not r.flags & MUTABLE)
+        chosen, missing = self._choose(candidates, missing, PAGE)
         if missing > 0:
             raise self.refusal(size)
         for record in chosen:

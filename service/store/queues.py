@@ -69,13 +69,20 @@ class Queues:
         self._space.move(record, "queued")
         self._items.setdefault(name, deque()).append(record)
 
-    async def take(self, name: str, token: bytes, timeout: float | None) -> int:
-        """Remove the oldest item, and give the descriptor that now holds it."""
+    async def take(self, name: str, token: bytes, timeout: float | None) -> tuple[Record, int]:
+        """Remove the oldest item, and give it with the descriptor that now holds it."""
         if not await self._waiters.until(("item", name), lambda: name in self._items, timeout):
             raise QueueEmpty(f"no item came into the queue {quoted(name)} in time")
-        fd = self._files.open_read(self._items[name][0].id)
+        record = self._items[name][0]
+        fd = self._files.open_read(record.id)
         self._pop(name, token)
-        return fd
+        return record, fd
+
+    def put_back(self, name: str, record: Record) -> None:
+        """Undo a take whose reply could not be sent."""
+        self.append(name, record)
+        self._items[name].rotate(1)
+        self._reclaimer.revive(record, "queued")
 
     def _pop(self, name: str, token: bytes) -> None:
         items = self._items[name]

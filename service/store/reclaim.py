@@ -37,10 +37,10 @@ class Reclaimer:
             self._loop.call_soon(self._probe_fresh)
         self._fresh.append(record)
 
-    def revive(self, record: Record) -> None:
-        """Take back a draft whose writer has reconnected."""
+    def revive(self, record: Record, state: State = "drafts") -> None:
+        """Take back a draft whose writer has reconnected, or an item that was not delivered."""
         self._waiting.pop(record, None)
-        self._space.move(record, "drafts")
+        self._space.move(record, state)
 
     def pin(self, record: Record, token: bytes) -> None:
         _is_pinned(record)

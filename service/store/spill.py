@@ -74,6 +74,8 @@ class Spill:
     async def write(self, record: Record) -> bool:
         """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing."""
         files, size = self._files, record.size
+        if files.is_held(record.id):  # taken since it was chosen, perhaps for writing
+            return False
         fd = files.open_read(record.id)
         record.spilling = True  # cleared by whoever is given write access
         try:

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tensorlib._client.protocol import Target
 from tensorlib._errors import Busy, InvalidInput, NotFound, StoreFull
@@ -73,7 +75,8 @@ class Writes:
             while short or not self._has_place(target):
                 if target.queue is not None:
                     await self._queues.wait_for_place(target.queue, target.timeout)
-                await self._allocator.make_room(record.size)
+                with self._sparing(target):
+                    await self._allocator.make_room(record.size)
                 self.check(target)
                 short = False
             header = self._begin(record, target, Header("", 0, name, manifest, data_size, 0), token)
@@ -103,7 +106,22 @@ class Writes:
         name = self.check(target)
         if target.queue is not None and target.timeout == 0:
             await self._queues.wait_for_place(target.queue, 0)
-        return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+        if not target.if_version:
+            return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+        with self._sparing(target):
+            return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+
+    @contextmanager
+    def _sparing(self, target: Target) -> Iterator[None]:
+        """Hold the version that a put expects, so that making room for the put cannot evict it."""
+        expected = self._catalogue.current(target.name or "") if target.if_version else None
+        evictable = expected is not None and expected.flags & objectfile.EVICTABLE
+        fd = self._files.open_read(expected.id) if expected and evictable else None
+        try:
+            yield
+        finally:
+            if fd is not None:
+                os.close(fd)
 
     async def reserve(
         self, name: bytes, manifest_size: int, data_size: int, *, zeroed: bool = False

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from .._errors import AccessDenied, ServiceUnavailable
 from .._shm.directory import check_default_owner, read_description, resolve_path
 from .._text import parse_size, quoted
-from .link import PATIENCE, Connection, Link, Lost, deadline_after, forget
+from .arguments import seconds
+from .link import PATIENCE, Connection, Link, Lost, forget
 from .store import Store
 
 _SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve")
@@ -23,7 +24,7 @@ def connect(
     ``start`` starts a service if none runs; it outlives this process. ``timeout`` is how long a
     write waits for a service that is away.
     """
-    deadline_after(timeout)
+    patience = seconds(timeout)
     path = resolve_path(path)
     check_default_owner(path)
     if start:
@@ -33,7 +34,7 @@ def connect(
             f"there is no store at {quoted(path)}; run `tensorlib serve` or pass start=True. "
             "In a container, mount the service's volume and set TENSORLIB_STORE to it"
         )
-    return Store(Link(path, float("inf") if timeout is None else timeout))
+    return Store(Link(path, patience))
 
 
 def is_served(path: str) -> bool:

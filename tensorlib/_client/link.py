@@ -31,6 +31,10 @@ class Lost(Exception):
     """The service is not there, or went away before it replied."""
 
 
+class Silent(Lost):
+    """The service is there, but did not reply in time."""
+
+
 _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 _fork_lock = threading.RLock()
 
@@ -59,14 +63,6 @@ def socket_address(store: str) -> Iterator[str]:
         yield f"/proc/self/fd/{fd}/{SOCKET}"
     finally:
         os.close(fd)
-
-
-def deadline_after(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    if not isinstance(timeout, (int, float)) or not timeout >= 0:
-        raise InvalidInput(f"a timeout is seconds from 0 up, or None; not {quoted(timeout)}")
-    return time.monotonic() + timeout
 
 
 def seconds_left(deadline: float) -> float | None:
@@ -135,8 +131,18 @@ class Connection:
             poller.register(self.socket, select.POLLIN)
             while not poller.poll(1000 * (min(seconds_left(deadline) or 0, 3600) + _SLACK)):
                 if seconds_left(deadline + _SLACK) == 0:
-                    raise Lost
+                    return self._last_chance(reply)
         return self.receive(reply)
+
+    def _last_chance(self, reply: Any) -> Any:
+        """Once the socket is shut, a reply either is here or fails to send: none goes missing."""
+        self.socket.shutdown(socket.SHUT_RD)
+        try:
+            return self.receive(reply)
+        except Lost:
+            raise Silent from None
+        finally:
+            self.awaiting = True  # so that it is not used again
 
     async def call_async(self, request: protocol.Request, reply: Any, deadline: float) -> Any:
         import asyncio
@@ -198,8 +204,9 @@ class Link:
 
         It gives up at ``until``, or else once the service has been away for ``patience``.
         """
-        tries = 0
+        tries, away_since = 0, 0.0
         while True:
+            began = time.monotonic()
             try:
                 connection = self.take()
                 try:
@@ -212,9 +219,13 @@ class Link:
                     raise
                 self.give_back(connection)
                 return result
-            except Lost:
-                until = time.monotonic() + self.patience if until is None else until
-                time.sleep(self.pause(tries, until))
+            except Lost as lost:
+                now = time.monotonic()
+                if not tries or (now - began > 0.25 and not isinstance(lost, Silent)):
+                    tries, away_since = 0, now  # it was back meanwhile, so this is a new outage
+                time.sleep(
+                    self.pause(tries, away_since + self.patience if until is None else until)
+                )
                 tries += 1
 
     def call(self, request: protocol.Request, reply: Any = None) -> Any:

@@ -4,11 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import InvalidInput
 from .._shm.payload import plan
-from .._text import file_name, quoted
 from . import protocol
-from .link import Connection, Link, deadline_after, link_to, seconds_left
+from .arguments import count, deadline_after, plain_name
+from .link import Connection, Link, link_to, seconds_left
 from .reading import from_reply
 from .writing import patient, store_payload
 
@@ -71,9 +70,7 @@ def _unpickle(path: str, name: str) -> Queue:
 
 
 def open_queue(link: Link, name: str, maxsize: int | None) -> Queue:
-    file_name(name)
+    name = plain_name(name)
     if maxsize is not None:
-        if type(maxsize) is not int or not 0 <= maxsize < 1 << 63:
-            raise InvalidInput(f"maxsize must be a count, or 0 for no limit; not {quoted(maxsize)}")
-        link.call(protocol.OpenQueue(name, maxsize), int)
+        link.call(protocol.OpenQueue(name, count(maxsize, "maxsize")), int)
     return Queue(link, name)

@@ -64,12 +64,15 @@ class Attached(Stored):
 
     def _same_part(self, value: Any, newest: "Attached") -> Any:
         if isinstance(value, Bundle):
-            path, is_view = value._path, False
+            paths, is_view = [value._path], False
         else:
-            path = next(path for path, at in members(self.manifest.tree) if at == value._member)
+            paths = [path for path, at in members(self.manifest.tree) if at == value._member]
             is_view = value.layout != self.manifest.entries[value._member].layout
-        node = descend(newest.manifest.tree, path)
-        if not (path or is_view) or type(node) is (dict if isinstance(value, Bundle) else int):
+        path, node = paths[0], descend(newest.manifest.tree, paths[0])
+        # A tied tensor does not know by which of its keys it was taken.
+        still_tied = all(descend(newest.manifest.tree, other) == node for other in paths[1:])
+        same_kind = type(node) is (dict if isinstance(value, Bundle) else int)
+        if not (path or is_view) or (same_kind and still_tied):
             part = newest.value(node, path)
             if not is_view:
                 return part

@@ -20,13 +20,14 @@ from .._shm.payload import Payload, Region, plan
 from .._shm.stored import handle_of
 from .._text import file_name, name_of_file, parse_size, quoted
 from . import protocol
+from .arguments import count, deadline_after, make_target, plain_name, plain_text
 from .info import Info, describe
-from .link import Connection, Link, deadline_after, link_to, seconds_left
+from .link import Connection, Link, link_to, seconds_left
 from .protocol import Sealed, Stats, Target
 from .queues import Queue, open_queue
 from .reading import attach_in, from_reply, not_found, open_name
 from .watch import Watch
-from .writing import Draft, make_target, patient, store_payload
+from .writing import Draft, patient, store_payload
 
 
 class Store:
@@ -142,14 +143,13 @@ class Store:
 
         Of those who race, one at a time calls ``load``; if it raises or dies, the next does.
         """
-        target = make_target(name, replace=False, **options)
+        target = make_target(name, **options)
+        target.replace, target.if_version = False, None
         end = deadline_after(timeout)
         while not (source := open_name(self._link, name)):
             turn = Link(self.path, self._link.patience)  # the turn ends with its connection
             try:
-                if not turn.run(
-                    partial(_take_turn, name, end), patient(turn, end) if timeout else None
-                ):
+                if not turn.run(partial(_take_turn, name, end), patient(turn, end)):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
                 if name not in self:
                     payload = plan(load(), metadata)
@@ -197,18 +197,16 @@ class Store:
 
     def pull(self, url: str, name: str, *, to: str | None = None, **options: Any) -> Handle:
         """Copy a name from the service at ``url``, a --peer. Takes the options of ``put``."""
-        file_name(name)
+        name, url = plain_name(name), plain_text(url, "a URL")
         target = make_target(name if to is None else to, **options)
         sealed = self._link.call(protocol.Pull(os.urandom(16), target, url, name), Sealed)
         return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
 
     def delete(self, name: str, *, if_version: int | None = None, missing_ok: bool = False) -> None:
         """Remove a name. Those who hold the tensor keep it."""
-        if if_version is not None:
-            make_target(name, if_version=if_version)
-        file_name(name)
+        request = protocol.Delete(os.urandom(16), plain_name(name), count(if_version, "if_version"))
         try:
-            self._link.call(protocol.Delete(os.urandom(16), str(name), if_version))
+            self._link.call(request)
         except NotFound:
             if not missing_ok:
                 raise
@@ -232,6 +230,7 @@ class Store:
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         """The names that start with a prefix, sorted."""
+        prefix = plain_text(prefix, "a prefix")
         names: builtins.list[str] = []
         try:
             while True:
@@ -277,11 +276,13 @@ class Store:
 
 
 def _wait(name: str, deadline: float) -> protocol.Wait:
-    return protocol.Wait(str(name), seconds_left(deadline))
+    return protocol.Wait(plain_name(name), seconds_left(deadline))
 
 
 def _take_turn(name: str, deadline: float, connection: Connection) -> bool:
-    return bool(connection.call(protocol.Lock(str(name), seconds_left(deadline)), bool, deadline))
+    return bool(
+        connection.call(protocol.Lock(plain_name(name), seconds_left(deadline)), bool, deadline)
+    )
 
 
 def _unpickle(path: str, patience: float) -> Store:

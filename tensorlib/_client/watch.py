@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import deque
 
 from . import protocol
-from .link import Link, deadline_after, seconds_left
+from .arguments import deadline_after, plain_text
+from .link import Link, seconds_left
 from .protocol import Event, EventPage
 
 
@@ -15,7 +16,7 @@ class Watch:
     def __init__(self, link: Link, prefix: str, timeout: float | None) -> None:
         deadline_after(timeout)
         self._link = link
-        self._prefix = prefix
+        self._prefix = prefix = plain_text(prefix, "a prefix")
         self._timeout = timeout
         self._ready: deque[Event] = deque()
         self._cursor: str = link.call(protocol.Events(prefix, None, 0), EventPage).cursor

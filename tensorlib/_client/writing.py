@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,31 +18,13 @@ from .._shm.fill import fill, inline_body, write_frame
 from .._shm.objectfile import PREFIX_SIZE, SMALL, Header, read_header
 from .._shm.payload import Payload
 from .._tensor import Tensor
-from .._text import file_name, quoted
+from .._text import quoted
 from . import protocol
 from .link import Connection, Link, Lost, seconds_left
 from .protocol import Created, Sealed, Target
 from .reading import Attached
 
 T = TypeVar("T")
-
-
-def make_target(
-    name: str,
-    replace: bool = True,
-    if_version: int | None = None,
-    ttl: float | None = None,
-    evictable: bool = False,
-    mutable: bool = False,
-) -> Target:
-    file_name(name)
-    if if_version is not None and (type(if_version) is not int or not 0 <= if_version < 1 << 63):
-        raise InvalidInput(f"if_version must be a version number, not {quoted(if_version)}")
-    if ttl is not None:
-        if not isinstance(ttl, (int, float)) or not 0 < ttl <= 1e10:
-            raise InvalidInput(f"ttl must be a positive number of seconds, not {quoted(ttl)}")
-        ttl = float(ttl)
-    return Target(str(name), bool(replace), if_version, ttl, bool(evictable), bool(mutable))
 
 
 def store_payload(
@@ -59,26 +41,29 @@ def store_payload(
     small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
     body = inline_body(payload, name_size) if small else None
 
-    def commit(connection: Connection, request: protocol.Put | protocol.Seal) -> T:
+    def call(connection: Connection, request: protocol.Request, reply: Any) -> Any:
         if deadline is not None:
             target.timeout = seconds_left(deadline)
-        return finish(connection, connection.call(request, Sealed))
+        return connection.call(request, reply)
 
     def exchange(connection: Connection) -> T:
         if body is not None:
-            return commit(connection, protocol.Put(token, target, *sizes, body))
-        created = connection.call(protocol.Create(token, target, *sizes), Created)
+            return finish(
+                connection, call(connection, protocol.Put(token, target, *sizes, body), Sealed)
+            )
+        created = call(connection, protocol.Create(token, target, *sizes), Created)
         if created.done:
             return finish(connection, created.done)
         try:
             fill(connection.fds[0], payload, name_size, created.size, created.huge)
             connection.close_fds()
-            return commit(connection, protocol.Seal(token, target, created.id))
+            sealed = call(connection, protocol.Seal(token, target, created.id), Sealed)
         except TensorlibError:
             connection.close_fds()
             with suppress(Lost):
                 connection.call(protocol.Abort(created.id), None)
             raise
+        return finish(connection, sealed)
 
     return link.run(exchange, None if deadline is None else patient(link, deadline))
 
@@ -129,18 +114,22 @@ class Draft:
             return self._handle
         if not self._open or self._pid != os.getpid():
             raise InvalidInput("only an open draft can be sealed, by the process that created it")
+        # Only the service can make the draft writable again, so first see that it is there.
+        self._own.call(protocol.Wait(self._target.name or "", 0))
         self._remap(self._reader.fd, shared=False)
         try:
             sealed = self._own.run(self._seal)
-        except ServiceUnavailable:
-            raise  # nothing can make it writable again, but sealing can be retried
         except NotFound:
             self._close()
             raise
-        except TensorlibError:
-            self._own.run(self._reopen)
+        except BaseException as error:
+            if isinstance(error, TensorlibError) and not isinstance(error, ServiceUnavailable):
+                self._own.run(self._reopen)
+            else:
+                error.add_note("The draft takes no more writes; call seal() again to publish it.")
             raise
         self._close()
+        self._handle = self._tensor.handle
         if sealed.copied:
             warnings.warn(
                 f"another process could still write to the draft of {quoted(self._target.name)}, "
@@ -148,7 +137,6 @@ class Draft:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        self._handle = self._tensor.handle
         return self._handle
 
     def _seal(self, connection: Connection) -> Sealed:

@@ -89,7 +89,6 @@ class _Window:
         if address and self._pid == os.getpid():
             mapping.unmap(address, self._size)
 
-    # After an interrupt a thread may still be copying, so then the last array closes it.
     __del__ = close
 
 
@@ -114,8 +113,9 @@ def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) 
     tasks = [task for item in mapped for task in _copies(*item, memory[start:], piece)]
     try:
         run_all(tasks, threads)
-    except Exception:
-        window.close()
+    except BaseException:
+        # The traceback's arrays, and after an interrupt a thread, still use these addresses.
+        mapping.blank(window.address, file_size)
         raise
     window.close()
 

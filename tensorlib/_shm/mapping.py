@@ -63,6 +63,11 @@ def map_file(fd: int, size: int, flags: int) -> int:
     return address
 
 
+def blank(address: int, size: int) -> None:
+    """Let go of a mapped file, but keep its addresses valid."""
+    _map(address, size, _READ_WRITE, PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED, -1)
+
+
 def unmap(address: int, size: int) -> None:
     _munmap(address, size)
 

@@ -1,0 +1,63 @@
+"""Checking users' arguments, and turning them into the plain types that messages carry."""
+
+import math
+import numbers
+import time
+
+from .._errors import InvalidInput, UnsupportedType
+from .._text import file_name, quoted
+from .protocol import Target
+
+
+def plain_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise UnsupportedType(f"{what} must be a str, not {type(value).__name__}")
+    return str.__str__(value)  # str() would give an Enum's label, not its value
+
+
+def plain_name(name: str) -> str:
+    file_name(name)
+    return str.__str__(name)
+
+
+def count(value: object, what: str) -> int | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
+        raise InvalidInput(f"{what} must be a whole number from 0 up, not {quoted(value)}")
+    return min(int(value), (1 << 63) - 1)
+
+
+def seconds(timeout: object) -> float:
+    if timeout is None:
+        return math.inf
+    if not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
+        raise InvalidInput(f"a timeout is seconds from 0 up, or None; not {quoted(timeout)}")
+    return float(timeout)
+
+
+def deadline_after(timeout: float | None) -> float:
+    return time.monotonic() + seconds(timeout)
+
+
+def make_target(
+    name: str,
+    replace: bool = True,
+    if_version: int | None = None,
+    ttl: float | None = None,
+    evictable: bool = False,
+    mutable: bool = False,
+    **unknown: object,
+) -> Target:
+    if unknown:
+        raise UnsupportedType(
+            f"{quoted(min(unknown))} is not an option; there are replace, if_version, ttl, "
+            "evictable and mutable"
+        )
+    if ttl is not None:
+        if not isinstance(ttl, numbers.Real) or not 0 < float(ttl) <= 1e10:
+            raise InvalidInput(f"ttl must be a positive number of seconds, not {quoted(ttl)}")
+        ttl = float(ttl)
+    if if_version is not None:
+        if_version = count(if_version, "if_version")
+    return Target(plain_name(name), bool(replace), if_version, ttl, bool(evictable), bool(mutable))
