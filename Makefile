@@ -19,9 +19,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-SECONDS ?= 600
+DURATION ?= 600
 soak: $(VENV)/.test
-	$(BIN)/python tests/soak.py --seconds $(SECONDS) $(ARGS)
+	$(BIN)/python tests/soak.py --seconds $(DURATION) $(ARGS)
 
 bench: $(VENV)/.bench $(VENV)-peers/.ready
 	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python $(ARGS)

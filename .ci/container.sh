@@ -8,15 +8,7 @@ cd "$(dirname "$0")/.."
 scratch=$(mktemp -d)
 trap 'wait; rm -rf --one-file-system "$scratch"' EXIT
 
-missing=()
-for package in aardvark-dns buildah catatonit debootstrap iproute2 iptables netavark podman runc; do
-  dpkg-query --show --showformat '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
-    missing+=("$package")
-done
-if ((${#missing[@]})); then
-  apt-get update -qq
-  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >/dev/null
-fi
+.ci/apt.sh aardvark-dns buildah catatonit debootstrap iproute2 iptables netavark podman runc
 
 if ! command -v docker-compose >/dev/null; then
   micromamba create --quiet --yes --prefix "$scratch/compose" --channel conda-forge docker-compose &

@@ -24,6 +24,7 @@ from tensorlib._shm.directory import SOCKET
 from ..settings import Settings
 from ..store.engine import Engine
 from . import eager
+from .linger import Linger
 from .operations import OWNER, READER, TABLE, WRITER, Operations
 
 log = logging.getLogger("tensorlib")
@@ -71,6 +72,7 @@ class ControlServer:
         self.loop = asyncio.get_running_loop()
         self.buffer = memoryview(bytearray(protocol.MESSAGE_BYTES))  # decoding copies out of it
         self.sessions: set[Session] = set()
+        self.linger = Linger(self.loop)
         self._stop = stop
         self._loading: set[str] = set()
         files = engine.files
@@ -163,7 +165,9 @@ class Session:
             raise
         self._task = None
         self._send(reply)
-        self._server.engine.tally.add("control", name, perf_counter() - began, failure)
+        now = perf_counter()
+        self._server.engine.tally.add("control", name, now - began, failure)
+        self._server.linger.served(began, now)
 
     def _explain(self, error: Exception) -> TensorlibError:
         if isinstance(error, TensorlibError):

@@ -9,7 +9,7 @@ from tensorlib._shm.objectfile import CACHED, MUTABLE, Header, read_header
 from tensorlib._text import file_name, quoted
 
 from ..settings import Settings
-from . import machine, pages
+from . import background, machine, pages
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .files import Files
@@ -51,6 +51,7 @@ class Engine:
         self.tally = Tally()
         self.restores = 0
         self._restoring: set[Record] = set()
+        background.start(int)  # so that the first large put need not wait for a thread
         self._adopt(found)
         if self.spill:
             self.spill.keep_only(spilled)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 
 from tensorlib._client.protocol import Target
 from tensorlib._errors import Busy, InvalidInput, NotFound, StoreFull
@@ -27,6 +28,13 @@ from .spill import copy_file
 
 # Pauses while another process lets go of a draft; a quarter of a second in all.
 _PAUSES = (0.001, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.13)
+
+_decode_once = lru_cache(maxsize=256)(decode_manifest)
+
+
+def _check_manifest(manifest: bytes, data_size: int) -> None:
+    """A stream of frames or batches sends the same few short manifests again and again."""
+    (_decode_once if len(manifest) <= 256 else decode_manifest)(manifest, data_size)
 
 
 class Writes:
@@ -56,7 +64,8 @@ class Writes:
         if target.queue is not None:
             raise InvalidInput("an object goes under a name or into a queue, not both")
         file_name(target.name)
-        self._catalogue.check(target.name, target.replace, target.if_version)
+        if not target.replace or target.if_version is not None:
+            self._catalogue.check(target.name, target.replace, target.if_version)
         return target.name.encode()
 
     async def put(
@@ -67,7 +76,7 @@ class Writes:
         end = data_start(len(name), manifest_size) + data_size
         if not manifest_size <= len(body) <= end - PREFIX_SIZE - len(name) or end > SMALL:
             raise InvalidInput("the request's sizes do not match its body")
-        decode_manifest(manifest, data_size)
+        _check_manifest(manifest, data_size)
         record = Record(new_id(), pages.file_size(end, False), end)
         short = self._space.over(record.size) > 0
         for _ in range(3):
@@ -153,8 +162,7 @@ class Writes:
 
         ``lent`` says that the user had the draft's memory, and may have passed it on.
         """
-        self.check(target)
-        self._reclaimer.revive(record)
+        self._still_open(record)
         for pause in (*_PAUSES, None):
             if target.queue is not None:
                 await self._queues.wait_for_place(target.queue, target.timeout)
@@ -164,6 +172,7 @@ class Writes:
                 return self._seal_file(record, record, target, token)
             if pause is None or written is None:
                 break
+            self.check(target)  # so that a seal that must fail is not first waited for or copied
             await asyncio.sleep(pause)
         copy = await self._copy(record)
         try:
@@ -206,7 +215,7 @@ class Writes:
             header = objectfile.read_draft(fd, draft.id, record.size)
             if header.name != name:
                 raise InvalidInput("a draft is sealed under the name that it was created with")
-            decode_manifest(header.manifest, header.data_size)
+            _check_manifest(header.manifest, header.data_size)
             if record is not draft:
                 self._exchange(record, draft)
             self._begin(record, target, header, token)
@@ -232,7 +241,7 @@ class Writes:
         fd = self._files.open_draft(draft.id)
         try:
             header = objectfile.read_draft(fd, oid, draft.size)
-            decode_manifest(header.manifest, header.data_size)
+            _check_manifest(header.manifest, header.data_size)
             header.version, header.created = version, time.time()
             header.flags = objectfile.CACHED | objectfile.EVICTABLE
             os.fchmod(fd, self._files.sealed_mode)

@@ -22,6 +22,7 @@ T = TypeVar("T")
 PATIENCE = 10.0
 _SLACK = 2.0  # how long after its deadline a silent service is given up on
 _MOST_IDLE = 8
+_SPIN = 0.0003
 _ANCILLARY = socket.CMSG_SPACE(2 * 4)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
@@ -80,6 +81,9 @@ class Connection:
         with _fork_lock:
             self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             _connections.add(self)
+        self._poller = select.poll()
+        self._poller.register(self.socket, select.POLLIN)
+        self._rest = self._last_rest = 0
         self.socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         try:
             with socket_address(store) as address:
@@ -126,13 +130,28 @@ class Connection:
     def call(self, request: protocol.Request, reply: Any, deadline: float = math.inf) -> Any:
         """Send a request and wait for its reply, but not much past the deadline."""
         self.send(request)
-        if deadline != math.inf:
-            poller = select.poll()
-            poller.register(self.socket, select.POLLIN)
-            while not poller.poll(1000 * (min(seconds_left(deadline) or 0, 3600) + _SLACK)):
+        if not self._spin() and deadline != math.inf:
+            while not self._poller.poll(1000 * (min(seconds_left(deadline) or 0, 3600) + _SLACK)):
                 if seconds_left(deadline + _SLACK) == 0:
                     return self._last_chance(reply)
         return self.receive(reply)
+
+    def _spin(self) -> bool:
+        """Watch briefly for the reply, which usually takes less time than sleeping and waking.
+
+        Where that fails, as on a busy machine, it is tried ever more rarely.
+        """
+        if self._rest:
+            self._rest -= 1
+            return False
+        end = time.perf_counter() + _SPIN
+        while not self._poller.poll(0):
+            if time.perf_counter() > end:
+                self._rest = self._last_rest
+                self._last_rest = min(2 * self._last_rest + 1, 63)
+                return False
+        self._last_rest = 0
+        return True
 
     def _last_chance(self, reply: Any) -> Any:
         """Once the socket is shut, a reply either is here or fails to send: none goes missing."""

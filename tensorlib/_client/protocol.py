@@ -4,6 +4,7 @@ A request is the protocol's version in one byte, then a tagged MessagePack array
 status byte, then MessagePack, and may carry descriptors. Fields are only ever appended.
 """
 
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -264,7 +265,10 @@ def encode_failure(error: _errors.TensorlibError) -> bytes:
     )
 
 
+_decoder = cache(msgspec.msgpack.Decoder)
+
+
 def decode_reply(message: memoryview, reply: Any) -> Any:
     if message[0] != OK[0]:
         raise msgspec.msgpack.decode(message[1:], type=Failure).exception()
-    return msgspec.msgpack.decode(message[1:], type=reply)
+    return _decoder(reply).decode(message[1:])

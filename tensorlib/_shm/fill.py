@@ -95,20 +95,22 @@ class _Window:
 def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) -> None:
     """Write everything but the fixed part of the header, which the service writes at seal."""
     start = write_frame(fd, payload, name_size)
+    threads = thread_count(payload.data_size, _BYTES_PER_THREAD)
+    # Writes to one file take turns, but spare the faults of a mapping, which small pages make dear.
+    in_parallel = huge and threads > 1
     mapped: list[tuple[Entry, Array | Region]] = []
     for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "turn", 0)):
         if isinstance(part, Stream):
             _write_stream(fd, part, start + entry.offset, entry.nbytes)
-        elif huge or isinstance(part, Region) or not (part.flags.forc and part.dtype.isnative):
+        elif in_parallel or isinstance(part, Region) or not _is_plain(part):
             mapped.append((entry, part))
-        else:  # with small pages, a write costs less than the page faults of a mapping
+        else:
             data = flat_bytes(part.T if entry.column_major else part)
             write_all(fd, data, start + entry.offset)
     if not mapped:
         return
     window = _Window(fd, file_size)
     memory = bytes_at(window.address, file_size, window, writable=True)
-    threads = thread_count(payload.data_size, _BYTES_PER_THREAD)
     piece = min(_PIECE, payload.data_size // threads + 64)
     tasks = [task for item in mapped for task in _copies(*item, memory[start:], piece)]
     try:
@@ -118,6 +120,10 @@ def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) 
         mapping.blank(window.address, file_size)
         raise
     window.close()
+
+
+def _is_plain(array: Array) -> bool:
+    return array.flags.forc and array.dtype.isnative
 
 
 def _copies(

@@ -4,7 +4,10 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
+from collections.abc import Callable
 from functools import cache
+from typing import ClassVar
 
 from .._dlpack import bytes_at
 from .._dtype import Array
@@ -31,6 +34,9 @@ _mmap.argtypes, _mmap.restype = (_size, _size, _int, _int, _int, ctypes.c_long),
 _munmap.argtypes = (_size, _size)
 _madvise.argtypes = (_size, _size, _int)
 
+# The place of the last large mapping, by size. Mapping there again spares three system calls.
+_vacated: dict[int, int] = {}
+
 
 def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
     mapped: int = _mmap(address, size, protection, flags, fd, 0)
@@ -50,6 +56,12 @@ def map_file(fd: int, size: int, flags: int) -> int:
     if size < HUGE_PAGE:
         return _map(0, size, _READ_WRITE, flags, fd)
     size += -size % PAGE
+    # Without MAP_FIXED an address is only a hint, so it does no harm if it was taken meanwhile.
+    if hint := _vacated.pop(size, 0):
+        address = _map(hint, size, _READ_WRITE, flags, fd)
+        if not address % HUGE_PAGE:
+            return address
+        _munmap(address, size)
     area = _map(0, size + HUGE_PAGE, 0, PRIVATE | mmap.MAP_ANONYMOUS, -1)
     lead = -area % HUGE_PAGE
     try:
@@ -70,6 +82,9 @@ def blank(address: int, size: int) -> None:
 
 def unmap(address: int, size: int) -> None:
     _munmap(address, size)
+    if size >= HUGE_PAGE:
+        _vacated.clear()
+        _vacated[size + -size % PAGE] = address
 
 
 def advise(address: int, size: int, advice: int) -> int:
@@ -97,9 +112,7 @@ class Mapping:
 
     __slots__ = ("address", "size")
 
-    # Class attributes outlive the module's globals at exit.
-    live: set[int] = set()  # noqa: RUF012
-    _unmap = _munmap
+    live: ClassVar[set[int]] = set()
 
     def __init__(self, fd: int, size: int, *, shared: bool = False) -> None:
         self.address = 0
@@ -114,8 +127,9 @@ class Mapping:
         """Map a file over this mapping in one step, so that existing arrays stay valid."""
         _map(self.address, self.size, _READ_WRITE, (SHARED if shared else PRIVATE) | _MAP_FIXED, fd)
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # This runs on any thread and inside garbage collection, so it takes no lock.
-        if self.address:
+        # At exit the module's globals may be gone, and the kernel unmaps everything anyway.
+        if self.address and not is_finalizing():
             self.live.discard(self.address)
-            self._unmap(self.address, self.size)
+            unmap(self.address, self.size)

@@ -1,0 +1,33 @@
+"""Staying awake between the requests of a burst.
+
+Waking an idle core takes longer than a small put does, above all in a virtual machine.
+"""
+
+import asyncio
+import os
+from time import perf_counter
+
+_SECONDS = 0.0003
+
+
+class Linger:
+    """A request that comes alone costs nothing: it takes two close together to begin."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._until = 0.0
+        self._awake = False
+        self._useful = len(os.sched_getaffinity(0)) > 1
+
+    def served(self, began: float, now: float) -> None:
+        if began < self._until and self._useful and not self._awake:
+            self._awake = True
+            self._loop.call_soon(self._turn)
+        self._until = now + _SECONDS
+
+    def _turn(self) -> None:
+        # With a callback pending, the loop polls its sockets without sleeping.
+        self._awake = perf_counter() < self._until
+        if self._awake:
+            os.sched_yield()  # to the client, if it is waiting for this very core
+            self._loop.call_soon(self._turn)
