@@ -6,6 +6,8 @@ import os
 import platform
 import re
 import struct
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -114,3 +116,39 @@ def test_without_leases_nothing_is_reused_and_the_guarantees_hold(serve):
     assert np.array_equal(held, pattern(MIB))
     assert np.array_equal(shared, pattern(MIB))
     assert (store.get("b").numpy() == 1).all()
+
+
+# Collapsing, reserving and the last close of a large file each wait until a gate file is removed.
+GATED = """if True:
+    import os, sys, time
+    from pathlib import Path
+    from tensorlib_service import cli
+    from tensorlib_service.store import pages
+    gate = Path(sys.argv[sys.argv.index("--store") + 1]).with_name("gate")
+    def gated(function, applies):
+        def call(fd, *args):
+            while gate.exists() and applies(os.fstat(fd)):
+                gate.with_name("reached").touch()
+                time.sleep(0.01)
+            return function(fd, *args)
+        return call
+    pages.reserve = gated(pages.reserve, lambda found: True)
+    os.close = gated(os.close, lambda found: not found.st_nlink and found.st_size > 1 << 21)
+    cli.main()
+"""
+
+
+def test_reserving_and_freeing_do_not_hold_up_other_requests(serve):
+    service = serve("--capacity", "24MiB", command=[sys.executable, "-c", GATED])
+    store, gate = service.connect(), Path(service.path).with_name("gate")
+    for slow in (lambda: store.put("large", pattern(16 * MIB)), lambda: store.delete("large")):
+        gate.touch()
+        with ThreadPoolExecutor() as threads:
+            try:
+                job = threads.submit(slow)
+                eventually(gate.with_name("reached").exists)
+                assert threads.submit(store.put, "small", 1).result(30).name == "small"
+            finally:
+                gate.unlink()
+            job.result()
+        gate.with_name("reached").unlink()
