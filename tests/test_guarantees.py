@@ -249,10 +249,10 @@ def test_a_nameless_tensor_in_flight_outlives_the_service(serve):
 
 
 def test_unpickling_never_raises_and_first_use_does(store):
-    store.put("a", np.arange(4))
+    handle = store.put("a", np.arange(4))
     pickled = pickle.dumps(store.get("a"))
     store.delete("a")
-    eventually(lambda: not store.stats().retired)
+    eventually(lambda: not Path(store.path, "objects", handle.id).exists())
     gone = pickle.loads(pickled)[1:]
     assert (gone.name, gone.shape) == ("a", (3,))
     with (

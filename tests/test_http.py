@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import quote
 
 import httpx
@@ -239,13 +240,13 @@ def test_a_stalled_or_cut_upload_frees_its_reservation(serve):
 
 
 def test_a_client_that_stops_reading_holds_up_nobody_and_leaving_lets_go(http, store):
-    store.put("a", np.ones(128 * MIB, "u1"))
+    file = Path(store.path, "objects", store.put("a", np.ones(128 * MIB, "u1")).id)
     with http.stream("GET", "/v1/data/a?format=raw") as stalled:
         store.put("a", 2)
         assert http.get("/v1/data/a?format=json").json()["data"] == 2
-        assert store.stats().retired >= 128 * MIB
+        assert file.exists()
         assert set(next(stalled.iter_raw())) == {1}
-    eventually(lambda: not store.stats().retired)
+    eventually(lambda: not file.exists())
 
 
 def test_a_stalled_download_is_dropped_and_lets_go(serve):
