@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from support import Service
+from support import Service, eventually
 
 settings.register_profile(
     "seeded",
@@ -45,6 +45,8 @@ def http(shared_service, store):
     """An httpx client of the same service, with the token."""
     with shared_service.http() as client:
         yield client
+    # An idle service collects no garbage, so a mapping caught in a cycle would stay for ever.
+    eventually(lambda: "/objects/" not in Path(f"/proc/{shared_service.pid}/maps").read_text(), 5)
 
 
 @pytest.fixture

@@ -33,24 +33,25 @@ def array_chunks(array: Array) -> Iterator[memoryview]:
             yield flat_bytes(array[index]).data
 
 
+def _gather(node: Any, path: Path, arrays: dict[str, Array]) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep the arrays mapped.
+    if isinstance(node, np.ndarray):
+        name = dotted(path) if path else "tensor"
+        if name in arrays:
+            raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
+        arrays[name] = node
+        return {"tensor": name}
+    if isinstance(node, dict):
+        return {"dict": [[key, _gather(item, (*path, key), arrays)] for key, item in node.items()]}
+    if isinstance(node, list):
+        return {"list": [_gather(item, (*path, i), arrays) for i, item in enumerate(node)]}
+    return {"value": node}
+
+
 def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dict[str, str]]:
     """The named arrays of an array or a nested dict, and the file metadata that restores it."""
     arrays: dict[str, Array] = {}
-
-    def visit(node: Any, path: Path) -> Any:
-        if isinstance(node, np.ndarray):
-            name = dotted(path) if path else "tensor"
-            if name in arrays:
-                raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
-            arrays[name] = node
-            return {"tensor": name}
-        if isinstance(node, dict):
-            return {"dict": [[key, visit(item, (*path, key))] for key, item in node.items()]}
-        if isinstance(node, list):
-            return {"list": [visit(item, (*path, i)) for i, item in enumerate(node)]}
-        return {"value": node}
-
-    tree = visit(value, ())
+    tree = _gather(value, (), arrays)
     texts = {key: item for key, item in metadata.items() if isinstance(item, str) and key != NOTE}
     note: dict[str, Any] = {"metadata": metadata} if metadata else {}
     if tree != {"dict": [[name, {"tensor": name}] for name in arrays]}:
