@@ -3,7 +3,6 @@
 import multiprocessing
 import signal
 import time
-from functools import partial
 from pathlib import Path
 from time import perf_counter
 
@@ -48,7 +47,7 @@ def in_processes(count, function):
 def readers(_):
     def rate(barrier):
         barrier.wait()
-        return 20_000 / timed(lambda: [ours.get("a")[0] for _ in range(20_000)])
+        return 5000 / timed(lambda: [ours.get("a")[0] for _ in range(5000)])
 
     def pss(barrier):
         barrier.wait()
@@ -63,11 +62,11 @@ def readers(_):
     with Tensorlib(http=True) as ours:
         ours.put(data(4 * KIB))
         client_of(ours, "/healthz")
-        one, two = (sum(in_processes(count, rate)) for count in (1, 2))
-        cpu = cpu_share(ours.process.pid, partial(in_processes, 1, rate))
+        gains = [sum(in_processes(2, rate)) / sum(in_processes(1, rate)) for _ in range(11)]
+        cpu = cpu_share(ours.process.pid, lambda: [in_processes(1, rate) for _ in range(5)])
         ours.put(data(GIB))
         copies = sum(in_processes(4, pss)) / GIB
-    return {"two readers": two / one, "cpu while reading": 100 * cpu, "copies": copies}
+    return {"two readers": np.median(gains), "cpu while reading": 100 * cpu, "copies": copies}
 
 
 def life(_):

@@ -19,7 +19,7 @@ from .parallel import run_all, thread_count
 from .payload import Payload, Region, Stream
 
 _BYTES_PER_THREAD = 4 * MIB
-_PIECE = 16 * MIB
+_PIECE = 4 * MIB
 
 
 def write_all(fd: int, data: Any, position: int) -> None:

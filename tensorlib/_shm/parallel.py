@@ -20,7 +20,7 @@ def run_all(tasks: Sequence[Callable[[], object]], threads: int) -> None:
     pending = list(reversed(tasks))
     errors: list[BaseException] = []
 
-    def work() -> None:
+    def work(gives_way: bool) -> None:
         try:
             while not errors:
                 try:
@@ -28,18 +28,20 @@ def run_all(tasks: Sequence[Callable[[], object]], threads: int) -> None:
                 except IndexError:
                     return
                 task()
+                if gives_way:  # so that a large copy on every core delays nobody for long
+                    os.sched_yield()
         except BaseException as error:
             errors.append(error)
 
     helpers = []
     for _ in range(threads - 1):
-        helper = threading.Thread(target=work, name="tensorlib-copy")
+        helper = threading.Thread(target=work, args=(True,), name="tensorlib-copy")
         try:
             helper.start()
         except RuntimeError:  # at a limit on threads, or at exit
             break
         helpers.append(helper)
-    work()
+    work(False)
     for helper in helpers:
         helper.join()
     if errors:
