@@ -3,6 +3,7 @@
 import io
 import re
 import resource
+import select
 import socket
 import struct
 import zipfile
@@ -164,10 +165,15 @@ def test_too_many_waiters_and_connections(serve, many_descriptors):
     store = service.connect()
     store.put("a", 1)
     with ExitStack() as stack:
-        for _ in range(_limits.WAITERS + 1):  # the probe below may take one place for a moment
-            wait = protocol.VERSION + protocol.encode(protocol.Wait("never", None))
-            raw_connection(stack, service.path).send(wait)
-        eventually(lambda: is_busy(lambda: store.get("never", timeout=0.001)))
+        replies = select.poll()
+        for _ in range(_limits.WAITERS + 1):
+            connection = raw_connection(stack, service.path)
+            connection.send(protocol.VERSION + protocol.encode(protocol.Wait("never", None)))
+            replies.register(connection, select.POLLIN)
+        # The one refusal shows that all have arrived. An earlier probe could take another's place.
+        assert len(replies.poll(60_000)) == 1
+        with pytest.raises(tl.Busy, match="already waiting"):
+            store.get("never", timeout=5)
         for _ in range(_limits.CONNECTIONS - _limits.WAITERS):
             raw_connection(stack, service.path)
         with pytest.raises(tl.Busy, match="connections"):
