@@ -7,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Service, eventually
 
+pytest_plugins = ["file_support", "peer_support"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -12,12 +12,15 @@ import threading
 from contextlib import suppress
 
 import msgspec
-from support import ROOT, Service, need_root, run_python, unavailable
+import numpy as np
+import pytest
+from support import MIB, ROOT, Service, eventually, need_root, pattern, run_python, unavailable
 
 import tensorlib as tl
 
 SECRET = "what-the-nodes-share"
 LOOPBACK = "127.0.0.0/8"
+BIG = pattern(4 * MIB).view(np.int32).reshape(1024, 1024)
 
 
 def node(*options, token=SECRET, http=True, **env):
@@ -118,6 +121,47 @@ class Relay:
 
     def __exit__(self, *exception):
         self.close()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with (
+        Relay() as relay,
+        node("--advertise", relay.url, "--capacity", "256MiB") as origin,
+        node("--peer", LOOPBACK, "--capacity", "512MiB", http=False) as receiver,
+    ):
+        relay.lead_to(origin)
+        yield relay, origin, receiver
+        assert "Traceback" not in origin.log + receiver.log
+
+
+@pytest.fixture
+def relay(cluster):
+    yield cluster[0]
+    cluster[0].reset()
+
+
+@pytest.fixture
+def there(cluster, relay):
+    with cluster[1].connect() as store:
+        yield store
+        for name in store.list():
+            store.delete(name)
+
+
+@pytest.fixture
+def here(cluster):
+    with cluster[2].connect() as store:
+        yield store
+        for name in store.list():
+            store.delete(name)
+
+
+def kept(store):
+    """The bytes of all files but free ones, once those that were given up are gone."""
+    eventually(lambda: not (stats := store.stats()).drafts and not stats.retired)
+    stats = store.stats()
+    return stats.used - stats.pooled
 
 
 def outcome(call, *args):

@@ -61,6 +61,17 @@ def pattern(nbytes, seed=0):
     return np.random.default_rng(seed).integers(1, 256, nbytes, dtype=np.uint8)
 
 
+def comparable(node):
+    """Equal only if order, types and bits are."""
+    if isinstance(node, (dict, tl.Bundle)):
+        return "dict", [(key, comparable(item)) for key, item in node.items()]
+    if isinstance(node, (list, tuple)):
+        return "list", [comparable(item) for item in node]
+    if isinstance(node, (np.ndarray, tl.Tensor)):
+        return node.dtype.name, node.shape, np.asarray(node).tobytes()
+    return repr(node)
+
+
 def memory_of(pid, field, file="status"):
     """A figure from /proc/PID/status or smaps_rollup, in bytes."""
     for line in Path(f"/proc/{pid}/{file}").read_text().splitlines():

@@ -11,22 +11,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import KIB, MIB, address, pattern, python
+from support import KIB, MIB, address, comparable, pattern, python
 
 import tensorlib as tl
 from tensorlib._shm.mapping import Mapping
-
-
-def comparable(node):
-    """Equal only if order, types and bits are."""
-    if isinstance(node, (dict, tl.Bundle)):
-        return "dict", [(key, comparable(item)) for key, item in node.items()]
-    if isinstance(node, (list, tuple)):
-        return "list", [comparable(item) for item in node]
-    if isinstance(node, (np.ndarray, tl.Tensor)):
-        return node.dtype.name, node.shape, np.asarray(node).tobytes()
-    return repr(node)
-
 
 keys = st.text(max_size=4) | st.integers(-3, 3)
 tensors = arrays.arrays(

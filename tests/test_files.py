@@ -2,90 +2,30 @@
 
 import io
 import json
-import os
 import pickle
-import re
-import stat
 import zipfile
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import MIB, need, pattern, python
-from test_bundles import comparable
+from file_support import (
+    FOUR,
+    NESTED,
+    ONE,
+    entry,
+    flipped,
+    in_pieces,
+    npy,
+    safetensors,
+    zipped,
+)
+from support import comparable, need, pattern
 
 import tensorlib as tl
 from tensorlib._dtype import KINDS, numpy_dtype
 
-INDEX = "model.safetensors.index.json"
 TABLES = ["arrow", "arrows", "feather", "parquet"]
-
-
-def npy(array, **options):
-    file = io.BytesIO()
-    np.lib.format.write_array(file, array, **options)
-    return file.getvalue()
-
-
-def zipped(files, method=zipfile.ZIP_DEFLATED):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w", method) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return file.getvalue()
-
-
-def safetensors(header, data=b""):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return len(text).to_bytes(8, "little") + text + data
-
-
-def entry(dtype, shape, *offsets):
-    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
-
-
-def in_pieces(data, size):
-    """A body of unknown length, cut where elements and headers are not."""
-    return (data[i : i + size] for i in range(0, len(data), size))
-
-
-class Reader:
-    """Reads bytes by every route, and checks that the routes agree."""
-
-    def __init__(self, store, http, folder):
-        self.store, self.http, self.path = store, http, folder / "no-suffix"
-
-    def _uploads(self, data, columns):
-        for body in (data, in_pieces(data, max(7, len(data) // 5 | 1))):
-            yield self.http.put("/v1/tensors/t", content=body, params={"columns": columns or []})
-
-    def __call__(self, data, columns=None):
-        self.path.write_bytes(data)
-        self.store.load("t", self.path, columns=columns)
-        loaded = self.store.get("t")
-        for reply in self._uploads(data, columns):
-            assert reply.status_code == 200, reply.text
-            sent = self.store.get("t")
-            assert sent.version > loaded.version and sent.metadata == loaded.metadata
-            assert comparable(sent) == comparable(loaded)
-        return loaded
-
-    def refuses(self, data, reason, columns=None):
-        """With the reason, and leaving the stored version as it was."""
-        version = self.store.put("t", [1]).version
-        self.path.write_bytes(data)
-        with pytest.raises(tl.TensorlibError, match=reason):
-            self.store.load("t", self.path, columns=columns)
-        for reply in self._uploads(data, columns):
-            assert reply.status_code in (400, 404, 413, 422), reply.text
-            assert re.search(reason, reply.json()["detail"]), reply.text
-        assert self.store.get("t").version == version and self.store.stats().drafts == 0
-
-
-@pytest.fixture
-def read(store, http, tmp_path):
-    return Reader(store, http, tmp_path)
 
 
 def holds(format, dtype):
@@ -126,14 +66,6 @@ def test_odd_shapes_and_orders_come_back(store, read, tmp_path, format):
         store.put("source", array)
         store.save("source", tmp_path / "t", format=format)
         assert comparable(read((tmp_path / "t").read_bytes())) == comparable(array)
-
-
-NESTED = {
-    "z": np.arange(3, dtype="u1"),
-    "layers": [{"w": np.arange(6.0).reshape(3, 2)}, "relu"],
-    "a.b": np.array([True, False, True]),
-    7: {"step": 2**70, "none": None, "empty": {}},
-}
 
 
 @pytest.mark.parametrize("format", ["npz", "safetensors", *TABLES])
@@ -210,18 +142,12 @@ def test_a_note_that_no_longer_fits_the_file_is_ignored(read):
         assert read(safetensors(header, b"\7"))["a"].tolist() == [7]
 
 
-def flipped(data, position):
-    return data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :]
-
-
 def lose_last_member(data):
     """The first directory entry claims the second as its comment."""
     at = data.index(b"PK\1\2") + 32
     return data[:at] + b"\x33" + data[at + 1 :]
 
 
-FOUR = npy(np.arange(4, dtype="u1"))
-ONE = entry("U8", [1], 0, 1)
 REFUSED = {
     "empty": (b"", "empty"),
     "text": (b"1,2\n3,4\n", "not .npy.*begins with b'1,2"),
@@ -338,121 +264,3 @@ def test_members_and_slices_are_downloaded(store, http, read):
     assert comparable(part) == comparable(NESTED["layers"][0])
     assert comparable(read(http.get("/v1/data/b").content)) == comparable(NESTED)
     assert "choose a member" in http.get("/v1/data/b?format=npy").json()["detail"]
-
-
-MODEL = {f"layer.{i}": np.full(100, i, "f4" if i % 2 else "u1") for i in (9, 10, 3, 2, 1, 0)}
-
-
-def folder_of(store, folder, value):
-    store.put("source", value, metadata={"format": "pt"})
-    (folder := folder / "model").mkdir(exist_ok=True)
-    store.save("source", folder / INDEX, shard_size=600)
-    return folder, {f"model/{path.name}": path.read_bytes() for path in folder.iterdir()}
-
-
-@pytest.mark.parametrize("value", [MODEL, {"nested": MODEL, "step": 1}], ids=["flat", "nested"])
-def test_a_sharded_model_loads_from_its_index_its_folder_or_a_zip(store, read, tmp_path, value):
-    folder, files = folder_of(store, tmp_path, value)
-    assert len(files) == 4
-    for path in (folder, folder / INDEX):
-        store.load("m", path)
-        assert comparable(store.get("m")) == comparable(value)
-    bundle = read(zipped(files | {"model/config.json": b"{}", "model/training_args.pkl": b""}))
-    assert comparable(bundle) == comparable(value) and bundle.metadata == {"format": "pt"}
-    assert folder_of(store, tmp_path, {"a": np.ones(1)})[1].keys() & files.keys() == {
-        f"model/{INDEX}"
-    }
-
-
-def test_a_zipped_shard_is_inflated_once_whatever_the_order(store, tmp_path, monkeypatch):
-    store.put("source", MODEL)
-    store.save("source", tmp_path / INDEX)
-    data = zipped({path.name: path.read_bytes() for path in tmp_path.iterdir()})
-    (tmp_path / "m.zip").write_bytes(data)
-    opened, real = [], zipfile.ZipFile.open
-    monkeypatch.setattr(zipfile.ZipFile, "open", lambda *a: opened.append(a) or real(*a))
-    store.load("m", tmp_path / "m.zip")
-    assert len(opened) == 3  # the index, the shard's header and its data
-
-
-def test_a_zipped_model_of_one_file_needs_no_index(read):
-    files = {"m/config.json": b"{}", "m/model.safetensors": safetensors({"a": ONE}, b"\7")}
-    assert read(zipped(files))["a"].tolist() == [7]
-
-
-def test_a_sharded_model_that_is_not_whole_is_refused(store, read, http, tmp_path):
-    folder, files = folder_of(store, tmp_path, MODEL)
-    index = json.loads(files[f"model/{INDEX}"])["weight_map"]
-    assert "zip" in http.put("/v1/tensors/t", content=files[f"model/{INDEX}"]).json()["detail"]
-    (folder / "short").write_bytes(files[f"model/{index['layer.0']}"][:-1])
-    files["model/short"] = (folder / "short").read_bytes()
-    for change, reason in [
-        ({"extra": "absent"}, "'absent' is missing"),
-        ({"extra": "short"}, "short.*truncated"),
-        ({"extra": index["layer.0"]}, "lacks 'extra'"),
-        ({"layer.9": index["layer.0"]}, "inconsistent"),
-        ({"extra": "../outside"}, "not a file beside it"),
-    ]:
-        text = json.dumps({"weight_map": index | change})
-        (folder / INDEX).write_text(text)
-        with pytest.raises(tl.InvalidInput, match=reason):
-            store.load("m", folder)
-        read.refuses(zipped(files | {f"model/{INDEX}": text}), reason)
-
-
-def test_load_takes_the_options_of_put_and_explains_bad_paths(store, tmp_path):
-    (path := tmp_path / "t.npy").write_bytes(FOUR)
-    store.load("t", path, metadata={"a": 1}, mutable=True)
-    assert store.get("t", writable=True).metadata == {"a": 1}
-    with pytest.raises(tl.AlreadyExists):
-        store.load("t", path, replace=False)
-    with pytest.raises(tl.InvalidInput, match="no columns"):
-        store.load("t", path, columns=["a"])
-    with pytest.raises(FileNotFoundError, match="absent"):
-        store.load("t", tmp_path / "absent")
-    with pytest.raises(tl.InvalidInput, match="folder"):
-        store.load("t", tmp_path)
-    os.mkfifo(tmp_path / "pipe.npy")
-    for action in (store.load, store.save):
-        with pytest.raises(tl.InvalidInput, match="regular file"):
-            action("t", tmp_path / "pipe.npy")
-    with pytest.raises(tl.InvalidInput, match=r"\.npy"):
-        store.save("t", tmp_path / "t.pt")
-
-
-def test_save_replaces_a_file_whole_and_keeps_its_mode_and_links(store, tmp_path):
-    (path := tmp_path / "t.npy").write_bytes(FOUR)
-    path.chmod(0o640)
-    (link := tmp_path / "link.npy").symlink_to(path)
-    store.put("t", [1, 2])
-    with path.open("rb") as earlier:
-        store.save("t", link)
-        assert earlier.read() == FOUR
-    assert np.load(path).tolist() == [1, 2] and stat.S_IMODE(path.stat().st_mode) == 0o640
-    assert link.is_symlink() and len(os.listdir(tmp_path)) == 2
-
-
-@pytest.mark.parametrize("name", ["b.safetensors", "b.parquet", INDEX])
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_save_that_fails_halfway_leaves_the_old_file(store, tmp_path, name, killed):
-    store.put("b", {"small": np.ones(MIB, bool)})
-    store.save("b", tmp_path / name)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    store.put("b", {"small": np.zeros(MIB, bool), "large": pattern(8 * MIB).view("u8")})
-    code = """
-        import resource, signal
-        if sys.argv[3] == "True":
-            signal.signal(signal.SIGXFSZ, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20))
-        try:
-            tl.connect(sys.argv[1]).save("b", sys.argv[2], shard_size="1MiB")
-        except OSError as error:
-            print(error)
-    """
-    with python(code, store.path, tmp_path / name, killed) as process:
-        output = process.stdout.read()
-    assert {path: path.read_bytes() for path in before} == before
-    if killed:
-        assert process.returncode == -9
-    else:
-        assert "too large" in output and set(tmp_path.iterdir()) == set(before)

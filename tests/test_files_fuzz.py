@@ -7,9 +7,8 @@ import re
 
 import numpy as np
 import pytest
-from support import MIB
-from test_bundles import comparable
-from test_files import NESTED, npy, safetensors, zipped
+from file_support import NESTED, npy, safetensors, zipped
+from support import MIB, comparable
 from test_files_tables import cut, numeric, others, written
 
 import tensorlib as tl

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from file_support import tensors
 from support import MIB, memory_of, run_python
-from test_frameworks_arrow import tensors
 
 from tensorlib._formats import files
 

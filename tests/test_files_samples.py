@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import need
-from test_bundles import comparable
-from test_files import Reader
+from file_support import Reader
+from support import comparable, need
 
 from tensorlib._dtype import KINDS
 

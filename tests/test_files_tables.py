@@ -8,19 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import pattern
-from test_bundles import comparable
-from test_files import Reader, flipped
-from test_frameworks_arrow import tensors
+from file_support import flipped, tensors
+from support import comparable, pattern
 
 from tensorlib._formats import ipc, tables
 
 ROWS = 21
-
-
-@pytest.fixture
-def read(store, http, tmp_path):
-    return Reader(store, http, tmp_path)
 
 
 def written(batches, kind, compression=None, **options):

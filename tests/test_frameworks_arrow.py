@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pyarrow as pa
 import pytest
+from file_support import tensors
 from support import address, run_python
 
 import tensorlib as tl
@@ -15,14 +16,6 @@ NUMBERS = ["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 
 def pointer(column):
     return column.buffers()[-1].address
-
-
-def tensors(physical, permutation=None, values=None):
-    """A tensor column, built from its storage as the specification lays it out."""
-    values = pa.array(physical.reshape(-1)) if values is None else values
-    kind = pa.fixed_shape_tensor(values.type, physical.shape[1:], permutation=permutation)
-    rows = pa.FixedSizeListArray.from_arrays(values, physical[0].size)
-    return pa.ExtensionArray.from_storage(kind, rows)
 
 
 @pytest.mark.parametrize("dtype", NUMBERS)

@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from zlib import crc32
 
@@ -101,7 +100,7 @@ class Spill:
     def _to_disk(self, fd: int, record: Record) -> int:
         out = os.open(self._file(record.id), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
-            checksum = _copy(fd, out, record.end)
+            checksum = copy_file(fd, out, record.end)
             os.fsync(out)  # a full or failing disk may say so only now
             os.posix_fadvise(out, 0, 0, os.POSIX_FADV_DONTNEED)
         finally:
@@ -145,7 +144,7 @@ class Spill:
 
     def _from_disk(self, record: Record, fd: int) -> int:
         with open(self._file(record.id), "rb", buffering=0) as file:
-            return _copy(file.fileno(), fd, record.end)
+            return copy_file(file.fileno(), fd, record.end)
 
     def discard(self, record: Record) -> None:
         """Remove the stub and the disk file of an object that was restored or lost its name."""
@@ -156,24 +155,14 @@ class Spill:
         self._remove(record.id)
 
 
-def _chunks(fd: int, size: int) -> Iterator[tuple[int, bytes]]:
-    position = 0
+def copy_file(source: int, target: int, size: int) -> int:
+    """Copy the first ``size`` bytes, and give their checksum."""
+    position = checksum = 0
     while position < size:
-        chunk = os.pread(fd, min(MIB, size - position), position)
+        chunk = os.pread(source, min(MIB, size - position), position)
         if not chunk:
             raise OSError(0, "it is shorter than it was")
-        yield position, chunk
-        position += len(chunk)
-
-
-def _copy(source: int, target: int, size: int) -> int:
-    checksum = 0
-    for position, chunk in _chunks(source, size):
         checksum = crc32(chunk, checksum)
         write_all(target, chunk, position)
+        position += len(chunk)
     return checksum
-
-
-def copy_file(source: int, target: int, size: int) -> None:
-    for position, chunk in _chunks(source, size):
-        write_all(target, chunk, position)
