@@ -8,10 +8,12 @@ import os
 from time import perf_counter
 
 _SECONDS = 0.0003
+_BYTES_A_SECOND = 8e9
+_MOST_BYTES = 8 << 20  # from here on the copy takes threads, which need this core too
 
 
 class Linger:
-    """A request that comes alone costs nothing: it takes two close together to begin."""
+    """It begins at two requests close together, or at one that promises another soon."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -19,11 +21,13 @@ class Linger:
         self._awake = False
         self._useful = len(os.sched_getaffinity(0)) > 1
 
-    def served(self, began: float, now: float) -> None:
-        if began < self._until and self._useful and not self._awake:
+    def served(self, began: float, now: float, filling: int) -> None:
+        """``filling`` is how many bytes the client copies before its next request."""
+        copying = filling / _BYTES_A_SECOND if filling < _MOST_BYTES else 0
+        if (copying or began < self._until) and self._useful and not self._awake:
             self._awake = True
             self._loop.call_soon(self._turn)
-        self._until = now + _SECONDS
+        self._until = now + _SECONDS + copying
 
     def _turn(self) -> None:
         # With a callback pending, the loop polls its sockets without sleeping.

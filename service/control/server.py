@@ -142,7 +142,7 @@ class Session:
             self._task = eager.start(self._serve(buffer[:size]))
 
     async def _serve(self, message: memoryview) -> None:
-        began, name, failure = perf_counter(), "unknown", None
+        began, name, failure, filling = perf_counter(), "unknown", None, 0
         try:
             if self._surplus:
                 raise Busy(f"the service has {_limits.CONNECTIONS} connections; close some clients")
@@ -155,6 +155,8 @@ class Session:
                     + ("its owner" if role == OWNER else "a member of the service's --write-group")
                 )
             reply = protocol.OK + protocol.encode(await handler(self._operations, request))
+            if type(request) is protocol.Create and not request.draft:
+                filling = request.data_size
         except Exception as error:
             self._operations.close_fds()
             explained = self._explain(error)
@@ -167,7 +169,7 @@ class Session:
         self._send(reply)
         now = perf_counter()
         self._server.engine.tally.add("control", name, now - began, failure)
-        self._server.linger.served(began, now)
+        self._server.linger.served(began, now, filling)
 
     def _explain(self, error: Exception) -> TensorlibError:
         if isinstance(error, TensorlibError):
