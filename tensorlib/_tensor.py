@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from . import _dlpack
 from ._dtype import Array, DType, as_bits, kind_of, resolve
@@ -85,10 +87,11 @@ class Sourced:
         return self._source.reduce(self)
 
 
-class Tensor(Sourced):
+class Tensor(Sourced, NDArrayOperatorsMixin):
     """A view that keeps its memory alive, as does every view and array made from it.
 
-    Tensors come from a store, from ``from_dlpack`` or from ``from_buffer``.
+    Tensors come from a store, from ``from_dlpack`` or from ``from_buffer``. Operators work on
+    the values, as NumPy's do, and give NumPy's arrays and scalars.
     """
 
     __slots__ = ("_dtype", "_layout", "_loaded", "_member", "_start")
@@ -97,6 +100,8 @@ class Tensor(Sourced):
     _loaded: Tensor | None
     _member: int
     _start: int
+
+    __hash__ = object.__hash__  # by identity, as in torch
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Tensor with from_dlpack, from_buffer or Store.get")
@@ -143,13 +148,16 @@ class Tensor(Sourced):
         return self._view(Layout.__getitem__, index)
 
     def __setitem__(self, index: Index, value: Any) -> None:
-        array = self[index].numpy()
+        self[index]._for_writing()[...] = value
+
+    def _for_writing(self) -> Array:
+        array = self.numpy()
         if not array.flags.writeable:
             raise InvalidInput(
                 "the tensor is read-only; write to a .copy(), or put it with mutable=True "
                 "and get it with writable=True"
             )
-        array[...] = value
+        return array
 
     def slice(self, text: str) -> Tensor:
         """The view for an index in text, such as ``"1000:2000, ::2"``."""
@@ -233,6 +241,9 @@ class Tensor(Sourced):
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: object) -> bool:
+        return value in self.numpy()
+
     def __bool__(self) -> bool:
         return bool(self.numpy())
 
@@ -241,6 +252,26 @@ class Tensor(Sourced):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.numpy())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not self.shape else str(self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        out = options.get("out", ())
+        if out:
+            options["out"] = tuple(t._for_writing() if isinstance(t, Tensor) else t for t in out)
+        if method == "at" and isinstance(inputs[0], Tensor):  # NumPy may ignore read-only here
+            inputs[0]._for_writing()
+        if "where" in options:
+            options["where"] = _values(options["where"])
+        result = getattr(ufunc, method)(*map(_values, inputs), **options)
+        return out[0] if len(out) == 1 else result  # so that ``t += 1`` leaves t a Tensor
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
@@ -285,6 +316,10 @@ class Tensor(Sourced):
         if self.ndim > 4:  # NumPy's summary still grows with the rank
             return head
         return f"{head}\n{np.array2string(self.numpy(), threshold=50, edgeitems=2)}"
+
+
+def _values(operand: Any) -> Any:
+    return operand.numpy() if isinstance(operand, Tensor) else operand
 
 
 def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:

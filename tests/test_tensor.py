@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import mmap
+import operator
 import pickle
 import threading
 import weakref
@@ -49,6 +50,46 @@ def test_copy_and_the_array_protocol():
     copy = tensor[::-1].copy()
     copy[0] = 9
     assert (copy.tolist(), copy.layout.order, array[5]) == ([9, 4, 3, 2, 1, 0], "row-major", 5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "mod", "and_", "matmul"],
+)
+def test_operators_give_what_numpy_gives(name):
+    apply, array = getattr(operator, name), np.arange(1, 10, dtype="i2").reshape(3, 3)
+    tensor = tl.from_dlpack(array)
+    pairs = [(tensor, tensor.T), (tensor[::-1], array), (array, tensor[0])]
+    if name != "matmul":
+        pairs += [(tensor, 5), (5, tensor), (tensor[1, 1], 5)]
+    for pair in pairs:
+        expected = apply(*(x.numpy() if isinstance(x, tl.Tensor) else x for x in pair))
+        assert type(apply(*pair)) is type(expected)
+        np.testing.assert_array_equal(apply(*pair), expected, strict=True)
+
+
+def test_an_element_acts_as_its_number():
+    tensor = tl.from_dlpack(np.array([[1, 2], [3, 4]]))
+    assert tensor[0, 1] == 2 and 4 in tensor and 5 not in tensor
+    assert ("abc"[tensor[0, 1]], tensor[tensor[0, 0]].tolist()) == ("c", [3, 4])
+    assert (f"{tensor[1, 0]:.1f} {tensor[1, 1]}", complex(tensor[0, 0])) == ("3.0 4", 1)
+    assert np.sum(tensor, where=tl.from_dlpack(tensor > 2)) == 7
+    assert len({tensor, tensor, tensor[:]}) == 2
+    with pytest.raises(TypeError):
+        operator.index(tl.from_dlpack(np.array(1.5)))
+
+
+def test_operators_in_place_need_a_writable_tensor():
+    memory = np.zeros(3, "u1")
+    same = tensor = tl.from_dlpack(memory)
+    tensor += 1
+    tensor[1:] *= 4
+    assert tensor is same and memory.tolist() == [1, 4, 4]
+    frozen = tl.from_buffer(bytes(3), "uint8")
+    for write in (lambda: operator.iadd(frozen, 1), lambda: np.add.at(frozen, [0], 1)):
+        with pytest.raises(tl.InvalidInput, match="read-only"):
+            write()
+    assert frozen.tolist() == [0, 0, 0]
 
 
 def test_from_buffer():

@@ -1,6 +1,6 @@
 """Turning whatever a user hands over into a NumPy array of the same values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._tensor import Tensor, wrap
 from . import arrow, jax, tensorflow, torch
 
 _LISTS = (list, tuple)
+_EXACT = 2**53  # float64 holds every integer up to here
 _IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
     "jax": jax.to_array,
     "jaxlib": jax.to_array,
@@ -64,9 +65,9 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
 def _from_array_like(value: Any) -> Array:
     if type(value) is bytes:  # NumPy would see one string
         return np.frombuffer(value, np.uint8)
-    large: list[int] = []
+    parts: list[int | Array] = []
     try:
-        array: Array = np.asarray(_readable(value, large) if type(value) in _LISTS else value)
+        array: Array = np.asarray(_readable(value, parts) if type(value) in _LISTS else value)
     except TensorlibError:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
@@ -79,24 +80,44 @@ def _from_array_like(value: Any) -> Array:
             f"a value of type {type(value).__name__} is not a tensor, and objects are never "
             "pickled; pass an array or a dict of arrays, such as model.state_dict()"
         )
-    if array.dtype.kind in "fc" and (rounded := [n for n in large if float(n) != n]):
-        raise InvalidInput(f"the integer {rounded[0]} would be rounded; make the array yourself")
+    if array.dtype.kind in "fc":
+        if hasattr(value, "dtypes") and hasattr(value, "columns"):  # a data frame
+            parts += (np.asarray(value[column]) for column in value.columns)
+        if (rounded := next(_rounded(parts), None)) is not None:
+            raise InvalidInput(
+                f"the integer {rounded} would be rounded to go with floats; make the array "
+                "yourself, or put a dict with an array for each dtype"
+            )
     return array
 
 
-def _readable(item: Any, large: list[int]) -> Any:
-    """A nested list with its tensors as arrays. ``large`` gets the integers that NumPy may round.
+def _rounded(parts: list[int | Array]) -> Iterator[int]:
+    """The integers among them that float64 cannot hold."""
+    for part in parts:
+        if isinstance(part, int):
+            large = [part]
+        elif part.dtype.kind in "iu" and part.itemsize == 8:
+            large = part[(part > _EXACT) | (part < -_EXACT)].tolist()
+        else:
+            continue
+        yield from (number for number in large if float(number) != number)
+
+
+def _readable(item: Any, parts: list[int | Array]) -> Any:
+    """A nested list with its tensors as arrays. ``parts`` gets what NumPy may round.
 
     NumPy alone would drop a mask, and could not read parameters or bfloat16.
     """
     kind: Any = type(item)
     if kind in _LISTS:
-        return [_readable(part, large) for part in item]
-    if kind is int:
-        if abs(item) > 2**53:
-            large.append(item)
-    elif kind is not float and (isinstance(item, np.ndarray) or framework_of(kind)):
-        return to_array(item)
+        return [_readable(part, parts) for part in item]
+    if kind is float:
+        return item
+    if kind is int or isinstance(item, np.integer):
+        if abs(int(item)) > _EXACT:
+            parts.append(int(item))
+    elif isinstance(item, (np.ndarray, Tensor)) or framework_of(kind):
+        parts.append(item := to_array(item))
     return item
 
 
