@@ -136,6 +136,14 @@ def test_unusual_safetensors_that_are_valid(read):
     assert len(read(safetensors({}))) == 0
 
 
+def test_members_that_cannot_be_tensors_can_be_left_out(read):
+    labels = {"names.npy": npy(np.array(["a"])), "objects.npy": npy(np.array([None]))}
+    packed = safetensors({"p": entry("F4", [4], 0, 2), "a": entry("U8", [4], 2, 6)}, b"ab\0\1\2\3")
+    for data in (zipped(labels | {"a.npy": FOUR}), packed, zipped({"m.safetensors": packed})):
+        read.refuses(data, r"not supported.*choose among \['a'\] with columns=")
+        assert comparable(read(data, ["a"])) == comparable({"a": np.arange(4, dtype="u1")})
+
+
 def test_a_note_that_no_longer_fits_the_file_is_ignored(read):
     for note in ['{"tree": {"dict": [["x", {"tensor": "gone"}]]}}', "[", '{"tree": {"dict": []}}']:
         header = {"__metadata__": {"tensorlib": note}, "a": entry("U8", [1], 0, 1)}

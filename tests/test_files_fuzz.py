@@ -19,6 +19,7 @@ from tensorlib._shm.objectfile import data_start
 from tensorlib._shm.payload import plan
 
 ROUNDS = 600 * int(os.environ.get("TESTS_FUZZ", "1"))
+COLUMNS = ["c0", "c9", "c18", "c27", "c36"]  # one of each layout
 NUMBERS = [0, 1, -1, 255, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
 WORDS = [*map(str, NUMBERS), "1e999", "9" * 30, "NaN", "null", "true", "[]", "{}", "[[]]", "()"]
 WORDS += ['""', '"\\ud800"', '"data"', '"U8"', '"i4,i4"', '"(2,)f4"', "'>f2'", "'T'", '"tensor"']
@@ -106,7 +107,7 @@ def load(path, columns):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_only_our_errors_come_out(shm_path, seed):
     (data, wrap), chance, path = SEEDS[seed], random.Random(seed), shm_path / "t"
-    columns = ["c0", "c9", "c18", "c27"] if seed.startswith(("arrow", "parquet")) else None
+    columns = COLUMNS if seed.startswith(("arrow", "parquet")) else None
     (shm_path / "s").write_bytes(encoded("safetensors"))
     path.write_bytes(wrap(data))
     load(path, columns)
@@ -126,7 +127,7 @@ def test_an_upload_is_taken_or_refused_just_as_a_load_is(serve, tmp_path):
     store, chance, path = service.connect(), random.Random(0), tmp_path / "t"
     with service.http() as http:
         for seed, (data, wrap) in SEEDS.items():
-            columns = ["c0", "c27"] if seed.startswith(("arrow", "parquet")) else None
+            columns = COLUMNS if seed.startswith(("arrow", "parquet")) else None
             for _ in range(ROUNDS // 30):
                 path.write_bytes(body := wrap(damaged(data, chance)))
                 reply = http.put("/v1/tensors/a", content=body, params={"columns": columns or []})

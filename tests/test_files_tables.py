@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from file_support import flipped, tensors
-from support import comparable, pattern
+from support import comparable, need, pattern
 
 from tensorlib._formats import ipc, tables
 
@@ -45,6 +45,8 @@ def numeric():
         yield pa.array(array[:, 0, 0]), array[:, 0, 0]
         yield pa.FixedSizeListArray.from_arrays(pairs, 3), array
         yield tensors(array), array
+        for plain in (pa.list_, pa.large_list):
+            yield pa.array(list(array[:, 0]), plain(pa.from_numpy_dtype(array.dtype))), array[:, 0]
     physical = np.arange(ROWS * 24).reshape(ROWS, 2, 3, 4)
     for order in itertools.permutations(range(3)):
         yield tensors(physical, order), physical.transpose(0, *(axis + 1 for axis in order))
@@ -128,14 +130,31 @@ def test_files_in_the_format_from_before_arrow_1(read, kind):
         pa.array([[1, 2], [3, 4], None], pa.list_(pa.int8(), 2)),
         pa.array([[1, 2], [3, 4], [5, None]], pa.list_(pa.int8(), 2)),
         tensors(np.empty((3, 1)), values=pa.array([1.0, 2, None])),
+        pa.array([[1], [3], None]),
+        pa.array([[1, 2], [3, 4], [5, None]]),
     ],
-    ids=["number", "row", "element", "tensor"],
+    ids=["number", "row", "element", "tensor", "plain row", "plain element"],
 )
 def test_nulls_are_refused_by_column(read, kind, column):
     batch = pa.record_batch({"good": [1, 2, 3], "bad": column})
     data = written([batch[:2], batch[2:]], kind)
     read.refuses(data, "column 'bad'.*nulls")
     assert read(data, ["good"])["good"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+@pytest.mark.parametrize("lengths", [(2, 1, 3), (2, 2, 1), (0, 0, 3), (1, 1, 4), (1, 0, 1)])
+def test_lists_of_different_lengths_are_refused(read, kind, lengths):
+    batch = pa.record_batch({"good": [1, 2, 3], "bad": [[0.5] * n for n in lengths]})
+    read.refuses(written([batch[:2], batch[2:]], kind), "column 'bad'.*differ in length")
+
+
+@pytest.mark.parametrize("method", ["to_parquet", "to_feather"])
+def test_embeddings_as_pandas_writes_them(read, tmp_path, method):
+    rows = np.arange(12, dtype="f4").reshape(3, 4)
+    getattr(need("pandas").DataFrame({"id": [7, 8, 9], "e": list(rows)}), method)(tmp_path / "t")
+    found = read((tmp_path / "t").read_bytes())
+    assert comparable(found) == comparable({"id": np.arange(7, 10), "e": rows})
 
 
 @pytest.mark.parametrize("kind", ["file", "stream", "parquet"])

@@ -126,7 +126,7 @@ def test_nulls_are_refused_unless_sliced_away(store, column):
     [
         pa.array(["text"]),
         pa.array([1], pa.timestamp("s")),
-        pa.array([[1], [2, 3]]),
+        pa.array([[[1]], [[2]]]),
         pa.array([1, 2]).dictionary_encode(),
         pa.array([{"a": 1}]),
         pa.scalar(1),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, eventually, memory_of, need, pattern, python, run_python
+from support import MIB, eventually, memory_of, pattern, python, run_python
 
 import tensorlib as tl
 from tensorlib._client.launch import is_served
@@ -107,16 +107,6 @@ def test_g7_what_cannot_come_back_right_is_refused_by_name(store, value, reason)
     with pytest.raises(tl.TensorlibError, match=reason):
         store.put("a", value)
     assert store.get("a").handle == before
-
-
-def test_a_data_frame_is_one_array_unless_that_would_round_a_column(store):
-    pandas = need("pandas")
-    frame = pandas.DataFrame({"id": [1, 2**60], "score": [0.5, 0.25]})
-    assert store.share(frame).tolist() == [[1, 0.5], [2**60, 0.25]]
-    frame["id"] += 1
-    with pytest.raises(tl.InvalidInput, match=f"{2**60 + 1} would be rounded"):
-        store.put("a", frame)
-    assert store.share(dict(frame))["id"].tolist() == [2, 2**60 + 1]
 
 
 @pytest.mark.parametrize("name", ["a/b/c", "é" * 100, " ", "a\\b", "..a", "%2F", "<b>", "staging"])

@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from .._shm.payload import Region, Stream
 from .._text import quoted
 from . import jsontext, npy, safetensors, shards
 from .detect import PICKLE_ADVICE
-from .structure import CHUNK, Encoded, Sink
+from .structure import CHUNK, Encoded, Sink, Unsupported
+
+_Members: TypeAlias = tuple[dict[str, Stream | Unsupported], dict[str, str]]
 
 _END = struct.Struct("<4s6xH8xH")
 
@@ -57,7 +59,7 @@ def _check_end(file: IO[bytes], archive: zipfile.ZipFile) -> None:
         raise ValueError("part of its directory is missing")
 
 
-def describe(file: IO[bytes]) -> tuple[dict[str, Stream], dict[str, str]]:
+def describe(file: IO[bytes]) -> _Members:
     with _explained():
         archive = zipfile.ZipFile(file)
         _check_end(file, archive)
@@ -71,19 +73,26 @@ def describe(file: IO[bytes]) -> tuple[dict[str, Stream], dict[str, str]]:
         return _model(archive, weights)
     if any(name.endswith(".pkl") for name in names):
         raise UnsupportedType(f"the file is a PyTorch checkpoint, a pickle; {PICKLE_ADVICE}")
-    streams = {}
-    for name in names:
-        with _explained(name):
-            if not name.endswith(".npy"):
-                raise UnsupportedType("it is not a .npy file, as all members of an .npz are")
-            region = npy.describe(_head(archive, name, npy), archive.getinfo(name).file_size)
-        streams[name.removesuffix(".npy")] = _stream(_Member(archive, name), region)
+    streams = {name.removesuffix(".npy"): _array(archive, name) for name in names}
+    if len(streams) < len(names):
+        raise InvalidInput("the zip file is inconsistent: two members have one name")
     try:
         return streams, {
             str(k): v for k, v in json.loads(archive.comment).items() if type(v) is str
         }
     except (ValueError, AttributeError, RecursionError):  # somebody else's comment, or none
         return streams, {}
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> Stream | Unsupported:
+    try:
+        with _explained(name):
+            if not name.endswith(".npy"):
+                raise UnsupportedType("it is not a .npy file, as all members of an .npz are")
+            region = npy.describe(_head(archive, name, npy), archive.getinfo(name).file_size)
+    except UnsupportedType as error:
+        return Unsupported(str(error))
+    return _stream(_Member(archive, name), region)
 
 
 def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
@@ -99,12 +108,12 @@ def _head(archive: zipfile.ZipFile, name: str, kind: Any) -> bytes:
         return head + member.read(max(0, kind.header_size(head) - len(head)))
 
 
-def _model(archive: zipfile.ZipFile, found: list[str]) -> tuple[dict[str, Stream], dict[str, str]]:
+def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
     if len(found) > 1:
         raise InvalidInput(f"the zip file has {quoted(found)}; keep one, or one index of them")
     folder, first = posixpath.split(found[0])
 
-    def read(shard: str) -> tuple[dict[str, Stream], dict[str, str]]:
+    def read(shard: str) -> _Members:
         name = found[0] if shard == first else posixpath.join(folder, shard)
         if name not in archive.NameToInfo:
             raise shards.missing(shard)
@@ -147,7 +156,9 @@ class _Member:
                 self._file = file
 
 
-def _stream(member: _Member, region: Region) -> Stream:
+def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupported:
+    if isinstance(region, Unsupported):
+        return region
     # A step backwards would inflate the member again from its start.
     turn = (member.position << 64) + region.position
     chunks = partial(member.chunks, region)

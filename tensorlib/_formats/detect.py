@@ -47,7 +47,8 @@ def detect(head: bytes) -> str:
         return "json"
     raise UnsupportedType(
         "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut off: "
-        f"it begins with {head[:16]!r}. Raw bytes need a dtype and a shape"
+        f"it begins with {head[:16]!r}. Read it with NumPy and put the array, or send raw bytes "
+        "over HTTP with a dtype and a shape"
     )
 
 

@@ -139,31 +139,60 @@ class Batches:
             raise ValueError("a batch has a malformed header")
         return message
 
-    def chunks(self, name: str) -> Iterator[Array]:
+    def list_width(self, name: str) -> int:
+        """The length of the first row of a plain list. ``chunks`` checks the others."""
         column = self.schema.get_field_index(name)
-        dtype, shape, axes = arrow.row_format(self.schema.field(column).type)
+        for position in self._positions:
+            for ends in self._offsets(self._batch(position), column):
+                return max(0, int(ends[1]) - int(ends[0]))
+        return 0
+
+    def _offsets(self, batch: _Message, column: int) -> Iterator[Array]:
+        """Where a plain list's rows begin and end. Each piece repeats the end of the last."""
+        dtype = np.dtype("i8" if pa.types.is_large_list(self.schema.field(column).type) else "i4")
+        rows, step = batch.header.number(0, "<q"), CHUNK // 8
+        stream = self._buffer(batch, column, 0, -3)
+        last = _exactly(stream, dtype.itemsize) if rows else b""
+        for first in range(0, rows, step):
+            raw = last + _exactly(stream, min(step, rows - first) * dtype.itemsize)
+            yield np.frombuffer(raw, dtype)
+            last = raw[-dtype.itemsize :]
+
+    def _check_lists(self, batch: _Message, column: int, width: int) -> None:
+        for i, ends in enumerate(self._offsets(batch, column)):
+            if (np.diff(ends) != width).any():
+                raise InvalidInput(arrow.RAGGED)
+            if not i and ends[0]:
+                raise UnsupportedType("its lists begin at an offset; rewrite it with pyarrow")
+
+    def chunks(self, name: str, list_width: int) -> Iterator[Array]:
+        column = self.schema.get_field_index(name)
+        kind = self.schema.field(column).type
+        dtype, shape, axes = arrow.row_format(kind, list_width)
         width = math.prod(shape)
         permuted = list(axes) != sorted(axes)
         # Only whole rows can be put in their logical order, and only whole bytes unpacked.
         unit = math.lcm(width if permuted else 1, 8 if dtype == np.bool_ else 1)
-        for position in self._positions if width else ():
+        for position in self._positions:
             batch = self._batch(position)
+            if arrow.is_plain_list(kind):
+                self._check_lists(batch, column, width)
+            if not width:
+                continue
             total = batch.header.number(0, "<q") * width
-            values = self._values(batch, column, total)
+            values = self._buffer(batch, column, total, -1)
             step = max(1, CHUNK // dtype.itemsize // unit) * unit
             for first in range(0, total, step):
                 count = min(step, total - first)
                 nbytes = (count + 7) // 8 if dtype == np.bool_ else count * dtype.itemsize
-                flat: Array = np.frombuffer(values.read(nbytes), np.uint8)
-                if flat.size < nbytes:
-                    raise ValueError("a batch has fewer values than it says")
+                flat: Array = np.frombuffer(_exactly(values, nbytes), np.uint8)
                 if dtype == np.bool_:
                     flat = np.unpackbits(flat, count=count, bitorder="little")
                 flat = flat.view(dtype)
                 yield flat.reshape(-1, *shape).transpose(axes) if permuted else flat
 
-    def _values(self, batch: _Message, column: int, count: int) -> Any:
-        """A stream of the column's values, which are its last buffer."""
+    def _buffer(self, batch: _Message, column: int, count: int, which: int) -> Any:
+        """A stream of one buffer of a column of ``count`` values, which are in buffer -1."""
         nodes, buffers = batch.header.structs(1, "(2,)<i8"), batch.header.structs(2, "(2,)<i8")
         further = batch.header.structs(4, "<i8").tolist()
         first, last, total = self._shapes[column], self._shapes[column + 1], self._shapes[-1]
@@ -171,7 +200,7 @@ class Batches:
             raise ValueError("a batch does not match the schema")
         if nodes[first[0] : last[0], 1].any():
             raise InvalidInput(arrow.NULLS)
-        offset, size = buffers[last[1] - 1 + sum(further[: last[2]])].tolist()
+        offset, size = buffers[last[1] + which + sum(further[: last[2]])].tolist()
         start = batch.body + offset
         if nodes[last[0] - 1][0] < count or not batch.body <= start <= start + size <= batch.end:
             raise ValueError("a batch has fewer values than it says")
@@ -184,6 +213,13 @@ class Batches:
         return pa.CompressedInputStream(
             pa.PythonFile(window, "r"), _CODECS[compression.number(0, "<B")]
         )
+
+
+def _exactly(stream: Any, size: int) -> bytes:
+    data: bytes = stream.read(size)
+    if len(data) < size:
+        raise ValueError("a batch has fewer values than it says")
+    return data
 
 
 class _Window:

@@ -15,7 +15,7 @@ from .._shm.payload import Region
 from .._text import format_size, quoted
 from .detect import check_length
 from .jsontext import unique
-from .structure import Encoded, array_chunks
+from .structure import Encoded, Unsupported, array_chunks
 
 _NAMES = {kind.safetensors: kind.name for kind in KINDS.values() if kind.safetensors}
 _METADATA = "__metadata__"
@@ -39,7 +39,7 @@ def header_size(head: bytes) -> int:
 
 def describe(
     head: bytes, size: int | None, fd: int = -1
-) -> tuple[dict[str, Region], dict[str, str]]:
+) -> tuple[dict[str, Region | Unsupported], dict[str, str]]:
     """The tensors and metadata of a file that begins with ``head``."""
     start = header_size(head)
     if len(head) < start:
@@ -67,13 +67,11 @@ def describe(
     return regions, texts
 
 
-def _region(name: str, entry: _Entry, start: int, fd: int) -> Region:
-    if entry.dtype not in _NAMES:
-        raise UnsupportedType(
-            f"{quoted(name)} has the dtype {quoted(entry.dtype)}, which is not supported; "
-            "store it as U8"
-        )
+def _region(name: str, entry: _Entry, start: int, fd: int) -> Region | Unsupported:
     first, end = entry.data_offsets
+    if entry.dtype not in _NAMES:
+        reason = f"{quoted(name)} has the dtype {quoted(entry.dtype)}, which is not supported"
+        return Unsupported(f"{reason}; store it as U8", start + first, max(0, end - first))
     dtype = numpy_dtype(_NAMES[entry.dtype])
     region = Region(dtype, checked_shape(entry.shape), start + first, False, fd)
     if region.nbytes != end - first:

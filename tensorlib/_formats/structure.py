@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dtype import Array
-from .._errors import InvalidInput, NotFound
+from .._errors import InvalidInput, NotFound, UnsupportedType
 from .._limits import MIB
 from .._manifest import Path, dotted
 from .._shm.fill import flat_bytes, pieces
@@ -24,6 +24,14 @@ CHUNK = 4 * MIB
 class Encoded(NamedTuple):
     chunks: Iterator[bytes | memoryview]
     size: int | None
+
+
+class Unsupported(NamedTuple):
+    """A member that cannot be a tensor. It is an error only if it is wanted."""
+
+    reason: str
+    position: int = 0
+    nbytes: int = 0
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:
@@ -64,6 +72,8 @@ def unflatten(
 ) -> tuple[Any, dict[str, Any]]:
     """The value and its metadata. A note that does not fit the file's tensors is ignored."""
     value = flat if columns is None else {name: flat[name] for name in choose(flat, columns)}
+    if reasons := [part.reason for part in value.values() if isinstance(part, Unsupported)]:
+        raise refusal(reasons, [name for name in flat if not isinstance(flat[name], Unsupported)])
     metadata: dict[str, Any] = dict(texts)
     unused = dict(flat)
 
@@ -84,6 +94,12 @@ def unflatten(
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration):
         pass
     return value, metadata
+
+
+def refusal(reasons: list[str], usable: list[str]) -> UnsupportedType:
+    more = f" ({len(reasons) - 1} more cannot be read)" if len(reasons) > 1 else ""
+    others = f". Or choose among {quoted(usable)} with columns=" if usable else ""
+    return UnsupportedType(reasons[0] + more + others)
 
 
 def choose(available: Iterable[str], columns: Iterable[str]) -> list[str]:

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -16,7 +15,7 @@ from .._layout import checked_shape
 from .._shm.payload import Stream
 from .._text import quoted
 from .ipc import Batches
-from .structure import CHUNK, NOTE, Encoded, Sink, choose
+from .structure import CHUNK, NOTE, Encoded, Sink, choose, refusal
 
 
 @contextmanager
@@ -40,11 +39,25 @@ class _Parquet:
         self.schema = self._file.schema_arrow
         self.rows = self._file.metadata.num_rows
 
-    def chunks(self, name: str) -> Iterator[Array]:
-        width = math.prod(arrow.row_format(self.schema.field(name).type)[1])
+    def list_width(self, name: str) -> int:
+        """The length of the first row of a plain list. ``chunks`` checks the others."""
+        # Not from the column's own count of values: pyarrow aborts if that record is damaged.
+        return next((row.size for row in self._read(name, 1)), 0)
+
+    def _read(self, name: str, rows: int) -> Iterator[Array]:
+        if self.rows:  # some releases of pyarrow fail on a file with no row group
+            for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
+                yield arrow.to_array(batch.column(name), may_copy=True)
+
+    def chunks(self, name: str, list_width: int) -> Iterator[Array]:
+        kind = self.schema.field(name).type
+        width = math.prod(arrow.row_format(kind, list_width)[1])
         rows = max(1, CHUNK // 16 // max(1, width))  # decoding a list takes several times its size
-        for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
-            yield arrow.to_array(batch.column(name), may_copy=True)
+        # A plain list's later rows may turn out to be far longer than its first.
+        for chunk in self._read(name, min(rows, 1024) if arrow.is_plain_list(kind) else rows):
+            if chunk.size != len(chunk) * width:
+                raise InvalidInput(arrow.RAGGED)
+            yield chunk
 
 
 def describe(
@@ -56,29 +69,33 @@ def describe(
         # Only our own note: what pandas and others keep there describes their own types.
         note = (table.schema.metadata or {}).get(NOTE.encode())
         texts = {NOTE: note.decode()} if note else {}
-    streams, refused = {}, []
-    for name in present if columns is None else choose(present, columns):
+    names = list(present) if columns is None else choose(present, columns)
+    refused: dict[str, str] = {}
+    for name in names:
         if present[name] > 1:
             raise InvalidInput(
                 f"two columns are named {quoted(name)}; choose others, or rename one"
             )
         try:
-            dtype, physical, axes = arrow.row_format(table.schema.field(name).type)
+            arrow.row_format(table.schema.field(name).type)
         except UnsupportedType as error:
-            refused.append(f"column {quoted(name)}: {error}")
-            continue
-        shape = checked_shape([(table.rows, *physical)[axis] for axis in axes])
-        streams[name] = Stream(dtype, shape, partial(_column, table, name))
+            refused[name] = f"column {quoted(name)}: {error}"
     if refused:
-        more = f" (and {len(refused) - 1} more columns)" if len(refused) > 1 else ""
-        remedy = f"choose among {quoted(list(streams))} with columns=" if streams else "convert it"
-        raise UnsupportedType(f"{refused[0]}{more}; {remedy}")
-    return streams, texts
+        raise refusal([*refused.values()], [name for name in names if name not in refused])
+    return {name: _stream(table, name) for name in names}, texts
 
 
-def _column(table: _Parquet | Batches, name: str) -> Iterator[Array]:
-    with _explained(f"column {quoted(name)}"):
-        yield from table.chunks(name)
+def _stream(table: _Parquet | Batches, name: str) -> Stream:
+    what, kind = f"column {quoted(name)}", table.schema.field(name).type
+    with _explained(what):
+        width = table.list_width(name) if arrow.is_plain_list(kind) else 0
+    dtype, physical, axes = arrow.row_format(kind, width)
+
+    def chunks() -> Iterator[Array]:
+        with _explained(what):
+            yield from table.chunks(name, width)
+
+    return Stream(dtype, checked_shape([(table.rows, *physical)[axis] for axis in axes]), chunks)
 
 
 def encode(arrays: dict[str, Array], texts: dict[str, str], kind: str) -> Encoded:

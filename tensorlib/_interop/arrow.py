@@ -13,7 +13,11 @@ from .._dtype import Array, DType, kind_of
 from .._errors import CopyRequired, InvalidInput, UnsupportedType
 from .._index import Shape
 
-NULLS = "the column has nulls, which a tensor cannot hold; fill or drop them first"
+NULLS = (
+    "the column has nulls, which a tensor cannot hold (pandas writes NaN as null too); "
+    "fill or drop them first"
+)
+RAGGED = "the column's lists differ in length; pad them, or leave the column out"
 
 
 def column_type(dtype: DType, shape: Shape) -> Any:
@@ -53,8 +57,19 @@ def export(array: Array, copy: bool | None) -> Any:
     return pa.ExtensionArray.from_storage(kind, rows)
 
 
-def row_format(kind: Any) -> tuple[DType, Shape, Shape]:
-    """A column's dtype, the physical shape of a row, and the axes that make it the logical one."""
+def is_plain_list(kind: Any) -> bool:
+    """Whether it is a list of numbers whose length the type does not tell, as pandas writes."""
+    import pyarrow as pa
+
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    return bool(is_list and not kind.value_type.num_fields)
+
+
+def row_format(kind: Any, width: int = 0) -> tuple[DType, Shape, Shape]:
+    """A column's dtype, the physical shape of a row, and the axes that make it the logical one.
+
+    ``width`` is the length of each row of a plain list.
+    """
     import pyarrow as pa
 
     shape: list[int] = []
@@ -62,6 +77,8 @@ def row_format(kind: Any) -> tuple[DType, Shape, Shape]:
     element = kind
     if isinstance(kind, pa.FixedShapeTensorType):
         shape, axes, element = kind.shape, kind.permutation or [], kind.value_type
+    elif is_plain_list(kind):
+        shape, element = [width], kind.value_type
     while pa.types.is_fixed_size_list(element):
         shape, element = [*shape, element.list_size], element.value_type
     if pa.types.is_boolean(element):
@@ -74,7 +91,7 @@ def row_format(kind: Any) -> tuple[DType, Shape, Shape]:
     else:
         raise UnsupportedType(
             f"the Arrow type {str(kind)[:200]!r} is not a tensor: only numbers, booleans, "
-            "fixed-size lists of them and fixed-shape tensors are"
+            "lists of them of one length, and fixed-shape tensors are; convert it"
         )
     axes = [*axes, *range(len(axes), len(shape))]
     return dtype, tuple(shape), (0, *(axis + 1 for axis in axes))
@@ -93,13 +110,23 @@ def to_array(value: Any, may_copy: bool) -> Array:
         )
     if not isinstance(value, (pa.Array, pa.ChunkedArray)):
         raise UnsupportedType(f"pyarrow's {type(value).__name__} is not an array")
-    dtype, row_shape, axes = row_format(value.type)
+    width = _width(value) if is_plain_list(value.type) else 0
+    dtype, row_shape, axes = row_format(value.type, width)
     chunks = value.chunks if isinstance(value, pa.ChunkedArray) else [value]
     if not may_copy and (len(chunks) > 1 or dtype == np.bool_):
         raise CopyRequired("Arrow booleans and chunked arrays cannot be viewed; use Store.put")
     parts = [_elements(chunk, dtype) for chunk in chunks] or [np.empty(0, dtype)]
     flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return flat.reshape(len(value), *row_shape).transpose(axes)
+
+
+def _width(column: Any) -> int:
+    import pyarrow.compute as pc
+
+    lengths = pc.unique(pc.list_value_length(column)).drop_null().to_pylist()
+    if len(lengths) > 1:
+        raise InvalidInput(RAGGED)
+    return int(lengths[0]) if lengths else 0
 
 
 def _elements(column: Any, dtype: DType) -> Array:
@@ -110,7 +137,7 @@ def _elements(column: Any, dtype: DType) -> Array:
     while True:
         if column.null_count:
             raise InvalidInput(NULLS)
-        if not pa.types.is_fixed_size_list(column.type):
+        if not (pa.types.is_fixed_size_list(column.type) or is_plain_list(column.type)):
             break
         column = column.flatten()  # unlike .values, it honours a slice
     if dtype == np.bool_ or not len(column):
@@ -118,6 +145,19 @@ def _elements(column: Any, dtype: DType) -> Array:
     flat = np.frombuffer(column.buffers()[1], dtype, len(column), column.offset * dtype.itemsize)
     flat.flags.writeable = False
     return flat
+
+
+def from_stream(value: Any) -> Any:
+    """The table or column of a library that exports Arrow streams, such as Polars."""
+    import pyarrow as pa
+
+    try:
+        column = pa.chunked_array(value)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise UnsupportedType(f"{type(value).__name__} cannot export its values: {error}") from None
+    if pa.types.is_struct(column.type):
+        return pa.table(column.flatten(), names=[field.name for field in column.type])
+    return column
 
 
 def columns(value: Any) -> dict[str, Any] | None:

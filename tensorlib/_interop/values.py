@@ -10,13 +10,14 @@ from .. import _dlpack
 from .._dtype import Array, kind_of, resolve
 from .._errors import InvalidInput, TensorlibError, UnsupportedType
 from .._tensor import Tensor, wrap
-from . import arrow, jax, tensorflow, torch
+from . import arrow, jax, pandas, tensorflow, torch
 
 _LISTS = (list, tuple)
 _EXACT = 2**53  # float64 holds every integer up to here
 _IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
     "jax": jax.to_array,
     "jaxlib": jax.to_array,
+    "pandas": pandas.to_array,
     "pyarrow": arrow.to_array,
     "tensorflow": tensorflow.to_array,
     "torch": torch.to_array,
@@ -31,6 +32,17 @@ def framework_of(kind: type) -> str | None:
         if package in _IMPORTERS and (package != "torch" or base.__name__ == "Tensor"):
             return package
     return None
+
+
+def unpack_table(value: Any) -> Any:
+    """A table or a data frame as the dict of its columns, and anything else with its values."""
+    framework = framework_of(type(value))  # type: ignore[arg-type]
+    if framework is None and hasattr(value, "__arrow_c_stream__"):
+        value, framework = arrow.from_stream(value), "pyarrow"
+    if framework not in ("pandas", "pyarrow"):
+        return value
+    columns = (pandas if framework == "pandas" else arrow).columns(value)
+    return value if columns is None else columns
 
 
 def to_array(value: Any, may_copy: bool = True) -> Array:
@@ -52,6 +64,8 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
         array = _dlpack.from_capsule(value)
     elif hasattr(value, "__dlpack__"):
         array = _dlpack.from_capsule(_dlpack.request_capsule(value))
+    elif may_copy and hasattr(value, "__arrow_c_stream__"):
+        array = arrow.to_array(arrow.from_stream(value), may_copy)
     elif may_copy:
         array = _from_array_like(value)
     else:
@@ -65,6 +79,8 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
 def _from_array_like(value: Any) -> Array:
     if type(value) is bytes:  # NumPy would see one string
         return np.frombuffer(value, np.uint8)
+    if value is None:
+        raise UnsupportedType("None is not a tensor; to mark the end of a queue, put {}")
     parts: list[int | Array] = []
     try:
         array: Array = np.asarray(_readable(value, parts) if type(value) in _LISTS else value)
@@ -80,14 +96,11 @@ def _from_array_like(value: Any) -> Array:
             f"a value of type {type(value).__name__} is not a tensor, and objects are never "
             "pickled; pass an array or a dict of arrays, such as model.state_dict()"
         )
-    if array.dtype.kind in "fc":
-        if hasattr(value, "dtypes") and hasattr(value, "columns"):  # a data frame
-            parts += (np.asarray(value[column]) for column in value.columns)
-        if (rounded := next(_rounded(parts), None)) is not None:
-            raise InvalidInput(
-                f"the integer {rounded} would be rounded to go with floats; make the array "
-                "yourself, or put a dict with an array for each dtype"
-            )
+    if array.dtype.kind in "fc" and (rounded := next(_rounded(parts), None)):
+        raise InvalidInput(
+            f"the integer {rounded} would be rounded to go with floats; make the array "
+            "yourself, or put a dict with an array for each dtype"
+        )
     return array
 
 

@@ -12,8 +12,7 @@ from .._dlpack import address_of
 from .._dtype import Array, DType, kind_of
 from .._errors import InvalidInput, LimitExceeded
 from .._index import Shape
-from .._interop import arrow
-from .._interop.values import framework_of, to_array
+from .._interop.values import to_array, unpack_table
 from .._manifest import Entry, Manifest, encode_metadata, pack_tree
 from .._text import format_size
 
@@ -94,9 +93,7 @@ class _Table:
 def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
     """Lay a value out. Nothing is copied, unless a framework must convert it."""
     if type(value) is not np.ndarray:
-        if framework_of(type(value)) == "pyarrow":  # type: ignore[arg-type]
-            columns = arrow.columns(value)
-            value = value if columns is None else columns
+        value = unpack_table(value)
         if isinstance(value, Mapping):
             table = _Table()
             tree = pack_tree(value, table.add)

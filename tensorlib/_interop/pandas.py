@@ -1,0 +1,35 @@
+"""pandas. Its own conversion to an array turns integers into floats, which rounds large ones."""
+
+from typing import Any
+
+import numpy as np
+
+from .._dtype import Array
+from .._errors import CopyRequired, InvalidInput, UnsupportedType
+
+
+def to_array(value: Any, may_copy: bool) -> Array:
+    import pandas as pd
+
+    if isinstance(value, pd.DataFrame):
+        raise UnsupportedType(
+            "a data frame is not one array; put it on its own, or pass dict(frame) or "
+            "frame.to_numpy()"
+        )
+    if not may_copy:
+        raise CopyRequired("pandas does not support DLPack; pass .to_numpy(), or use Store.put")
+    masked = not isinstance(getattr(value, "dtype", np.dtype(object)), np.dtype)
+    if masked and np.any(pd.isna(value)):
+        raise InvalidInput("the column has missing values; fill or drop them first")
+    return np.asarray(value)
+
+
+def columns(value: Any) -> dict[Any, Any] | None:
+    """The columns of a data frame; None for any other pandas value."""
+    import pandas as pd
+
+    if not isinstance(value, pd.DataFrame):
+        return None
+    if not value.columns.is_unique:
+        raise InvalidInput("the data frame has two columns of one name; rename one")
+    return {key: value[key] for key in value.columns.tolist()}
