@@ -1,7 +1,9 @@
 """The HTTP interface, on a real server."""
 
+import gzip
 import io
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -85,7 +87,7 @@ def test_an_upload_in_chunks_that_split_its_elements(http, store):
         (bytes(8), {"dtype": "float32", "shape": "-2"}, 400, "not a shape"),
         (bytes(8), {"shape": "2"}, 400, "dtype="),
         (npy(VALUE), {"dtype": "float32"}, 400, "like a file"),
-        (b"hello", {}, 422, "need a dtype"),
+        (b"hello", {}, 422, "with a dtype"),
         (b"", {}, 400, "empty"),
         (npy(VALUE), {"metadata": "[1]"}, 400, "metadata"),
         (npy(VALUE), {"ttl": "-1"}, 422, "ttl"),
@@ -188,6 +190,52 @@ def test_conditions_options_and_delete(http, store):
     assert http.delete("/v1/tensors/a").status_code == 204
     problem(http.delete("/v1/tensors/a"), 404)
     assert held.item() == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "target", "said"),
+    [
+        ("DELETE", "tensors/a?member=w", "'member'.*takes none"),
+        ("DELETE", "tensors/a?if_version=0", "If-Match"),
+        ("PUT", "tensors/a?replace=false", "If-None-Match"),
+        ("PUT", "tensors/a?column=w", "takes.*columns"),
+        ("PUT", "tensors/a?dtype=u1&dtype=i1", "repeated"),
+        ("GET", "data/a?slices=0", "takes slice"),
+        ("GET", "tensors/a?members=w", "takes slice"),
+        ("GET", "tensors/a?member=w&member=w", "repeated"),
+        ("GET", "tensors?prefx=a", "takes prefix"),
+        ("GET", "preview/a?size=1", "side"),
+    ],
+)
+def test_a_parameter_is_never_passed_over(http, store, method, target, said):
+    handle = store.put("a", {"w": VALUE})
+    body = npy(VALUE) if method == "PUT" else None
+    assert re.search(said, problem(http.request(method, f"/v1/{target}", content=body), 422))
+    assert store.get("a").handle == handle
+
+
+def test_an_encoded_body_is_not_taken_for_the_values(http, store):
+    headers = {"Content-Encoding": "gzip"}
+    reply = http.put("/v1/tensors/a?dtype=u1", content=gzip.compress(b"ab"), headers=headers)
+    assert "Content-Encoding" in problem(reply, 415) and "a" not in store
+
+
+@pytest.mark.parametrize("route", ["tensors", "data"])
+def test_if_match_keeps_several_reads_to_one_version(http, store, route):
+    headers = {"If-Match": f'"{store.put("a", VALUE).version}"'}
+    http.get(f"/v1/{route}/a?slice=0", headers=headers).raise_for_status()
+    store.put("a", VALUE + 1)
+    problem(http.get(f"/v1/{route}/a?slice=1", headers=headers), 412)
+
+
+def test_head_gives_the_headers_of_get_and_holds_nothing(http, store):
+    store.put("a", pattern(MIB))
+    for path in ("/healthz", "/v1/tensors/a", "/v1/data/a", "/v1/data/a?slice=0", "/v1/data/b"):
+        head, get = http.head(path), http.get(path)
+        assert (head.status_code, head.content) == (get.status_code, b"")
+        assert {**head.headers, "date": ""} == {**get.headers, "date": ""}
+    assert http.head("/v1/events").status_code == http.head("/v1/data/a").status_code == 200
+    eventually(lambda: not store.info("a").held)
 
 
 def test_a_condition_is_checked_again_when_the_upload_ends(http, store):

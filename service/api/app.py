@@ -6,16 +6,17 @@ from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 import tensorlib as tl
 from tensorlib import _limits
 
 from ..store.engine import Engine
 from ..tokens import Tokens
-from . import metrics, objects, page, problems, status, tensors
+from . import metrics, objects, page, previews, problems, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
+from .parameters import refuse_unknown
 from .shortcut import Shortcut
 
 
@@ -38,7 +39,9 @@ def create_app(engine: Engine) -> FastAPI:
     )
     app.state.engine = engine
     problems.install(app)
-    for module in (tensors, status, metrics, objects, page):
+    for module in (tensors, status, objects, previews):
+        app.include_router(module.router, dependencies=[Depends(refuse_unknown)])
+    for module in (metrics, page):
         app.include_router(module.router)
     return app
 

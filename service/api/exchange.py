@@ -90,11 +90,12 @@ class Streamed(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            await while_connected(receive, self._send(send))
+            await while_connected(receive, self._send(send, "head_only" in scope))
 
-    async def _send(self, send: Send) -> None:
+    async def _send(self, send: Send, head_only: bool) -> None:
         async with aclosing(self._chunks):
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            async for chunk in self._chunks:
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if not head_only:
+                async for chunk in self._chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
         await send({"type": "http.response.body", "body": b""})

@@ -24,6 +24,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began = perf_counter()
+        if scope["method"] == "HEAD":  # uvicorn keeps its own scope, and so drops the body
+            scope = {**scope, "method": "GET", "head_only": True}
 
         async def observe(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -46,7 +48,7 @@ class Guard:
         if scheme.lower() != b"bearer" or not (full or read_only):
             detail = "send the header 'Authorization: Bearer TOKEN'; `tensorlib token` prints it"
             return problem(401, detail, "AccessDenied", {"WWW-Authenticate": "Bearer"})
-        if not full and scope["method"] not in ("GET", "HEAD"):
+        if not full and scope["method"] != "GET":
             detail = "this token is read-only; `tensorlib token` prints the one that can write"
             return problem(403, detail, "AccessDenied")
         return None

@@ -5,10 +5,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
 
-from . import previews
-
 router = APIRouter()
-router.include_router(previews.router)
 
 _MEDIA_TYPES = {
     ".html": "text/html",

@@ -37,6 +37,7 @@ _MEANINGS = {
     408: "The upload stalled",
     412: "If-Match or If-None-Match does not hold",
     413: "Past a limit",
+    415: "The body has a Content-Encoding",
     422: "A bad parameter, or a value that the format cannot hold",
     429: "Too many requests are waiting",
     507: "The store is full",

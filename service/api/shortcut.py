@@ -16,6 +16,7 @@ from .descriptors import encoded_descriptor, expose, is_quick
 from .exchange import name_in
 
 _PREFIX = b"/v1/tensors/"
+_PLAIN = {"member", "slice"}
 _ROUTE = SimpleNamespace(name="get_descriptor")  # for the metrics
 
 
@@ -41,8 +42,13 @@ class Shortcut:
         await send({"type": "http.response.body", "body": body})
 
     def _answer(self, scope: Scope) -> tuple[int, bytes] | None:
-        query = dict(parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True))
-        if "wait" in query:
+        pairs = parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True)
+        query = dict(pairs)
+        if (
+            len(query) < len(pairs)
+            or query.keys() - _PLAIN
+            or b"if-match" in dict(scope["headers"])
+        ):
             return None
         try:
             record = self._engine.named(name_in(scope))

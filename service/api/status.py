@@ -28,8 +28,7 @@ async def get_health(request: Request) -> Response:
 @router.get("/v1/stats", response_model=schemas.Stats, responses=documented())
 async def get_stats(request: Request) -> Response:
     """The use of memory, in bytes, and counts since the service began."""
-    stats = engine_of(request).stats()
-    return json_reply(msgspec.structs.asdict(stats) | {"free": stats.free})
+    return json_reply(engine_of(request).stats().to_dict())
 
 
 @router.get(

@@ -81,21 +81,35 @@ async def _described(request: Request, record: Record, status: int, *view: str |
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
+async def _to_read(request: Request, wait: float, if_match: str | None) -> Record:
+    # If-None-Match is left alone: a cache would take a new store's version 1 for the old one's.
+    record = await resident(request, wait)
+    _check(record.name, record, if_match, None)
+    return record
+
+
 @router.get(
-    "/tensors/{name:path}", response_model=schemas.Descriptor, responses=documented(404, 429, 507)
+    "/tensors/{name:path}",
+    response_model=schemas.Descriptor,
+    responses=documented(404, 412, 429, 507),
 )
 async def get_descriptor(
-    request: Request, name: Name, slice: Slice = None, member: Member = None, wait: Wait = 0
+    request: Request,
+    name: Name,
+    slice: Slice = None,
+    member: Member = None,
+    wait: Wait = 0,
+    if_match: Condition = None,
 ) -> Response:
     """Describe a tensor or a view of it, with all that is needed to map it."""
-    return await _described(request, await resident(request, wait), 200, member, slice)
+    return await _described(request, await _to_read(request, wait, if_match), 200, member, slice)
 
 
 @router.put(
     "/tensors/{name:path}",
     response_model=schemas.Descriptor,
     response_description="Replaced",
-    responses={201: {"model": schemas.Descriptor}} | documented(404, 408, 412, 507),
+    responses={201: {"model": schemas.Descriptor}} | documented(404, 408, 412, 415, 507),
     openapi_extra={"requestBody": _UPLOAD},
 )
 async def put_tensor(
@@ -176,7 +190,7 @@ async def list_tensors(
             | {"application/json": {}}
         }
     }
-    | documented(404, 429, 507),
+    | documented(404, 412, 429, 507),
 )
 async def get_data(
     request: Request,
@@ -185,8 +199,9 @@ async def get_data(
     member: Member = None,
     format: Annotated[Format | None, Query(description="npy; safetensors for a bundle")] = None,
     wait: Wait = 0,
+    if_match: Condition = None,
 ) -> Response:
     """Stream the values of a tensor, a view of it, or a bundle."""
-    engine, record = engine_of(request), await resident(request, wait)
+    engine, record = engine_of(request), await _to_read(request, wait, if_match)
     chosen = select(engine, engine.header(record), member, slice)
     return await download.respond(engine, record, chosen, format)

@@ -35,6 +35,8 @@ class Body:
     """A request's body, read no faster than it is used."""
 
     def __init__(self, request: Request, stall_timeout: float) -> None:
+        if request.headers.get("content-encoding", "").lower() not in ("", "identity"):
+            raise HTTPException(415, "a Content-Encoding is not undone; send the bytes as they are")
         length = request.headers.get("content-length")
         self.size = None if length is None else int(length)
         self.position = 0
