@@ -7,12 +7,12 @@ import platform
 import re
 import struct
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import MIB, address, eventually, pattern
+from support import MIB, address, eventually, pattern, python
 
 import tensorlib as tl
 
@@ -152,3 +152,17 @@ def test_reserving_and_freeing_do_not_hold_up_other_requests(serve):
                 gate.unlink()
             job.result()
         gate.with_name("reached").unlink()
+
+
+def test_a_put_waits_for_the_room_that_a_dead_writer_was_reserving(serve):
+    service = serve("--capacity", "24MiB", command=[sys.executable, "-c", GATED])
+    store, gate = service.connect(), Path(service.path).with_name("gate")
+    gate.touch()
+    with python("tl.connect(sys.argv[1]).put('a', np.ones(16 << 20, 'u1'))", store.path) as writer:
+        eventually(gate.with_name("reached").exists, 60)
+        writer.kill()
+    with ThreadPoolExecutor() as threads:
+        retry = threads.submit(store.put, "a", pattern(16 * MIB))
+        wait([retry], 0.3)
+        gate.unlink()
+    assert retry.result().name == "a"

@@ -181,6 +181,20 @@ def test_eviction_takes_the_oldest_unheld_evictable_and_only_if_that_helps(serve
     assert np.array_equal(held, pattern(UNIT))
 
 
+def test_a_refusal_says_what_takes_the_room(serve):
+    store, five = serve("--capacity", "8MiB").connect(), pattern(5 * MIB)
+    store.queue("q").put(five)
+    with pytest.raises(tl.StoreFull, match=r"queues take 5\.0 MiB.*maxsize"):
+        store.put("a", five)
+    store.queue("q").delete()
+    draft = store.create("a", five.shape, five.dtype)
+    with pytest.raises(tl.StoreFull, match=r"unsealed writes take 5\.0 MiB.*drafts"):
+        store.put("b", five)
+    draft.seal()
+    with pytest.raises(tl.StoreFull, match=r"named tensors take 5\.0 MiB.*deleting 'a' first"):
+        store.put("a", five)
+
+
 def test_a_put_that_must_fail_evicts_nothing(serve):
     store = serve("--capacity", "2MiB").connect()
     version = store.put("a", pattern(UNIT), evictable=True).version

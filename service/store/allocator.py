@@ -13,7 +13,7 @@ from tensorlib._text import format_size, quoted
 from . import pages
 from .catalogue import Catalogue
 from .reclaim import Reclaimer
-from .record import Record
+from .record import Record, State
 from .space import Space
 from .spill import Spill
 
@@ -74,6 +74,7 @@ class Allocator:
                         self._reclaimer.probe(record)
                         self.evictions += 1
                 elif not probed_all:
+                    await self._space.reserved()
                     await self._reclaimer.probe_all()
                     probed_all = True
                 else:
@@ -131,11 +132,25 @@ class Allocator:
             remedy = "raise --capacity, and the tmpfs size and memory limit with it"
         elif space.over(size) <= 0:
             remedy = "other programs fill the store's file system; free or enlarge it (--shm-size)"
+        elif space.bytes["queued"] > space.used // 2:
+            remedy = "give the queues a maxsize, check their consumers, or raise --capacity"
+        elif space.bytes["drafts"] > space.used // 2:
+            remedy = "wait for the other writers, abort unwanted drafts, or raise --capacity"
         else:
             more = "let go of held tensors" if self._spill else "set --spill-dir"
             remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"
+        uses: tuple[tuple[State, str], ...] = (
+            ("stored", "named tensors"),
+            ("queued", "queues"),
+            ("drafts", "unsealed writes"),
+        )
+        taken = "".join(
+            f"{label} take {format_size(nbytes)}, "
+            for state, label in uses
+            if (nbytes := space.bytes[state])
+        )
         return StoreFull(
             f"no room for {format_size(size)} ({size} bytes): {format_size(free)} of "
-            f"{format_size(space.capacity)} is free, and readers hold {format_size(held)} that "
-            f"has no name; {remedy}"
+            f"{format_size(space.capacity)} is free, {taken}and readers hold "
+            f"{format_size(held)} that has no name; {remedy}"
         )

@@ -31,6 +31,7 @@ class Space:
         self.reuses = 0
         self._memory = budget.memory
         self._pool: list[Record] = []  # oldest first
+        self._reserving: set[asyncio.Future[None]] = set()
         self._freeing: set[asyncio.Future[None]] = set()
 
     def add(self, record: Record, state: State) -> Record:
@@ -71,6 +72,8 @@ class Space:
         record.reusable = size > SMALL and self.files.leases
         fd = self.files.create(record.id)
         self.add(record, "drafts")
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._reserving.add(done)
         try:
             if size <= _ON_THE_LOOP:
                 pages.reserve(fd, size, False)
@@ -79,7 +82,15 @@ class Space:
         except BaseException:
             self.free(record, fd)
             raise
+        finally:
+            self._reserving.discard(done)
+            done.set_result(None)
         return record, fd
+
+    async def reserved(self) -> None:
+        """Wait for the reservations under way. One whose writer has gone is given back then."""
+        if self._reserving:
+            await asyncio.wait(self._reserving)
 
     def pooled(self, size: int) -> Record | None:
         for record in reversed(self._pool):  # the newest is likeliest to be in the CPU's cache

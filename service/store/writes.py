@@ -13,7 +13,7 @@ from tensorlib._manifest import decode_manifest
 from tensorlib._shm import objectfile
 from tensorlib._shm.fill import write_all
 from tensorlib._shm.objectfile import PREFIX_SIZE, SMALL, Header, data_start
-from tensorlib._text import file_name
+from tensorlib._text import file_name, quoted
 
 from . import background, pages
 from .allocator import NO_ROOM, Allocator
@@ -115,10 +115,19 @@ class Writes:
         name = self.check(target)
         if target.queue is not None and target.timeout == 0:
             await self._queues.wait_for_place(target.queue, 0)
-        if not target.if_version:
-            return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
-        with self._sparing(target):
-            return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+        try:
+            if not target.if_version:
+                return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+            with self._sparing(target):
+                return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
+        except StoreFull as error:
+            old = self._catalogue.current(target.name or "")
+            if old and self._space.missing(data_size) <= old.size:
+                raise StoreFull(
+                    f"{error}. A version keeps its room until the next is in place, so deleting "
+                    f"{quoted(old.name)} first may be enough"
+                ) from None
+            raise
 
     @contextmanager
     def _sparing(self, target: Target) -> Iterator[None]:
