@@ -61,8 +61,6 @@ class Bundle(Sourced, Mapping[Any, Any]):
     _loaded: tuple[Contents, dict[Any, Any]] | None
     _path: Path
 
-    # Mapping would compare the members, of which each look-up makes a new view.
-    __eq__ = object.__eq__
     __hash__ = object.__hash__
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -79,6 +77,14 @@ class Bundle(Sourced, Mapping[Any, Any]):
         if key not in tree:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(tree))}")
         return contents.value(tree[key], (*self._path, key))
+
+    def __eq__(self, other: object) -> bool:
+        """By the members, as for a dict of arrays: NumPy raises where that is ambiguous."""
+        return self is other or Mapping.__eq__(self, other)
+
+    def __array__(self, *args: object, **options: object) -> Array:
+        # NumPy would make an array of the keys.
+        raise UnsupportedType("a bundle is not one array; take a member, or call .numpy()")
 
     def __contains__(self, key: object) -> bool:
         return key in self._open()[1]

@@ -143,3 +143,12 @@ def test_readers_never_see_members_of_two_versions(store):
             if finished:
                 break
     assert bundle["step"] == 300
+
+
+def test_a_bundle_compares_as_a_dict_of_arrays_and_is_no_array(store):
+    bundle = store.share({"step": np.int64(7), "inner": {"w": np.ones(2)}})
+    assert bundle == bundle and store.share({"step": np.int64(7)}) == {"step": 7} != bundle
+    with pytest.raises(ValueError, match="ambiguous"):
+        _ = bundle == store.attach(bundle.handle)
+    with pytest.raises(tl.UnsupportedType, match="not one array"):
+        np.asarray(bundle)

@@ -178,6 +178,15 @@ def test_put_and_get_with_their_options(store, tmp_path):
     assert len(list(tmp_path.glob("m-*.safetensors"))) == 2
 
 
+@pytest.mark.parametrize("format", ["npy", "parquet"])
+def test_a_dash_is_a_pipe(store, tmp_path, format):
+    store.put("x", GRID)
+    binary = {"text": False, "check": True, "cwd": tmp_path}
+    sent = run(store, "get", "x", "-", "--format", format, **binary).stdout
+    run(store, "put", "y", "-", stdin=None, input=sent, **binary)
+    assert np.array_equal(store.get("y"), GRID) and not list(tmp_path.iterdir())
+
+
 def test_pull(serve):
     source = serve(http=True)
     source.connect().put("there", GRID)
@@ -201,6 +210,9 @@ def test_pull(serve):
         (("get", "x", "/nonexistent/a.npy"), 1, "No such file"),
         (("ls", "--store", "/nonexistent/store"), 1, "tensorlib serve"),
         (("ls", "--sideways"), 2, "`tensorlib ls --help`"),
+        (("get", "x", "-"), 2, "--format"),
+        (("get", "x", "/dev/fd/1", "--format", "npy"), 1, "not a regular file"),
+        (("put", "x", "-"), 1, "empty"),
         (("put", "x"), 2, "FILE"),
     ],
 )

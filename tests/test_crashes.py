@@ -141,7 +141,7 @@ def test_waits_resume_after_a_restart(serve):
     store = service.connect()
     events = store.watch()
     with ThreadPoolExecutor() as threads:
-        waits = [threads.submit(store.get, "a", None), threads.submit(store.queue("q").get)]
+        waits = [threads.submit(store.get, "a", timeout=None), threads.submit(store.queue("q").get)]
         missed = threads.submit(next, events)
         service.restart()
         assert missed.result(60).kind == "missed"

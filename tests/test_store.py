@@ -3,6 +3,7 @@
 import array
 import copy
 import enum
+import json
 import os
 import pickle
 import signal
@@ -189,7 +190,7 @@ def test_get_waits(store):
     with pytest.raises(tl.NotFound, match=r"after 0\.05 s"):
         store.get("late", timeout=0.05)
     with ThreadPoolExecutor() as threads:
-        waits = [threads.submit(store.get, "late", timeout) for timeout in (None, 60, float("inf"))]
+        waits = [threads.submit(store.get, "late", timeout=t) for t in (None, 60, float("inf"))]
         run_python("tl.connect(sys.argv[1]).put('late', 7)", store.path)
         assert [wait.result().item() for wait in waits] == [7, 7, 7]
     with pytest.raises(tl.InvalidInput, match="timeout"):
@@ -248,7 +249,7 @@ def test_arguments_may_be_numpy_scalars_or_enums(store):
     with pytest.raises(tl.NotFound):
         store.get(name, timeout=np.float32(0.01))
     with pytest.raises(tl.QueueEmpty):
-        store.queue(np.str_("q"), np.int64(0)).get(np.float64(0.01))
+        store.queue(np.str_("q"), np.int64(0)).get(timeout=np.float64(0.01))
     with pytest.raises(tl.UnsupportedType, match="'evictible' is not an option"):
         store.create("a", 1, "u1", evictible=True)
 
@@ -394,3 +395,21 @@ def test_a_temporary_store_goes_when_its_owner_is_killed():
         assert (path / "names").is_dir()
         owner.kill()
     eventually(lambda: not path.exists())
+
+
+def test_info_and_stats_turn_into_json(store):
+    handle = store.put("a", np.ones((2, 3)), metadata={"k": 1})
+    info, stats = json.loads(json.dumps([store.info("a").to_dict(), store.stats().to_dict()]))
+    assert (info["shape"], info["metadata"], info["handle"]) == ([2, 3], {"k": 1}, str(handle))
+    assert stats["free"] == stats["capacity"] - stats["used"] + stats["pooled"]
+
+
+def test_habits_from_other_interfaces_get_an_error_and_no_endless_wait(store):
+    with pytest.raises(TypeError):
+        store.get("typo", None)
+    with pytest.raises(TypeError):
+        store.queue("q").get(False)
+    with pytest.raises(tl.UnsupportedType, match="end of a queue"):
+        store.queue("q").put(None)
+    with pytest.raises(tl.InvalidInput, match="not the URL"):
+        tl.connect("http://127.0.0.1:8470", start=True)

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -132,6 +132,36 @@ def test_a_watcher_is_told_of_what_it_missed_in_a_restart(serve):
     ]
 
 
+@pytest.mark.parametrize("served", [True, False])
+def test_closing_a_watch_ends_its_waiting_thread_or_task(serve, served):
+    service = serve()
+    store = service.connect()
+
+    async def follow(watch):
+        return [event async for event in watch]
+
+    with ThreadPoolExecutor() as pool, store.watch() as first, store.watch() as second:
+        if not served:
+            service.kill()
+        jobs = [pool.submit(list, first), pool.submit(asyncio.run, follow(second))]
+        assert not wait(jobs, 0.2).done
+    assert [job.result() for job in jobs] == [[], []]
+    assert list(first) == []
+
+
+def test_a_loader_may_store_the_name_itself(store, tmp_path):
+    np.save(tmp_path / "w.npy", np.arange(3))
+    assert store.get_or_put("m", lambda: store.load("m", tmp_path / "w.npy")).tolist() == [0, 1, 2]
+
+
+def test_racers_can_share_one_mutable_tensor(store):
+    for _ in range(2):
+        store.get_or_put("n", lambda: np.zeros(1), mutable=True, writable=True)[0] += 1
+    assert store.get("n").item() == 2
+    with pytest.raises(tl.InvalidInput, match="mutable=True"):
+        store.get_or_put("other", pytest.fail, writable=True)
+
+
 def test_async_waits_leave_the_loop_and_its_threads_free(store):
     async def main():
         watch = store.watch("m", timeout=30)
@@ -157,9 +187,9 @@ def test_async_waits_time_out_and_can_be_cancelled(store):
             await store.get_async("m", timeout=0.05)
         assert [event async for event in store.watch(timeout=0.05)] == []
         watch = store.watch()
-        for wait in (store.get_async("m", timeout=None), anext(watch)):
+        for waiting in (store.get_async("m", timeout=None), anext(watch)):
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(wait, 0.1)
+                await asyncio.wait_for(waiting, 0.1)
         store.put("m", [7])
         assert (await store.get_async("m")).tolist() == [7]
         assert (await anext(watch)).name == "m"

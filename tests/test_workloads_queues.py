@@ -41,25 +41,25 @@ def test_timeouts_raise_the_standard_errors_and_lose_nothing(store, frames):
     for timeout in (0, 0.1):
         start = time.monotonic()
         with pytest.raises(queue.Empty, match="frames"):
-            frames.get(timeout)
-        frames.put([1], timeout)
+            frames.get(timeout=timeout)
+        frames.put([1], timeout=timeout)
         for size in (1, MIB):
             with pytest.raises(queue.Full, match="frames"):
-                frames.put(pattern(size), timeout)
+                frames.put(pattern(size), timeout=timeout)
         assert time.monotonic() - start >= 2.9 * timeout
-        assert frames.get(timeout).tolist() == [1]
+        assert frames.get(timeout=timeout).tolist() == [1]
     assert frames.qsize() == 0
 
 
 def test_producers_wait_at_maxsize(store, frames):
     store.queue("frames", maxsize=2)
     with ThreadPoolExecutor(8) as pool:
-        puts = [pool.submit(frames.put, pattern(4 * MIB), 60) for _ in range(8)]
+        puts = [pool.submit(frames.put, pattern(4 * MIB), timeout=60) for _ in range(8)]
         eventually(lambda: sum(put.done() for put in puts) == 2)
         assert len(wait(puts, 0.3).done) == frames.qsize() == 2
         for _ in puts:
             assert frames.qsize() <= 2
-            frames.get(60)
+            frames.get(timeout=60)
     assert [put.result() for put in puts] == [None] * 8
 
 
@@ -115,7 +115,7 @@ def test_items_and_maxsize_outlive_the_service(serve):
     service.restart()
     with pytest.raises(tl.QueueFull):
         frames.put([0], timeout=0)
-    assert [frames.get(0)[0].item() for _ in range(12)] == list(range(1, 13))
+    assert [frames.get(timeout=0)[0].item() for _ in range(12)] == list(range(1, 13))
     assert frames.qsize() == 0 and taken.tolist() == [0]
 
 
@@ -134,7 +134,7 @@ def test_memory_is_flat_over_100_000_items(serve):
         try:
             pids = (service.pid, process.pid, os.getpid())
             for i in range(100_000):
-                assert frames.get(60).numpy()[-1] == i
+                assert frames.get(timeout=60).numpy()[-1] == i
                 if i % 10_000 == 9_999:
                     private = [memory_of(pid, "RssAnon") for pid in pids]
                     files = [len(os.listdir(f"/proc/{pid}/fd")) for pid in pids]
@@ -159,10 +159,10 @@ def test_a_killed_consumer_takes_nothing_more_and_its_item_is_freed(serve):
     with python(consumer, store.path) as process:
         process.stdout.readline()
         with pytest.raises(tl.QueueEmpty):
-            frames.get(0.2)
+            frames.get(timeout=0.2)
         process.kill()
     frames.put([1], timeout=10)
-    assert frames.get(10).tolist() == [1]
+    assert frames.get(timeout=10).tolist() == [1]
     eventually(lambda: (stats := store.stats()).used - stats.pooled < MIB)
 
 
@@ -178,7 +178,7 @@ def test_a_producer_killed_in_mid_copy_gives_up_its_place(serve):
         assert process.stdout.readline() == "copying\n"
         process.kill()
     frames.put([1], timeout=10)
-    assert frames.get(10).tolist() == [1] and frames.qsize() == 0
+    assert frames.get(timeout=10).tolist() == [1] and frames.qsize() == 0
     eventually(lambda: store.stats().drafts == 0)
 
 
@@ -192,8 +192,9 @@ def test_a_producer_killed_while_it_waits_blocks_nobody(store, frames):
     with python(producer, store.path) as process:
         process.stdout.readline()
         with pytest.raises(tl.QueueFull):
-            frames.put([0], 0.2)
+            frames.put([0], timeout=0.2)
         process.kill()
-    assert frames.get(10).tolist() == [1]
+    store.stats()  # by its reply, the service has seen the connection end
+    assert frames.get(timeout=10).tolist() == [1]
     frames.put([3], timeout=10)
-    assert frames.get(10).tolist() == [3]
+    assert frames.get(timeout=10).tolist() == [3]

@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -31,13 +33,29 @@ def _report_removed(names: list[str], as_json: bool) -> None:
         print(f"removed {count(len(names), 'name')}")
 
 
+@contextmanager
+def _seekable(file: str) -> Iterator[str]:
+    """The path of a file; for -, of a copy of standard input, as most formats need to seek."""
+    import shutil
+    import tempfile
+
+    if file != "-":
+        yield file
+        return
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(sys.stdin.buffer, copy)
+        copy.flush()
+        yield f"/dev/fd/{copy.fileno()}"
+
+
 def put(
     name: Name,
     file: Annotated[
         str,
         typer.Argument(
             metavar="FILE",
-            help="npy, npz, safetensors (or a folder of it), Arrow, Parquet or JSON.",
+            help="npy, npz, safetensors (or a folder of it), Arrow, Parquet or JSON; "
+            "- for standard input.",
         ),
     ],
     column: Annotated[
@@ -64,14 +82,14 @@ def put(
     from .progress import progress
 
     def measure() -> int:
-        with open_file(file, column or None) as (value, _):
+        with open_file(path, column or None) as (value, _):
             return plan(value).data_size
 
     opened, notes = connect(store), decode_metadata(os.fsencode(metadata))
-    with progress(name, measure):
+    with _seekable(file) as path, progress(name, measure):
         handle = opened.load(
             name,
-            file,
+            path,
             columns=column or None,
             metadata=notes,
             replace=not no_replace,
@@ -85,7 +103,10 @@ def put(
 
 def get(
     name: Name,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Its suffix tells the format.")],
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="Its suffix tells the format; - for standard output."),
+    ],
     index: Slice = None,
     member: Member = None,
     format: Annotated[
@@ -104,7 +125,7 @@ def get(
     store: StorePath = None,
 ) -> None:
     """Write a tensor or a slice to a file."""
-    from tensorlib._formats.files import save_file
+    from tensorlib._formats.files import encode, save_file
     from tensorlib._text import format_size, parse_size
 
     from .client import connect, view
@@ -113,7 +134,12 @@ def get(
 
     # As an exception, so that the unfinished file is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if file == "-" and (format is None or as_json):
+        raise typer.BadParameter("to write to standard output, give --format and not --json")
     value = view(connect(store), name, member, index, wait)
+    if file == "-" and format:
+        sys.stdout.buffer.writelines(encode(value.numpy(), value.metadata, format).chunks)
+        return
     with progress(name, lambda: value.nbytes):
         save_file(value, file, format, parse_size(shard_size))
     if as_json:

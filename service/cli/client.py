@@ -78,7 +78,7 @@ def view(
     store: tl.Store, name: str, member: str | None, index: str | None, wait: float
 ) -> tl.Tensor | tl.Bundle:
     try:
-        value = store.get(name, wait)
+        value = store.get(name, timeout=wait)
     except tl.NotFound:
         if wait:
             raise

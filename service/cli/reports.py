@@ -24,9 +24,8 @@ _MOST_SHOWN = 1500
 
 
 def _fields(info: tl.Info) -> dict[str, Any]:
-    return {"name": info.name, "kind": "tensor" if info.members is None else "bundle"} | asdict(
-        info
-    )
+    kind = "tensor" if info.members is None else "bundle"
+    return {"name": info.name, "kind": kind} | info.to_dict()
 
 
 def listing(found: list[tl.Info], prefix: str, as_json: bool) -> None:
@@ -166,7 +165,7 @@ def event(change: tl.Event, as_json: bool) -> None:
 
 def usage(stats: tl.Stats, as_json: bool) -> None:
     if as_json:
-        print_json(asdict(stats) | {"free": stats.free})
+        print_json(stats.to_dict())
         return
     share = f"{format_size(stats.used)} of {format_size(stats.capacity)}"
     counted = ("evictions", "spills", "restores", "refusals", "reuses")

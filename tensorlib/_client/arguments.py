@@ -51,8 +51,8 @@ def make_target(
 ) -> Target:
     if unknown:
         raise UnsupportedType(
-            f"{quoted(min(unknown))} is not an option; there are replace, if_version, ttl, "
-            "evictable and mutable"
+            f"{quoted(min(unknown))} is not an option; there are metadata, replace, if_version, "
+            "ttl, evictable and mutable"
         )
     if ttl is not None:
         if not isinstance(ttl, numbers.Real) or not 0 < float(ttl) <= 1e10:

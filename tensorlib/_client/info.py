@@ -29,6 +29,10 @@ class Info(msgspec.Struct, frozen=True):
     spilled: bool
     held: bool | None  # whether any process has it open; None if the service cannot say
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with the handle as its text."""
+        return msgspec.structs.asdict(self) | {"handle": str(self.handle)}
+
 
 def describe(header: Header, handle: Handle, held: bool | None) -> Info:
     manifest = header.decode()

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._errors import AccessDenied, ServiceUnavailable
+from .._errors import AccessDenied, InvalidInput, ServiceUnavailable
 from .._shm.directory import check_default_owner, read_description, resolve_path
 from .._text import parse_size, quoted
 from .arguments import seconds
@@ -25,6 +25,11 @@ def connect(
     write waits for a service that is away.
     """
     patience = seconds(timeout)
+    if isinstance(path, str) and path.startswith(("http://", "https://")):
+        raise InvalidInput(
+            f"connect takes a store's directory on this machine, not the URL {quoted(path)}; "
+            "leave it out for the default store, or copy from another machine with Store.pull"
+        )
     path = resolve_path(path)
     check_default_owner(path)
     if start:

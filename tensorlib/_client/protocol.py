@@ -243,6 +243,10 @@ class Stats(msgspec.Struct, frozen=True):
         """What can be stored without evicting or spilling."""
         return max(0, self.capacity - self.used + self.pooled)
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, ``free`` included."""
+        return msgspec.structs.asdict(self) | {"free": self.free}
+
 
 class Failure(_Message):
     error: str

@@ -29,8 +29,8 @@ class Queue:
     def put(
         self,
         value: Any,
-        timeout: float | None = None,
         *,
+        timeout: float | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         """Copy a tensor or a nested dict in. At maxsize, wait; then raise QueueFull."""
@@ -38,7 +38,7 @@ class Queue:
         target = protocol.Target(queue=self._name)
         store_payload(self._link, plan(value, metadata), target, lambda *_: None, deadline)
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, *, timeout: float | None = None) -> Any:
         """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty."""
         deadline, token = deadline_after(timeout), os.urandom(16)
 

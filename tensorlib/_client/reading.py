@@ -79,8 +79,8 @@ class Attached(Stored):
             if part.layout == self.manifest.entries[value._member].layout:
                 return make_tensor(newest, node, part._start, part.dtype, value.layout)
         raise VersionConflict(
-            f"version {newest.version} of {quoted(self.name)} has another shape or other members, "
-            "so this view does not carry over; get the name again"
+            f"version {newest.version} of {quoted(self.name)} has another shape, order or "
+            "members, so this view does not carry over; get the name again"
         )
 
     def reduce(self, value: Any) -> tuple[Any, ...]:

@@ -11,7 +11,14 @@ from functools import partial
 from typing import Any
 
 from .._dtype import native, resolve
-from .._errors import AlreadyExists, Busy, NotFound, ServiceUnavailable, TensorlibError
+from .._errors import (
+    AlreadyExists,
+    Busy,
+    InvalidInput,
+    NotFound,
+    ServiceUnavailable,
+    TensorlibError,
+)
 from .._handle import Handle
 from .._layout import Integers, Layout
 from .._shm.directory import has_expired
@@ -92,7 +99,7 @@ class Store:
         """Copy a value in with no name. It lives for as long as any process holds it."""
         return self._put_and_hold(plan(value, metadata), Target(mutable=bool(mutable)), mutable)
 
-    def get(self, name: str, timeout: float | None = 0, *, writable: bool = False) -> Any:
+    def get(self, name: str, *, timeout: float | None = 0, writable: bool = False) -> Any:
         """The current Tensor or Bundle, with no copy. Waits ``timeout`` seconds, or forever."""
         source = open_name(self._link, name, writable)
         if source is None:
@@ -106,7 +113,7 @@ class Store:
         return source.root()
 
     async def get_async(
-        self, name: str, timeout: float | None = 0, *, writable: bool = False
+        self, name: str, *, timeout: float | None = 0, writable: bool = False
     ) -> Any:
         """``get`` for async code: it waits without blocking the event loop."""
         import asyncio
@@ -136,25 +143,32 @@ class Store:
         load: Callable[[], Any],
         *,
         timeout: float | None = None,
+        writable: bool = False,
         metadata: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Any:
         """Get a name, first putting ``load()`` if it is missing. Takes the options of ``put``.
 
         Of those who race, one at a time calls ``load``; if it raises or dies, the next does.
+        ``load`` may instead store the name itself, as ``Store.load`` does, and return the handle.
         """
         target = make_target(name, **options)
+        if writable and not target.mutable:
+            raise InvalidInput("writable=True needs mutable=True")
         target.replace, target.if_version = False, None
         end = deadline_after(timeout)
-        while not (source := open_name(self._link, name)):
+        while not (source := open_name(self._link, name, writable)):
             turn = Link(self.path, self._link.patience)  # the turn ends with its connection
             try:
                 if not turn.run(partial(_take_turn, name, end), patient(turn, end)):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
                 if name not in self:
-                    payload = plan(load(), metadata)
+                    value = load()
+                    if isinstance(value, Handle) and value.name == name:
+                        return self.get(name, writable=writable)
                     with suppress(AlreadyExists):
-                        return self._put_and_hold(payload, target)
+                        return self._put_and_hold(plan(value, metadata), target, writable)
+                    del value
             finally:
                 turn.close()
         return source.root()

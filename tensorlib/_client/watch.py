@@ -2,12 +2,39 @@
 
 from __future__ import annotations
 
+import socket
 from collections import deque
+from contextlib import suppress
 
 from . import protocol
 from .arguments import deadline_after, plain_text
-from .link import Link, seconds_left
+from .link import Connection, Link, seconds_left
 from .protocol import Event, EventPage
+
+
+class _Ended(Exception):
+    pass
+
+
+class _OwnLink(Link):
+    """A link for one caller, whose wait another thread can end."""
+
+    ended = False
+    _current: Connection | None = None
+
+    def take(self) -> Connection:
+        # Noted before the check, so that ``end`` either is seen here or sees this connection.
+        self._current = None if self.ended else super().take()
+        if self.ended or self._current is None:
+            raise _Ended
+        return self._current
+
+    def end(self) -> None:
+        self.ended = True
+        if connection := self._current:
+            with suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
+        self.close()
 
 
 class Watch:
@@ -15,7 +42,7 @@ class Watch:
 
     def __init__(self, link: Link, prefix: str, timeout: float | None) -> None:
         deadline_after(timeout)
-        self._link = link
+        self._link = _OwnLink(link.directory.path, link.patience)
         self._prefix = prefix = plain_text(prefix, "a prefix")
         self._timeout = timeout
         self._ready: deque[Event] = deque()
@@ -34,8 +61,11 @@ class Watch:
     def __next__(self) -> Event:
         if not self._ready:
             end = deadline_after(self._timeout)
-            self._accept(self._link.run(lambda c: c.call(self._request(end), EventPage, end), end))
-        if not self._ready:
+            with suppress(_Ended):
+                self._accept(
+                    self._link.run(lambda c: c.call(self._request(end), EventPage, end), end)
+                )
+        if not self._ready or self._link.ended:
             raise StopIteration
         return self._ready.popleft()
 
@@ -45,7 +75,20 @@ class Watch:
     async def __anext__(self) -> Event:
         if not self._ready:
             end = deadline_after(self._timeout)
-            self._accept(await self._link.call_async(lambda: self._request(end), EventPage, end))
-        if not self._ready:
+            with suppress(_Ended):
+                self._accept(
+                    await self._link.call_async(lambda: self._request(end), EventPage, end)
+                )
+        if not self._ready or self._link.ended:
             raise StopAsyncIteration
         return self._ready.popleft()
+
+    def close(self) -> None:
+        """End the iteration, even one that is waiting on another thread or in another task."""
+        self._link.end()
+
+    def __enter__(self) -> Watch:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

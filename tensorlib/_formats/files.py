@@ -137,9 +137,9 @@ def open_file(path: str | os.PathLike[str], columns: Iterable[str] | None) -> It
 
 
 def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    path = path.resolve()  # through a symbolic link, as a plain write would go
     if path.exists() and not path.is_file():
         raise InvalidInput(f"{quoted(str(path))} is not a regular file; name one")
+    path = path.resolve()  # through a symbolic link, as a plain write would go
     partial = path.with_name(f".tensorlib-{os.urandom(6).hex()}.partial")
     try:
         with partial.open("xb") as file:
