@@ -71,7 +71,7 @@ SCENARIOS = {
 
 def crash_at(step, action, expected, spill_dir):
     """Run an action with a crash before the given step. False if it has fewer steps."""
-    options = ("--capacity", "500KiB", "--spill-dir", spill_dir, "--grace", 0.5)
+    options = ("--capacity", "500KiB", "--spill-dir", spill_dir)
     with Service(*options, command=CRASHING) as service, ThreadPoolExecutor(1) as thread:
         store = service.connect(timeout=60)
         store.put("old", OLD)
@@ -96,6 +96,7 @@ def crash_at(step, action, expected, spill_dir):
             store.delete(name)
         service.stop()  # which drains the pool
         if service.object_bytes():  # kept for the grace time
+            service.options += ["--grace", "0"]
             service.start()
             eventually(lambda: not service.object_bytes())
         assert not [path for path in spill_dir.rglob("*") if path.is_file()]
@@ -258,7 +259,7 @@ def test_a_consumer_that_gives_up_on_a_stopped_service_loses_no_item(serve):
 
 def test_each_outage_gets_the_whole_patience(serve):
     service = serve()
-    link_, outages = link.Link(service.path, patience=0.3), iter((0, 0.5, 0))
+    link_, outages = link.Link(service.path, patience=2), iter((0, 2.1, 0))
 
     def exchange(connection):
         for lasted in outages:

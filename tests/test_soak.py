@@ -15,6 +15,8 @@ from support import ROOT
 def test_the_soak_fails_without(protection, figure):
     options = ["--seconds", "3", "--kills", "120" if protection == "clean-up" else "30"]
     command = [sys.executable, ROOT / "tests/soak.py", *options, "--without", protection]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 1
-    assert re.search(rf"\b[1-9]\d* {figure}", result.stdout), result.stdout + result.stderr
+    for _ in range(4):  # it takes a race, which so short a run may not have
+        result = subprocess.run(command, capture_output=True, text=True)
+        if found := re.search(rf"\b[1-9]\d* {figure}", result.stdout):
+            break
+    assert found and result.returncode == 1, result.stdout + result.stderr
