@@ -87,6 +87,14 @@ class Sourced:
         return self._source.reduce(self)
 
 
+def _in_place(apply: Callable[[Array, Any], object]) -> Callable[[Any, Any], Any]:
+    def method(self: Tensor, other: Any) -> Tensor:
+        apply(self._for_writing(), other)
+        return self
+
+    return method
+
+
 class Tensor(Sourced, NDArrayOperatorsMixin):
     """A view that keeps its memory alive, as does every view and array made from it.
 
@@ -262,16 +270,20 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not self.shape else str(self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        out = options.get("out", ())
-        if out:
-            options["out"] = tuple(t._for_writing() if isinstance(t, Tensor) else t for t in out)
-        if method == "at" and isinstance(inputs[0], Tensor):  # NumPy may ignore read-only here
-            inputs[0]._for_writing()
-        if "where" in options:
-            options["where"] = _values(options["where"])
-        result = getattr(ufunc, method)(*map(_values, inputs), **options)
-        return out[0] if len(out) == 1 else result  # so that ``t += 1`` leaves t a Tensor
+    # Not by __array_ufunc__, as the mixin would: Dask would then take this for a full array type.
+    __iadd__ = _in_place(operator.iadd)
+    __isub__ = _in_place(operator.isub)
+    __imul__ = _in_place(operator.imul)
+    __imatmul__ = _in_place(operator.imatmul)
+    __itruediv__ = _in_place(operator.itruediv)
+    __ifloordiv__ = _in_place(operator.ifloordiv)
+    __imod__ = _in_place(operator.imod)
+    __ipow__ = _in_place(operator.ipow)
+    __ilshift__ = _in_place(operator.ilshift)
+    __irshift__ = _in_place(operator.irshift)
+    __iand__ = _in_place(operator.iand)
+    __ixor__ = _in_place(operator.ixor)
+    __ior__ = _in_place(operator.ior)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
@@ -318,13 +330,9 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
         return f"{head}\n{np.array2string(self.numpy(), threshold=50, edgeitems=2)}"
 
 
-def _values(operand: Any) -> Any:
-    return operand.numpy() if isinstance(operand, Tensor) else operand
-
-
 def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
     """A view whose layout has been checked, or was derived from one that has."""
-    tensor = object.__new__(Tensor)
+    tensor = object.__new__(Tensor)  # type: ignore[type-abstract]
     tensor._source = source
     tensor._member = member
     tensor._start = start

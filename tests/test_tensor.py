@@ -73,7 +73,6 @@ def test_an_element_acts_as_its_number():
     assert tensor[0, 1] == 2 and 4 in tensor and 5 not in tensor
     assert ("abc"[tensor[0, 1]], tensor[tensor[0, 0]].tolist()) == ("c", [3, 4])
     assert (f"{tensor[1, 0]:.1f} {tensor[1, 1]}", complex(tensor[0, 0])) == ("3.0 4", 1)
-    assert np.sum(tensor, where=tl.from_dlpack(tensor > 2)) == 7
     assert len({tensor, tensor, tensor[:]}) == 2
     with pytest.raises(TypeError):
         operator.index(tl.from_dlpack(np.array(1.5)))
@@ -86,9 +85,8 @@ def test_operators_in_place_need_a_writable_tensor():
     tensor[1:] *= 4
     assert tensor is same and memory.tolist() == [1, 4, 4]
     frozen = tl.from_buffer(bytes(3), "uint8")
-    for write in (lambda: operator.iadd(frozen, 1), lambda: np.add.at(frozen, [0], 1)):
-        with pytest.raises(tl.InvalidInput, match="read-only"):
-            write()
+    with pytest.raises(tl.InvalidInput, match="read-only"):
+        frozen += 1
     assert frozen.tolist() == [0, 0, 0]
 
 
