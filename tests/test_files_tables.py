@@ -11,6 +11,7 @@ import pytest
 from file_support import flipped, tensors
 from support import comparable, need, pattern
 
+import tensorlib as tl
 from tensorlib._formats import ipc, tables
 
 ROWS = 21
@@ -186,3 +187,23 @@ def test_a_changed_value_in_our_parquet_fails_its_checksum(store, http, read):
 def test_columns_of_unequal_length_are_not_a_table(store, http):
     store.put("b", {"a": np.ones(2), "b": np.ones(3)})
     assert "one length" in http.get("/v1/data/b?format=parquet").json()["detail"]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+@pytest.mark.parametrize("rows", [np.arange(5), np.arange(15).reshape(5, 3)], ids=["flat", "lists"])
+def test_a_zeroed_byte_never_loses_rows_that_pyarrow_would_find(store, tmp_path, kind, rows):
+    batch, path, refusals = pa.record_batch({"c": rows.tolist()}), tmp_path / "t", 0
+    data = written([batch], kind, "none" if kind == "parquet" else None)
+    reader = {"file": pa.ipc.open_file, "stream": pa.ipc.open_stream, "parquet": pq.ParquetFile}
+    for at in np.flatnonzero(np.frombuffer(data, "u1")):
+        path.write_bytes(data[:at] + b"\0" + data[at + 1 :])
+        try:
+            found = store.attach(store.load("t", path, columns=["c"]))["c"]
+        except tl.TensorlibError:
+            refusals += 1
+            continue
+        if found.shape != rows.shape:  # some damage leaves a sound file of other contents
+            opened = reader[kind](path)
+            table = opened.read() if kind == "parquet" else opened.read_all()
+            assert found.tolist() == table["c"].to_pylist(), at
+    assert refusals > 20

@@ -19,7 +19,7 @@ from .._errors import InvalidInput, UnsupportedType
 from .._interop import arrow
 from .structure import CHUNK
 
-_RECORD_BATCH = 3
+_SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 _VERSION_5 = 4
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 _CODECS = ("lz4", "zstd")
@@ -118,7 +118,10 @@ class Batches:
         while (mark := os.pread(self._fd, 8, position)) != _END:
             if not mark:  # the format allows it, but lost batches would go unnoticed
                 raise ValueError("the stream has no end mark; close its writer")
-            yield position, (message := self._message(position))
+            message = self._message(position)
+            if message.kind not in ((_DICTIONARY, _RECORD_BATCH) if position else (_SCHEMA,)):
+                raise ValueError("a message is of no kind that a table has")
+            yield position, message
             position = message.end
         if position + 8 != self._size:
             raise ValueError("there are bytes after the end of the stream")
@@ -137,6 +140,8 @@ class Batches:
         message = self._message(position)
         if message.kind != _RECORD_BATCH or message.header.number(0, "<q") < 0:
             raise ValueError("a batch has a malformed header")
+        if (message.header.structs(1, "(2,)<i8")[:1, 0] != message.header.number(0, "<q")).any():
+            raise ValueError("a batch and its first column differ in length")
         return message
 
     def list_width(self, name: str) -> int:

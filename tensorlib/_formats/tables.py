@@ -45,9 +45,13 @@ class _Parquet:
         return next((row.size for row in self._read(name, 1)), 0)
 
     def _read(self, name: str, rows: int) -> Iterator[Array]:
-        if self.rows:  # some releases of pyarrow fail on a file with no row group
+        found = 0
+        if self._file.num_row_groups:  # some releases of pyarrow fail on a file with none
             for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
+                found += len(batch)
                 yield arrow.to_array(batch.column(name), may_copy=True)
+        if found != self.rows:
+            raise ValueError(f"it has {found} rows, and the file says {self.rows}")
 
     def chunks(self, name: str, list_width: int) -> Iterator[Array]:
         kind = self.schema.field(name).type
