@@ -78,6 +78,17 @@ class Bundle(Sourced, Mapping[Any, Any]):
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(tree))}")
         return contents.value(tree[key], (*self._path, key))
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        # ``bundle[key] += 1`` ends here, once it has changed the values.
+        found = (
+            self[key] if isinstance(value, Tensor) and value._source is self._open()[0] else None
+        )
+        if not (isinstance(found, Tensor) and found.handle == value.handle):
+            raise UnsupportedType(
+                "a bundle's members cannot be replaced; put a new version, or write to a mutable "
+                "one with bundle[key][...] = value"
+            )
+
     def __eq__(self, other: object) -> bool:
         """By the members, as for a dict of arrays: NumPy raises where that is ambiguous."""
         return self is other or Mapping.__eq__(self, other)

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from . import _dlpack
 from ._dtype import Array, DType, as_bits, kind_of, resolve
@@ -15,6 +13,7 @@ from ._errors import CopyRequired, InvalidInput, UnsupportedType
 from ._handle import Handle
 from ._index import Index, Shape, parse_index
 from ._layout import Integers, Layout, span, trusted
+from ._operators import Operators
 from ._text import format_size
 
 # Filled by the interop layer, which stands above this one.
@@ -87,15 +86,7 @@ class Sourced:
         return self._source.reduce(self)
 
 
-def _in_place(apply: Callable[[Array, Any], object]) -> Callable[[Any, Any], Any]:
-    def method(self: Tensor, other: Any) -> Tensor:
-        apply(self._for_writing(), other)
-        return self
-
-    return method
-
-
-class Tensor(Sourced, NDArrayOperatorsMixin):
+class Tensor(Sourced, Operators):
     """A view that keeps its memory alive, as does every view and array made from it.
 
     Tensors come from a store, from ``from_dlpack`` or from ``from_buffer``. Operators work on
@@ -108,8 +99,6 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
     _loaded: Tensor | None
     _member: int
     _start: int
-
-    __hash__ = object.__hash__  # by identity, as in torch
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Tensor with from_dlpack, from_buffer or Store.get")
@@ -157,15 +146,6 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Index, value: Any) -> None:
         self[index]._for_writing()[...] = value
-
-    def _for_writing(self) -> Array:
-        array = self.numpy()
-        if not array.flags.writeable:
-            raise InvalidInput(
-                "the tensor is read-only; write to a .copy(), or put it with mutable=True "
-                "and get it with writable=True"
-            )
-        return array
 
     def slice(self, text: str) -> Tensor:
         """The view for an index in text, such as ``"1000:2000, ::2"``."""
@@ -232,12 +212,6 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.copy()
 
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        if self.size != 1:
-            raise InvalidInput(f"item() needs exactly one element, not the shape {self.shape}")
-        return self.numpy().item()
-
     def tolist(self) -> Any:
         return self.numpy().tolist()
 
@@ -248,42 +222,6 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
-
-    def __contains__(self, value: object) -> bool:
-        return value in self.numpy()
-
-    def __bool__(self) -> bool:
-        return bool(self.numpy())
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(self.item())
-
-    def __index__(self) -> int:
-        return operator.index(self.numpy())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec or not self.shape else str(self)
-
-    # Not by __array_ufunc__, as the mixin would: Dask would then take this for a full array type.
-    __iadd__ = _in_place(operator.iadd)
-    __isub__ = _in_place(operator.isub)
-    __imul__ = _in_place(operator.imul)
-    __imatmul__ = _in_place(operator.imatmul)
-    __itruediv__ = _in_place(operator.itruediv)
-    __ifloordiv__ = _in_place(operator.ifloordiv)
-    __imod__ = _in_place(operator.imod)
-    __ipow__ = _in_place(operator.ipow)
-    __ilshift__ = _in_place(operator.ilshift)
-    __irshift__ = _in_place(operator.irshift)
-    __iand__ = _in_place(operator.iand)
-    __ixor__ = _in_place(operator.ixor)
-    __ior__ = _in_place(operator.ior)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype=dtype, copy=copy)
@@ -332,7 +270,7 @@ class Tensor(Sourced, NDArrayOperatorsMixin):
 
 def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
     """A view whose layout has been checked, or was derived from one that has."""
-    tensor = object.__new__(Tensor)  # type: ignore[type-abstract]
+    tensor = object.__new__(Tensor)
     tensor._source = source
     tensor._member = member
     tensor._start = start

@@ -152,3 +152,12 @@ def test_a_bundle_compares_as_a_dict_of_arrays_and_is_no_array(store):
         _ = bundle == store.attach(bundle.handle)
     with pytest.raises(tl.UnsupportedType, match="not one array"):
         np.asarray(bundle)
+
+
+def test_a_member_can_change_in_place_but_not_be_replaced(store):
+    bundle = store.share({"a": np.arange(2), "b": np.arange(2)}, mutable=True)
+    bundle["a"] += 1
+    for value in (bundle["b"], bundle["a"][::-1], np.ones(2)):
+        with pytest.raises(tl.UnsupportedType, match="cannot be replaced"):
+            bundle["a"] = value
+    assert bundle["a"].tolist() == [1, 2]

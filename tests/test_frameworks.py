@@ -288,6 +288,16 @@ def test_torch_from_dlpack_takes_any_view(store):
 
 
 @apart
+def test_torch_operands_give_what_they_do_with_an_array(store):
+    import torch
+
+    ours, theirs = store.share(np.arange(3), mutable=True), torch.tensor([0, 9, 2])
+    for mask in (ours == theirs, theirs == ours):
+        assert (mask.dtype, mask.tolist()) == (torch.bool, [True, False, True])
+    assert (theirs + ours).tolist() == [0, 10, 4]
+
+
+@apart
 def test_torch_writes_to_a_sealed_tensor_stay_private(store):
     import torch
 

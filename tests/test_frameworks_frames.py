@@ -17,6 +17,10 @@ def test_a_pandas_frame_is_a_bundle_of_its_columns(store):
         assert comparable(store.share(value)) == comparable(COLUMNS)
     assert comparable(store.share(frame["id"])) == comparable(COLUMNS["id"])
     assert list(store.share(pd.DataFrame(np.eye(2)))) == [0, 1]
+    sparse = pd.arrays.SparseArray(COLUMNS["id"].astype("u8"))
+    assert store.share(pd.Series(sparse)).tolist() == COLUMNS["id"].tolist()
+    rows = np.array([[1, np.nan], [2, 3]], "f4")
+    assert comparable(store.share(pd.DataFrame({"e": list(rows)}))) == comparable({"e": rows})
 
 
 def test_what_pandas_would_change_is_refused(store):
@@ -26,6 +30,7 @@ def test_what_pandas_would_change_is_refused(store):
         (pd.Series([2**60 + 1, None], dtype="category"), "missing values"),
         (pd.DataFrame({"text": ["a"]}), "member 'text'.*not supported"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns"),
+        (pd.DataFrame(COLUMNS).groupby("id"), "not an array"),
         ({"inner": pd.DataFrame(COLUMNS)}, "member 'inner'.*not one array"),
         ([pd.Series(column) for column in COLUMNS.values()], "rounded"),
     ]:
@@ -51,5 +56,8 @@ def test_other_frames_come_through_their_arrow_stream(store):
     table = pa.table(COLUMNS)
     assert comparable(store.share(Exporter(table))) == comparable(COLUMNS)
     assert comparable(store.share({"id": Exporter(table["id"])})["id"]) == comparable(COLUMNS["id"])
-    with pytest.raises(tl.InvalidInput, match="nulls"):
-        store.share(Exporter(pa.chunked_array([[1, None]])))
+    assert comparable(store.share(table.to_reader())) == comparable(COLUMNS)
+    with_nulls = Exporter(pa.chunked_array([[1, None]]))
+    for value in (with_nulls, [with_nulls]):
+        with pytest.raises(tl.InvalidInput, match="nulls"):
+            store.share(value)

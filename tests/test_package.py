@@ -28,7 +28,7 @@ LAYERS = [
     "tensorlib._formats",
     "tensorlib._shm",
     "tensorlib._interop",
-    "tensorlib._bundle tensorlib._tensor tensorlib._dlpack",
+    "tensorlib._bundle tensorlib._tensor tensorlib._operators tensorlib._dlpack",
     "tensorlib._manifest tensorlib._handle tensorlib._layout tensorlib._index tensorlib._dtype",
     "tensorlib._text tensorlib._errors tensorlib._limits",
 ]

@@ -1,6 +1,7 @@
 """The life cycle of a stored tensor, through the Python client."""
 
 import array
+import collections
 import copy
 import enum
 import json
@@ -98,6 +99,9 @@ def test_array_likes(store, value, expected):
         (np.zeros(2, np.longdouble), "float128"),
         ([[1], [2, 3]], "differ in shape"),
         ([2**63 + 1, -1], "rounded"),
+        ([collections.namedtuple("Row", "id x")(2**60 + 1, 0.5)], "rounded"),
+        (collections.deque([2**60 + 1, 0.5]), "rounded"),
+        ([range(2**60, 2**60 + 2), [0.5, 1]], "rounded"),
         ([np.int64(2**60 + 1), 0.5], "rounded"),
         ([np.array([-(2**60) - 1]), np.array([0.5])], "rounded"),
         ([tl.from_dlpack(np.array([2**60 + 1], "u8")), [-1]], "rounded"),

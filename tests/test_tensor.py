@@ -73,6 +73,7 @@ def test_an_element_acts_as_its_number():
     assert tensor[0, 1] == 2 and 4 in tensor and 5 not in tensor
     assert ("abc"[tensor[0, 1]], tensor[tensor[0, 0]].tolist()) == ("c", [3, 4])
     assert (f"{tensor[1, 0]:.1f} {tensor[1, 1]}", complex(tensor[0, 0])) == ("3.0 4", 1)
+    assert not (tensor == "a").any() and (-tensor).tolist() == [[-1, -2], [-3, -4]]
     assert len({tensor, tensor, tensor[:]}) == 2
     with pytest.raises(TypeError):
         operator.index(tl.from_dlpack(np.array(1.5)))

@@ -3,8 +3,6 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -33,19 +31,17 @@ def _report_removed(names: list[str], as_json: bool) -> None:
         print(f"removed {count(len(names), 'name')}")
 
 
-@contextmanager
-def _seekable(file: str) -> Iterator[str]:
+def _seekable(file: str) -> str:
     """The path of a file; for -, of a copy of standard input, as most formats need to seek."""
     import shutil
     import tempfile
 
     if file != "-":
-        yield file
-        return
-    with tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(sys.stdin.buffer, copy)
-        copy.flush()
-        yield f"/dev/fd/{copy.fileno()}"
+        return file
+    with open(0, "rb", closefd=False) as given, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(given, copy)
+        os.dup2(copy.fileno(), 0)
+    return "/dev/stdin"
 
 
 def put(
@@ -86,7 +82,8 @@ def put(
             return plan(value).data_size
 
     opened, notes = connect(store), decode_metadata(os.fsencode(metadata))
-    with _seekable(file) as path, progress(name, measure):
+    path = _seekable(file)
+    with progress(name, measure):
         handle = opened.load(
             name,
             path,

@@ -164,6 +164,8 @@ def columns(value: Any) -> dict[str, Any] | None:
     """The columns of a table or record batch; None for any other pyarrow value."""
     import pyarrow as pa
 
+    if isinstance(value, pa.RecordBatchReader):
+        value = value.read_all()
     if not isinstance(value, (pa.Table, pa.RecordBatch)):
         return None
     if len(set(value.column_names)) < value.num_columns:

@@ -18,10 +18,13 @@ def to_array(value: Any, may_copy: bool) -> Array:
         )
     if not may_copy:
         raise CopyRequired("pandas does not support DLPack; pass .to_numpy(), or use Store.put")
-    masked = not isinstance(getattr(value, "dtype", np.dtype(object)), np.dtype)
-    if masked and np.any(pd.isna(value)):
+    if not isinstance(value, (pd.Series, pd.Index, pd.api.extensions.ExtensionArray)):
+        raise UnsupportedType(f"pandas' {type(value).__name__} is not an array or a data frame")
+    dtype = value.dtype.subtype if isinstance(value.dtype, pd.SparseDtype) else None
+    has_nan = isinstance(value.dtype, np.dtype) or (dtype is not None and dtype.kind in "fc")
+    if not has_nan and np.any(pd.isna(value)):
         raise InvalidInput("the column has missing values; fill or drop them first")
-    return np.asarray(value)
+    return np.asarray(value, dtype)
 
 
 def columns(value: Any) -> dict[Any, Any] | None:

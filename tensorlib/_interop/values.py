@@ -1,6 +1,7 @@
 """Turning whatever a user hands over into a NumPy array of the same values."""
 
-from collections.abc import Callable, Iterator
+import array as array_module
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +13,7 @@ from .._errors import InvalidInput, TensorlibError, UnsupportedType
 from .._tensor import Tensor, wrap
 from . import arrow, jax, pandas, tensorflow, torch
 
-_LISTS = (list, tuple)
+_FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)  # of one dtype each
 _EXACT = 2**53  # float64 holds every integer up to here
 _IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
     "jax": jax.to_array,
@@ -60,6 +61,8 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
         array = np.asarray(value)
     elif framework := framework_of(type(value)):  # type: ignore[arg-type]
         array = _IMPORTERS[framework](value, may_copy)
+        if array.dtype == object and array.ndim:  # as pandas keeps a column of embeddings
+            array = _from_array_like(array.tolist())
     elif _dlpack.is_capsule(value):
         array = _dlpack.from_capsule(value)
     elif hasattr(value, "__dlpack__"):
@@ -83,7 +86,7 @@ def _from_array_like(value: Any) -> Array:
         raise UnsupportedType("None is not a tensor; to mark the end of a queue, put {}")
     parts: list[int | Array] = []
     try:
-        array: Array = np.asarray(_readable(value, parts) if type(value) in _LISTS else value)
+        array: Array = np.asarray(_readable(value, parts) if _is_nested(value) else value)
     except TensorlibError:
         raise
     except (ValueError, TypeError, RuntimeError) as error:
@@ -121,17 +124,20 @@ def _readable(item: Any, parts: list[int | Array]) -> Any:
 
     NumPy alone would drop a mask, and could not read parameters or bfloat16.
     """
-    kind: Any = type(item)
-    if kind in _LISTS:
-        return [_readable(part, parts) for part in item]
-    if kind is float:
+    if type(item) is float:
         return item
-    if kind is int or isinstance(item, np.integer):
+    if isinstance(item, (int, np.integer)):
         if abs(int(item)) > _EXACT:
             parts.append(int(item))
-    elif isinstance(item, (np.ndarray, Tensor)) or framework_of(kind):
+    elif _is_nested(item):
+        return [_readable(part, parts) for part in item]
+    elif not (item is None or np.isscalar(item) or isinstance(item, Mapping)):
         parts.append(item := to_array(item))
     return item
+
+
+def _is_nested(value: Any) -> bool:
+    return type(value) is list or (isinstance(value, Sequence) and not isinstance(value, _FLAT))
 
 
 def from_dlpack(value: Any, dtype: object = None) -> Tensor:
