@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 
@@ -71,10 +72,13 @@ def load(system):
             began = perf_counter()
             array = np.fromfile(path, np.uint8)
             return perf_counter() - began, array.size
-        with SYSTEMS[system]() as ours:  # a new store each time, so that no file is reused
+        with stores.pop() as ours:  # a new store each time, so that no file is reused
             return timed(lambda: ours.store.load("a", path)), ours.store.info("a").nbytes
 
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        # Started first, so that a load, like NumPy's read, follows the last one's freeing at once.
+        # A virtual machine may hand idle memory to its host, and then it is ten times as slow.
+        stores = [stack.enter_context(SYSTEMS[system]()) for _ in range(6) if system in SYSTEMS]
         path = f"{folder}/model.safetensors"
         save_file({f"w{i}": data(16 * MIB) for i in range(64)}, path)
         with open(path, "rb") as file:
