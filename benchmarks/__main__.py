@@ -1,6 +1,7 @@
 """Measure everything in one run, and print the tables of docs/performance.md."""
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -206,6 +207,9 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the jobs to run")
     parser.add_argument("--chart", help="write the chart to this PNG file")
     args = parser.parse_args()
+    # As pip does on installing. Under PYTHONDONTWRITEBYTECODE each import would compile anew.
+    for package in ("tensorlib", "service"):
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     jobs = {row.job: row.systems for row in ROWS}
     jobs |= {row.job: (*row.systems, *row.targets) for row in OTHER_ROWS}
     jobs |= dict.fromkeys(FIGURES, OURS[:1])
