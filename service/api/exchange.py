@@ -35,10 +35,8 @@ def name_in(scope: Scope) -> str:
         raise InvalidInput("the name in the path is not UTF-8") from None
 
 
-def json_reply(
-    body: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> Response:
-    return Response(_encode(body), status, headers, "application/json")
+def json_reply(body: object) -> Response:
+    return Response(_encode(body), media_type="application/json")
 
 
 async def resident(request: Request, wait: float = 0) -> Record:

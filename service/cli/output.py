@@ -20,7 +20,7 @@ def safe(text: str) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, default=str), flush=True)
+    print(json.dumps(value), flush=True)
 
 
 def note(text: str) -> None:

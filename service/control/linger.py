@@ -7,9 +7,11 @@ import asyncio
 import os
 from time import perf_counter
 
+from tensorlib._shm.fill import BYTES_PER_THREAD
+
 _SECONDS = 0.0003
 _BYTES_A_SECOND = 8e9
-_MOST_BYTES = 8 << 20  # from here on the copy takes threads, which need this core too
+_MOST_BYTES = 2 * BYTES_PER_THREAD  # from here on the copy takes threads, which need this core too
 
 
 class Linger:

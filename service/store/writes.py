@@ -116,8 +116,6 @@ class Writes:
         if target.queue is not None and target.timeout == 0:
             await self._queues.wait_for_place(target.queue, 0)
         try:
-            if not target.if_version:
-                return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
             with self._sparing(target):
                 return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
         except StoreFull as error:

@@ -168,7 +168,6 @@ class Store:
                         return self.get(name, writable=writable)
                     with suppress(AlreadyExists):
                         return self._put_and_hold(plan(value, metadata), target, writable)
-                    del value
             finally:
                 turn.close()
         return source.root()

@@ -18,7 +18,7 @@ from .objectfile import PREFIX_SIZE, data_start
 from .parallel import run_all, thread_count
 from .payload import Payload, Region, Stream
 
-_BYTES_PER_THREAD = 4 * MIB
+BYTES_PER_THREAD = 4 * MIB
 _PIECE = 4 * MIB
 
 
@@ -95,7 +95,7 @@ class _Window:
 def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) -> None:
     """Write everything but the fixed part of the header, which the service writes at seal."""
     start = write_frame(fd, payload, name_size)
-    threads = thread_count(payload.data_size, _BYTES_PER_THREAD)
+    threads = thread_count(payload.data_size, BYTES_PER_THREAD)
     # Writes to one file take turns, but spare the faults of a mapping, which small pages make dear.
     in_parallel = huge and threads > 1
     mapped: list[tuple[Entry, Array | Region]] = []
