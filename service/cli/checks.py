@@ -16,7 +16,7 @@ from tensorlib._shm.directory import check_default_owner, read_description
 from tensorlib._text import format_size, quoted
 
 from ..store import machine, pages
-from ..store.files import lease
+from ..store.leases import lease
 from ..tokens import file_of
 
 _DOCKER_SHM = 64 * MIB

@@ -22,6 +22,7 @@ from tensorlib._shm.directory import own_default_path
 from tensorlib._text import format_size, quoted
 
 from .. import tokens
+from ..control import credentials
 from ..control.server import ControlServer
 from ..settings import Settings, is_loopback
 from ..store.engine import Engine
@@ -43,6 +44,7 @@ def run(settings: Settings, banner: bool, on_ready: Callable[[str], None] | None
         from ..peers import check_settings
 
         settings = check_settings(settings)
+    credentials.check(settings)
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -14,11 +14,10 @@ from tensorlib._text import file_name
 
 from ..store.engine import Engine
 from ..store.record import Record
+from .credentials import OWNER, READER, WRITER
 
 if TYPE_CHECKING:
     from ..peers import Peers
-
-READER, WRITER, OWNER = 1, 2, 3
 
 
 @cache

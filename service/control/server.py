@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import ctypes
 import logging
 import operator
 import os
@@ -21,15 +20,14 @@ from tensorlib._client.link import socket_address
 from tensorlib._errors import AccessDenied, Busy, InvalidInput, ServiceUnavailable, TensorlibError
 from tensorlib._shm.directory import SOCKET
 
-from ..settings import Settings
 from ..store.engine import Engine
 from . import eager
+from .credentials import OWNER, role_of
 from .linger import Linger
-from .operations import OWNER, READER, TABLE, WRITER, Operations
+from .operations import TABLE, Operations
 
 log = logging.getLogger("tensorlib")
 
-_SO_PEERGROUPS = 59
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _decode = msgspec.msgpack.Decoder(reduce(operator.or_, TABLE)).decode
 
@@ -47,23 +45,6 @@ def parse_request(message: memoryview) -> protocol.Request:
             f"the request is malformed, or newer than this service: {str(error)[:200]!r}"
         ) from None
     return request
-
-
-def _role(connection: socket.socket, settings: Settings) -> int:
-    _, uid, gid = struct.unpack(
-        "iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    )
-    if uid in (0, os.geteuid()):
-        return OWNER
-    # Through libc, as Python's getsockopt stops at 256 groups.
-    others, size = (ctypes.c_uint32 * 65536)(), ctypes.c_uint32(4 * 65536)
-    failed = ctypes.CDLL(None).getsockopt(
-        connection.fileno(), socket.SOL_SOCKET, _SO_PEERGROUPS, others, ctypes.byref(size)
-    )
-    groups = {gid, *others[: 0 if failed else size.value // 4]}
-    if settings.write_group in groups:
-        return WRITER
-    return READER if settings.read_group in groups else 0
 
 
 class ControlServer:
@@ -120,7 +101,7 @@ class Session:
         self._server = server
         self._socket = connection
         self._operations = operations
-        self._role = _role(connection, server.engine.settings)
+        self._role = role_of(connection, server.engine.settings)
         self._surplus = len(server.sessions) >= _limits.CONNECTIONS
         self._task: asyncio.Task[None] | None = None
         self._closed = False

@@ -132,6 +132,8 @@ class Allocator:
             remedy = "raise --capacity, and the tmpfs size and memory limit with it"
         elif space.over(size) <= 0:
             remedy = "other programs fill the store's file system; free or enlarge it (--shm-size)"
+        elif space.used + size <= space.capacity:
+            remedy = space.budget.remedy
         elif space.bytes["queued"] > space.used // 2:
             remedy = "give the queues a maxsize, check their consumers, or raise --capacity"
         elif space.bytes["drafts"] > space.used // 2:

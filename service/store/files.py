@@ -13,12 +13,12 @@ import msgspec
 
 from tensorlib._errors import AccessDenied, Busy, InvalidInput
 from tensorlib._shm import directory
-from tensorlib._shm.mapping import Mapping
 from tensorlib._shm.objectfile import DRAFT_MODE
 from tensorlib._text import quoted
 
 from ..settings import Settings
 from .access import admit
+from .leases import lease, leases_work
 
 _FOLDERS = ("objects", "names", "stubs", "queues", "damaged")
 _OWN = {*_FOLDERS, "lock", "journal", "staging", "service.log", "token", "read-token", "lost+found"}
@@ -58,29 +58,12 @@ class Files:
         self.objects, self.names, self.stubs, self.queues, self.damaged = map(
             self._folder, _FOLDERS
         )
-        self.leases = self._has_leases()
+        self.leases = leases_work(self.root)
 
     def _folder(self, name: str) -> int:
         with suppress(FileExistsError):
             os.mkdir(name, 0o700 if name == "damaged" else 0o755, dir_fd=self.root)
         return os.open(name, _FOLDER | os.O_NOFOLLOW, dir_fd=self.root)
-
-    def _has_leases(self) -> bool:
-        """Whether leases work here and see mappings, which some sandboxes' do not."""
-        self.remove("staging", self.root)
-        fd = os.open("staging", _WRITE | os.O_CREAT, 0o600, dir_fd=self.root)
-        try:
-            os.ftruncate(fd, 1)
-            with open(os.open("staging", _READ, dir_fd=self.root), "rb") as other:
-                mapped = Mapping(other.fileno(), 1)
-            refused = not lease(fd)
-            del mapped
-            return refused and lease(fd)
-        except OSError:
-            return False
-        finally:
-            os.close(fd)
-            self.remove("staging", self.root)
 
     def describe(self) -> None:
         """Write store.json, whose presence tells clients that the store is there."""
@@ -161,15 +144,6 @@ class Files:
             return not lease(fd, fcntl.F_RDLCK if by_writer else fcntl.F_WRLCK)
         finally:
             os.close(fd)
-
-
-def lease(fd: int, kind: int = fcntl.F_WRLCK) -> bool:
-    """Take a lease, which the kernel grants only if nobody else has the file. Closing ends it."""
-    try:
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, kind)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _claim(path: str) -> int:

@@ -9,6 +9,7 @@ from tensorlib._shm.mapping import PAGE
 from tensorlib._text import format_size, quoted
 
 _SERVICE_MEMORY = 160 * MIB
+_OVERHEAD = 2048  # the inode, links and record of one object, which the cgroup also pays for
 _DOCKER_SHM = 64 * MIB
 
 
@@ -66,6 +67,11 @@ class Budget(NamedTuple):
     capacity: int  # for the pages of object files
     memory: int  # for those and their bookkeeping; beyond it the kernel would kill the service
     warnings: list[str]
+    remedy: str = "raise the service's memory limit, or delete tensors"
+
+    def shortfall(self, size: int, used: int, objects: int) -> int:
+        """By how much a new file would pass the memory limit; negative if it fits."""
+        return used + size + objects * _OVERHEAD - self.memory
 
 
 def budget(store: str, wanted: int | None) -> Budget:

@@ -6,7 +6,7 @@ import os
 import time
 from itertools import count, islice
 
-from .files import lease
+from .leases import lease
 from .record import Record, State
 from .space import Space
 

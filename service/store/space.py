@@ -14,7 +14,6 @@ from .files import Files, new_id
 from .machine import Budget
 from .record import Record, State
 
-_OVERHEAD = 2048  # the inode, links and record of one object, which the cgroup also pays for
 _ON_THE_LOOP = 2 * MIB - 1  # the most that is reserved or freed without a thread
 _POOL_FILES = 64
 _POOL_SECONDS = 3.0
@@ -29,7 +28,7 @@ class Space:
         self.bytes: Counter[State] = Counter()
         self.used = 0
         self.reuses = 0
-        self._memory = budget.memory
+        self.budget = budget
         self._pool: list[Record] = []  # oldest first
         self._reserving: set[asyncio.Future[None]] = set()
         self._freeing: set[asyncio.Future[None]] = set()
@@ -59,8 +58,8 @@ class Space:
 
     def over(self, size: int) -> int:
         """By how much a new file would pass the capacity or the memory limit."""
-        bookkeeping = len(self.records) * _OVERHEAD
-        return self.used + size - min(self.capacity, self._memory - bookkeeping)
+        shortfall = self.budget.shortfall(size, self.used, len(self.records))
+        return max(self.used + size - self.capacity, shortfall)
 
     def missing(self, size: int) -> int:
         """The bytes to free before a new file fits, with other users of the tmpfs counted."""

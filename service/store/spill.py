@@ -14,7 +14,7 @@ from tensorlib._shm.objectfile import SPILLED, Header, read_header
 from tensorlib._text import file_name, quoted
 
 from . import background, pages
-from .files import lease
+from .leases import lease
 from .record import Record
 from .space import Space
 

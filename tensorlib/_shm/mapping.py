@@ -15,7 +15,11 @@ from .._errors import LimitExceeded
 from .._text import format_size
 
 PAGE = mmap.PAGESIZE
-HUGE_PAGE = 2 << 20
+try:
+    with open("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size", "rb") as _file:
+        HUGE_PAGE = int(_file.read())
+except OSError:  # what one page of 8-byte page-table entries covers
+    HUGE_PAGE = PAGE * (PAGE // 8)
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x40 if os.uname().machine.startswith("ppc") else 0x4000
