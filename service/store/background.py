@@ -24,12 +24,21 @@ def start(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_threads, function, *args)
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Cancelling waits for the thread, so that the caller's clean-up cannot close its files."""
+async def in_thread(
+    function: Callable[..., T], *args: Any, stop: Callable[[], object] | None = None
+) -> T:
+    """Cancelling waits for the thread, so that the caller's clean-up cannot close its files.
+
+    ``stop`` is called first, to make the function return soon.
+    """
     future = start(function, *args)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
-        await asyncio.wait([future])
+        if stop:
+            stop()
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
         future.exception()
         raise
