@@ -1,6 +1,7 @@
 """The routes that tell how the store is doing."""
 
 from collections.abc import AsyncGenerator
+from time import monotonic
 from typing import Annotated
 
 import msgspec
@@ -16,6 +17,8 @@ from .problems import documented
 router = APIRouter(tags=["status"])
 
 _HEARTBEAT = 15.0
+# Other names' events move a quiet prefix's id on, or it would fall out of the log and be `missed`.
+_CATCH_UP = 1.0
 
 
 @router.get("/healthz", response_model=schemas.Health, openapi_extra={"security": []})
@@ -46,14 +49,23 @@ async def get_events(
 
 
 async def _events(log: EventLog, prefix: str, cursor: str) -> AsyncGenerator[bytes | memoryview]:
-    yield b": connected\n\n"
+    # An id with no data is no event, but it is where a client that reconnects goes on from.
+    yield b": connected\n" + _id(cursor)
+    sent, sent_at = cursor, monotonic()
     while True:
         try:
-            cursor, events = await log.read(prefix, cursor, _HEARTBEAT)
+            cursor, events = await log.read(prefix, cursor, _CATCH_UP if prefix else _HEARTBEAT)
         except tl.Busy:  # too many wait; the client reconnects
             return
+        if prefix and cursor == sent and not events and monotonic() - sent_at < _HEARTBEAT:
+            continue
         lines = [
             b"event: %s\ndata: %s\n" % (e.kind.encode(), msgspec.json.encode(e)) for e in events
         ]
         # The id goes with the last event, as it stands for the whole batch.
-        yield b"\n".join(lines) + b"id: %s\n\n" % cursor.encode() if lines else b": alive\n\n"
+        yield (b"\n".join(lines) or b": alive\n") + _id(cursor)
+        sent, sent_at = cursor, monotonic()
+
+
+def _id(cursor: str) -> bytes:
+    return b"id: %s\n\n" % cursor.encode("latin-1")
