@@ -1,74 +1,279 @@
-"""One HTTP connection. uvicorn does not bound the size of headers, or a client's silence."""
+"""One HTTP connection: uvicorn's protocol, with a bound on every state and a close in stages.
+
+uvicorn alone limits neither a request's head, nor a pipeline, nor a client's silence. It also drops
+the body of a request that offers an upgrade, and closes while the client is still sending.
+"""
 
 import asyncio
+import fcntl
+import math
+import socket
+import struct
+import termios
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from tensorlib import _limits
 
 _HEAD_SECONDS = 30.0
+_IDLE_SECONDS = 5.0
+_DISCARD_STALLS = 10  # the rest of a refused upload is read for this many stall timeouts at most
+_DISCARD_MALFORMED_BYTES = 4 * _limits.MIB
+_TLS_RECORD_BYTES = 16 * _limits.KIB
+# The parser cannot be paused, so it is given pieces, and between two it can wait.
+_HEAD_PIECE_BYTES = 4 * _limits.KIB
+_BODY_PIECE_BYTES = 64 * _limits.KIB
+_CHUNKS_PER_TURN = 1000
+_NOTHING = memoryview(b"")
+
+
+class _Transport:
+    """What uvicorn takes for the transport, so that closing and resuming are ours to decide."""
+
+    def __init__(self, real: asyncio.Transport, close: Callable[[], None]) -> None:
+        self.real = real
+        self.close = close
+        self.write = real.write
+        self.get_extra_info = real.get_extra_info
+        self.pause_reading = real.pause_reading
+        self.closing = False
+        self.unparsed = _NOTHING
+
+    def is_closing(self) -> bool:
+        return self.closing or self.real.is_closing()
+
+    def resume_reading(self) -> None:
+        if not self.unparsed:
+            self.real.resume_reading()
+
+    def undelivered(self) -> int:
+        """Bytes that the client has not acknowledged. Megabytes of them can be in the kernel."""
+        in_kernel = 0
+        if connection := self.get_extra_info("socket"):
+            with suppress(OSError, ValueError):  # closed meanwhile, or a sandbox
+                answer = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4))
+                (in_kernel,) = struct.unpack("i", answer)
+        return in_kernel + self.real.get_write_buffer_size()
+
+    def reset(self) -> None:
+        """Unlike a close, this frees the kernel's buffer, and cannot pass for a reply's end."""
+        if connection := self.get_extra_info("socket"):
+            with suppress(OSError, ValueError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.real.abort()
 
 
 class BoundedProtocol(HttpToolsProtocol):
     stall_timeout = 30.0
-    _stalling: asyncio.TimerHandle | None = None
+    _in_body = False
+    _malformed: str | None = None  # the 400 that follows the replies to earlier requests
     _unexplained = 0  # bytes since the last that belonged to a body or ended a request
-    _in_head = True
-    _deadline: asyncio.TimerHandle | None = None
+    _chunks = 0
+    _received = 0
+    _drains = 0
+    _answers = 0
+    _answered_at = 0.0
+    _state: object = None
+    _state_since = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._deadline = self.loop.call_later(_HEAD_SECONDS, transport.close)
+        self._wire = _Transport(transport, self._close)
+        self._unanswered: deque[RequestResponseCycle] = deque()
+        super().connection_made(cast(asyncio.Transport, self._wire))
+        self._check_later()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._cancel_deadline()
-        if self._stalling is not None:
-            self._stalling.cancel()
+        self._timer.cancel()
+        self._abandon_requests()
+        self._wire.close = self._wire.real.close  # or the two would be garbage in a cycle
         super().connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
-        self._unexplained += len(data)
-        super().data_received(data)
-        if self._unexplained > _limits.REQUEST_HEAD_BYTES:
-            self.send_400_response("The request's headers are too long.")
-        elif self._in_head and self._deadline is None:
-            self._deadline = self.loop.call_later(_HEAD_SECONDS, self.transport.close)
+    # Reading
 
-    def on_message_begin(self) -> None:
-        self._in_head = True
-        super().on_message_begin()
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        wire = self._wire
+        if self._malformed:
+            self._unexplained += len(data)
+            if self._unexplained > _DISCARD_MALFORMED_BYTES:
+                wire.reset()
+        elif not wire.closing:
+            wire.unparsed = memoryview(bytes(wire.unparsed) + data if wire.unparsed else data)
+            self._parse()
+
+    def _parse(self) -> None:
+        wire = self._wire
+        self._chunks = 0
+        while wire.unparsed and not self.pipeline:
+            if self._chunks > _CHUNKS_PER_TURN:
+                self.loop.call_soon(self._parse_on)
+                break
+            data, size = wire.unparsed, _BODY_PIECE_BYTES if self._in_body else _HEAD_PIECE_BYTES
+            piece, wire.unparsed = data[:size], data[size:] if len(data) > size else _NOTHING
+            self._unexplained += len(piece)
+            try:
+                self.parser.feed_data(piece)
+            except httptools.HttpParserUpgrade as offer:
+                self._decline_upgrade(data[offer.args[0] :])
+            except httptools.HttpParserError:
+                self._refuse("Invalid HTTP request received.")
+            if self._unexplained > _limits.REQUEST_HEAD_BYTES and not self._malformed:
+                self._refuse("The request's headers are too long.")
+        if wire.unparsed:
+            wire.pause_reading()
+
+    def _parse_on(self) -> None:
+        if self._wire.unparsed:
+            self._parse()
+            if not self.flow.read_paused:
+                self._wire.resume_reading()
+
+    def _decline_upgrade(self, rest: memoryview) -> None:
+        """The parser skips the body of such a request, so a new one reads it without the offer."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        if method == b"CONNECT":
+            self._refuse("This is not a proxy.")
+            return
+        lines = [b"%s %s HTTP/%s" % (method, self.url, version)]
+        lines += [b"%s:%s" % field for field in self.headers if field[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._unexplained = 0
+        self._wire.unparsed = memoryview(b"\r\n".join([*lines, b"", rest]))
 
     def on_headers_complete(self) -> None:
-        self._in_head = False
-        self._cancel_deadline()
+        if self.parser.should_upgrade():
+            return
+        if self.parser.get_http_version() == "1.0":  # it is the connection's last request
+            self.app, self.expect_100_continue = self._serve_unchunked, False
         super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+        self._in_body = True
+        self.headers = []  # trailers go here, and must not pass for the request's headers
 
     def on_body(self, body: bytes) -> None:
         self._unexplained = 0
+        self._chunks += 1
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._unexplained = 0
-        super().on_message_complete()
+        if self._in_body:
+            self._in_body = False
+            self._unexplained = 0
+            super().on_message_complete()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._watch_reader(-1)
+    # Answering
+
+    async def _serve_unchunked(self, scope: Any, receive: Any, send: Any) -> None:
+        """HTTP/1.0 has no chunks: a body of unknown length ends with the connection."""
+        cycle = send.__self__
+
+        async def send_plainly(message: Any) -> None:
+            cycle.chunked_encoding = False
+            cycle.expected_content_length = len(message.get("body", b""))
+            await send(message)
+
+        await self.config.loaded_app(scope, receive, send_plainly)
+
+    def on_response_complete(self) -> None:
+        if self._unanswered:
+            self._unanswered.popleft()
+        self._answers += 1
+        self._answered_at = self.loop.time()
+        super().on_response_complete()
+        if self._malformed:
+            self._refuse_in_turn(self._malformed)
+        self._parse_on()
 
     def resume_writing(self) -> None:
-        if self._stalling is not None:
-            self._stalling.cancel()
+        self._drains += 1
         super().resume_writing()
 
-    def _watch_reader(self, unsent_before: int) -> None:
-        """Drop a client that has stopped reading: its download would hold the tensor for ever."""
-        unsent = self.transport.get_write_buffer_size()
-        if unsent == unsent_before:
-            self.transport.abort()
-        else:
-            self._stalling = self.loop.call_later(self.stall_timeout, self._watch_reader, unsent)
+    def _refuse(self, reason: str) -> None:
+        self.logger.warning(reason)
+        self._malformed, self._wire.unparsed = reason, _NOTHING
+        self._refuse_in_turn(reason)
 
-    def _cancel_deadline(self) -> None:
-        if self._deadline is not None:
-            self._deadline.cancel()
-            self._deadline = None
+    def _refuse_in_turn(self, reason: str) -> None:
+        """A 400 that was sent at once would land inside the body of an earlier reply."""
+        if self._wire.closing or (self._unanswered and not self._unanswered[0].more_body):
+            return
+        if self._in_body and self.cycle.response_started:
+            self._close()
+        else:
+            self.send_400_response(reason)
+
+    # Closing
+
+    def _abandon_requests(self) -> None:
+        """uvicorn tells only the last of a pipeline, which is not the one that is running."""
+        self._wire.closing, self._wire.unparsed = True, _NOTHING
+        self.pipeline.clear()
+        while self._unanswered:
+            cycle = self._unanswered.popleft()
+            cycle.disconnected = True
+            cycle.message_event.set()
+        self.flow.resume_writing()
+
+    def _close(self) -> None:
+        """Stop writing but read on, as a close with input unread resets the reply away."""
+        wire = self._wire
+        if wire.is_closing():
+            return
+        self._abandon_requests()
+        self._answered_at = self.loop.time()
+        wire.resume_reading()
+        if wire.real.can_write_eof():
+            wire.real.write_eof()
+        elif not self._in_body and wire.undelivered() <= _TLS_RECORD_BYTES:
+            wire.real.close()  # with more to send, uvloop's 30 s for a TLS close could cut it off
+
+    def shutdown(self) -> None:
+        if self._unanswered:
+            super().shutdown()
+        else:
+            self._wire.real.close()
+
+    # Deadlines
+
+    def timeout_keep_alive_handler(self) -> None:
+        """Left to ``_check``: uvicorn counts from a reply's last write, not from its delivery."""
+
+    def _check_later(self) -> None:
+        self._timer = self.loop.call_later(min(self.stall_timeout / 4, 1), self._check)
+
+    def _check(self) -> None:
+        """End the connection once it has been in one state for longer than that state allows."""
+        self._check_later()
+        wire, now = self._wire, self.loop.time()
+        undelivered = wire.undelivered()
+        state, patience = self._awaited(undelivered, now)
+        if state != self._state:
+            self._state, self._state_since = state, now
+        if now - self._state_since < patience:
+            return
+        if undelivered:
+            wire.reset()
+        elif wire.real.is_closing():
+            wire.real.abort()
+        else:
+            wire.real.close()
+
+    def _awaited(self, undelivered: int, now: float) -> tuple[object, float]:
+        """What the connection waits for, as a value that any progress changes, and for how long."""
+        if undelivered:
+            return ("reader", undelivered, self._drains, self._answers), self.stall_timeout
+        if self._unanswered:  # a route, which bounds its own waits
+            return "route", math.inf
+        if self._in_body:
+            overdue = now - self._answered_at > _DISCARD_STALLS * self.stall_timeout
+            return ("refused body", self._received), 0 if overdue else self.stall_timeout
+        if self._wire.closing:
+            return "close", 0
+        if self._unexplained or not self._answers:
+            return ("head", self._answers), _HEAD_SECONDS
+        return ("request", self._answers), _IDLE_SECONDS

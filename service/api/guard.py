@@ -14,6 +14,7 @@ from .problems import problem
 _OPEN = ("/", "/healthz", "/openapi.json", "/docs")
 _OPEN_PREFIX = "/console/"  # the page's own files; what it shows needs the token
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+_CLOSE = (b"connection", b"close")
 
 
 class Guard:
@@ -26,19 +27,24 @@ class Guard:
         began = perf_counter()
         if scope["method"] == "HEAD":  # uvicorn keeps its own scope, and so drops the body
             scope = {**scope, "method": "GET", "head_only": True}
+        headers: dict[bytes, bytes] = dict(scope["headers"])
 
         async def observe(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], _NO_SNIFFING]
                 status, route = message["status"], getattr(scope.get("route"), "name", "other")
                 error = str(status) if status >= 400 else None
+                if error and b"expect" in headers and _CLOSE[0] not in dict(message["headers"]):
+                    # The client may keep its body back, and its next request would pass for it.
+                    message["headers"].append(_CLOSE)
                 self._tally.add("http", route, perf_counter() - began, error)
             await send(message)
 
-        await (self._refusal(scope) or self._app)(scope, receive, observe)
+        await (self._refusal(scope, headers) or self._app)(scope, receive, observe)
 
-    def _refusal(self, scope: Scope) -> Response | None:
-        headers: dict[bytes, bytes] = dict(scope["headers"])
+    def _refusal(self, scope: Scope, headers: dict[bytes, bytes]) -> Response | None:
+        if b"transfer-encoding" in headers and _is_compressed(scope):
+            return problem(501, "the only Transfer-Encoding is chunked; send the bytes as they are")
         if self._tokens is None:
             return _foreign(headers)
         if scope["path"] in _OPEN or scope["path"].startswith(_OPEN_PREFIX):
@@ -52,6 +58,12 @@ class Guard:
             detail = "this token is read-only; `tensorlib token` prints the one that can write"
             return problem(403, detail, "AccessDenied")
         return None
+
+
+def _is_compressed(scope: Scope) -> bool:
+    """The parser undoes the chunks, and would pass any coding beneath them off as the body."""
+    fields = b",".join(value for name, value in scope["headers"] if name == b"transfer-encoding")
+    return bool(set(fields.lower().replace(b",", b" ").split()) - {b"chunked", b"identity"})
 
 
 def _foreign(headers: dict[bytes, bytes]) -> Response | None:
