@@ -34,6 +34,7 @@ def create_app(engine: Engine) -> FastAPI:
         title="tensorlib",
         version=tl.__version__,
         summary="Tensors in shared memory: handles, metadata and sliced views",
+        docs_url=None,  # FastAPI's pages run scripts from another site; page.py has ours
         redoc_url=None,
         redirect_slashes=False,
     )

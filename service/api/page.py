@@ -1,4 +1,4 @@
-"""The console's files. They need no token, so nothing of the store is served here."""
+"""The files of the console and of /docs. They need no token, so they hold nothing of the store."""
 
 from functools import cache
 from pathlib import Path
@@ -53,3 +53,8 @@ async def get_console_file(file: str) -> Response:
 @router.get("/", include_in_schema=False)
 async def get_console() -> Response:
     return await get_console_file("index.html")
+
+
+@router.get("/docs", include_in_schema=False)
+async def get_docs() -> Response:
+    return await get_console_file("docs.html")
