@@ -11,8 +11,18 @@ import numpy as np
 from ._dlpack import aligned_copy
 from ._dtype import Array, numpy_dtype
 from ._errors import CopyRequired, NotFound, UnsupportedType
-from ._manifest import Manifest, Path, decode_metadata, descend, dotted, members, unpack_tree
-from ._tensor import EXPORTERS, Source, Sourced, Tensor, make_tensor
+from ._manifest import (
+    Manifest,
+    Path,
+    decode_metadata,
+    descend,
+    dotted,
+    members,
+    path_key,
+    state_dict,
+    unpack_tree,
+)
+from ._tensor import EXPORTERS, Source, Sourced, Tensor, as_buffer, make_tensor
 from ._text import format_size, quoted
 
 
@@ -33,13 +43,18 @@ class Contents(Source):
         dtype = numpy_dtype(entry.dtype)
         return make_tensor(self, member, self.start + entry.offset, dtype, entry.layout)
 
-    def array(self, member: int) -> Array:
-        """The same as ``tensor(member).numpy()``, in a third of the time."""
-        entry = self.manifest.entries[member]
-        dtype, start = numpy_dtype(entry.dtype), self.start + entry.offset
-        if entry.column_major:
-            return np.ndarray(entry.shape, dtype, self.memory, start, order="F")
-        return np.ndarray(entry.shape, dtype, self.memory, start)
+    def arrays(self) -> Callable[[int], Array]:
+        """A function that gives ``tensor(member).numpy()``, in a third of the time."""
+        entries, buffer, start = self.manifest.entries, as_buffer(self.memory), self.start
+
+        def array(member: int) -> Array:
+            entry = entries[member]
+            dtype = numpy_dtype(entry.dtype)
+            if entry.column_major:
+                return np.ndarray(entry.shape, dtype, buffer, start + entry.offset, order="F")
+            return np.ndarray(entry.shape, dtype, buffer, start + entry.offset)
+
+        return array
 
     def value(self, node: Any, path: Path = ()) -> Any:
         if type(node) is int:
@@ -112,6 +127,14 @@ class Bundle(Sourced, Mapping[Any, Any]):
         contents, tree = self._open()
         return tensor_bytes(contents.manifest, tree)
 
+    @property
+    def _metadata(self) -> dict[str, Any]:
+        """As on the state dict that was stored, so that storing this bundle keeps it."""
+        encoded = self._open()[0].manifest.module_metadata.get(path_key(self._path))
+        if encoded is None:
+            raise AttributeError("this bundle was not stored from a state dict")
+        return decode_metadata(encoded)
+
     def latest(self) -> Bundle:
         """This bundle if its version is still current, else the newest one."""
         latest: Bundle = self._source.latest(self)
@@ -120,14 +143,13 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def numpy(self, copy: bool | None = None) -> dict[Any, Any]:
         """The nested dict, with an array for each tensor."""
         if copy:
-            return self._convert(lambda array, _: aligned_copy(array), copy)
+            return self._with_metadata(self._convert(lambda array, _: aligned_copy(array), copy))
         contents, tree = self._open()
-        arrays: dict[Any, Any] = unpack_tree(tree, contents.array)
-        return arrays
+        return self._with_metadata(unpack_tree(tree, contents.arrays()))
 
     def torch(self, copy: bool | None = None) -> dict[Any, Any]:
-        """The nested dict for ``load_state_dict(..., assign=True)``. Tied weights stay tied."""
-        return self._convert(EXPORTERS["torch"], copy)
+        """The nested dict for ``load_state_dict``, with its ties and its ``_metadata``."""
+        return self._with_metadata(self._convert(EXPORTERS["torch"], copy))
 
     def jax(self, copy: bool | None = None) -> dict[Any, Any]:
         return self._convert(EXPORTERS["jax"], copy)
@@ -143,11 +165,12 @@ class Bundle(Sourced, Mapping[Any, Any]):
         self, export: Callable[[Array, bool | None], Any], copy: bool | None
     ) -> dict[Any, Any]:
         contents, tree = self._open()
+        array = contents.arrays()
 
         @cache
         def convert(member: int) -> Any:
             try:
-                return export(contents.array(member), copy)
+                return export(array(member), copy)
             except (CopyRequired, UnsupportedType) as error:
                 path = next(path for path, found in members(tree) if found == member)
                 raise type(error)(f"member {quoted(dotted(path))}: {error}") from None
@@ -155,9 +178,16 @@ class Bundle(Sourced, Mapping[Any, Any]):
         converted: dict[Any, Any] = unpack_tree(tree, convert)
         return converted
 
+    def _with_metadata(self, converted: dict[Any, Any]) -> dict[Any, Any]:
+        stored = self._open()[0].manifest.module_metadata
+        if stored:
+            converted = _restore_state_dicts(converted, self._path, stored)
+        return converted
+
     def __deepcopy__(self, memo: object) -> Any:
         contents, tree = self._open()
-        return unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
+        copies = unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
+        return self._with_metadata(copies)
 
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
@@ -173,6 +203,15 @@ def make_bundle(source: Source, path: Path) -> Bundle:
     bundle._path = path
     bundle._loaded = None
     return bundle
+
+
+def _restore_state_dicts(node: Any, path: Path, stored: dict[str, bytes]) -> Any:
+    """Each gets a ``_metadata`` of its own, since ``load_state_dict`` writes to it."""
+    for key, item in node.items() if type(node) is dict else enumerate(node):
+        if type(item) is dict or type(item) is list:
+            node[key] = _restore_state_dicts(item, (*path, key), stored)
+    encoded = stored.get(path_key(path)) if type(node) is dict else None
+    return node if encoded is None else state_dict(node, decode_metadata(encoded))
 
 
 def tensor_bytes(manifest: Manifest, tree: Any) -> int:

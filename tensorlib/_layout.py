@@ -6,6 +6,7 @@ import math
 import operator
 import sys
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
 from numpy.exceptions import AxisError
@@ -22,16 +23,18 @@ Order: TypeAlias = Literal["row-major", "column-major", "non-contiguous"]
 def _integers(value: Any, what: str) -> Shape:
     try:
         if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
-            return tuple(map(operator.index, value))
-        return (operator.index(value),)
+            integers = tuple(map(operator.index, islice(value, _limits.RANK + 1)))
+        else:
+            integers = (operator.index(value),)
     except TypeError:
         raise UnsupportedType(f"{what} must be integers, not {quoted(value)}") from None
+    if len(integers) > _limits.RANK:
+        raise LimitExceeded(f"a tensor has at most {_limits.RANK} axes; {what} cannot have more")
+    return integers
 
 
 def checked_shape(value: Integers) -> Shape:
     shape = _integers(value, "a shape")
-    if len(shape) > _limits.RANK:
-        raise LimitExceeded(f"the shape has {len(shape)} axes; at most {_limits.RANK} are allowed")
     if any(length < 0 for length in shape):
         raise InvalidInput(f"the shape {quoted(shape)} has a negative length")
     if math.prod(filter(None, shape)) > sys.maxsize:

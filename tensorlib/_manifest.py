@@ -6,7 +6,9 @@ extension. Dicts, lists, strings, floats, booleans and None stand for themselves
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
@@ -53,6 +55,8 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
     metadata: bytes = b""  # JSON, decoded only when asked for
     device: str = "cpu"
     origin: str | None = None  # in a whole copy of another machine's object: where it came from
+    # The ``_metadata`` of torch's state dicts, as JSON, by the ``path_key`` of each dict.
+    module_metadata: dict[str, bytes] = {}
 
     @property
     def is_bundle(self) -> bool:
@@ -102,37 +106,64 @@ def _check_nodes(nodes: Any, count: int, depth: int) -> None:
             raise InvalidInput("the manifest's tree is malformed")
 
 
-def _check_extent(value: Any, what: str) -> None:
-    """Bound a nested value before it is walked: parts that it repeats can make it any size."""
-    level, count = [value], 0
+def _keys(mapping: Mapping[Any, Any]) -> Collection[Any]:
+    """The length and iteration of a TensorDict itself are those of its rows."""
+    return mapping.keys()
+
+
+def _items(mapping: Mapping[Any, Any]) -> Iterable[tuple[Any, Any]]:
+    if isinstance(mapping, dict):
+        return mapping.items()
+    # A TensorDict's own items() wraps the members that are not tensors.
+    return ((key, mapping[key]) for key in _keys(mapping))
+
+
+def measure(value: Any, what: str) -> int:
+    """The least bytes that a nested value's keys, strings and integers take once encoded.
+
+    It also bounds the value before anything walks it: parts that it repeats can make it any size.
+    """
+    level, count, size = [value], 0, 0
     for _ in range(_limits.NESTING):
-        count += sum(map(len, level))
+        count += sum(len(_keys(node) if isinstance(node, Mapping) else node) for node in level)
         if count > _limits.JSON_VALUES:
             raise LimitExceeded(
                 f"{what} has more than {_limits.JSON_VALUES} values; turn long lists into arrays"
             )
-        items = (
-            item
-            for node in level
-            for item in (node.values() if isinstance(node, Mapping) else node)
-        )
-        level = [item for item in items if isinstance(item, (list, tuple, Mapping))]
-        if not level:
-            return
+        below = []
+        for node in level:
+            for item in chain.from_iterable(_items(node)) if isinstance(node, Mapping) else node:
+                if isinstance(item, str):
+                    size += len(item)
+                elif isinstance(item, int):
+                    size += item.bit_length() // 8
+                elif type(item) is not np.ndarray and isinstance(item, (list, tuple, Mapping)):
+                    below.append(item)
+        if not (level := below):
+            return size
     raise LimitExceeded(f"{what} is nested more than {_limits.NESTING} deep, or contains itself")
 
 
-def pack_tree(value: object, leaf: Callable[[Any], int], path: Path = ()) -> Any:
-    """The tree of a nested value. ``leaf`` takes each tensor and gives its place in the table."""
-    if isinstance(value, (Mapping, list, tuple)):
-        if not path:
-            _check_extent(value, "the bundle")
-        if not isinstance(value, Mapping):
-            return [pack_tree(item, leaf, (*path, i)) for i, item in enumerate(value)]
-        for key in value:
+def pack_tree(
+    value: object, leaf: Callable[[Any], int], module_metadata: dict[Path, Any], path: Path = ()
+) -> Any:
+    """The tree of a value that has been measured.
+
+    ``leaf`` takes each tensor and gives its place in the table. ``module_metadata`` gets the
+    ``_metadata`` of each state dict.
+    """
+    if isinstance(value, (list, tuple)):
+        return [pack_tree(item, leaf, module_metadata, (*path, i)) for i, item in enumerate(value)]
+    if isinstance(value, Mapping):
+        for key in _keys(value):
             if not isinstance(key, str) and (type(key) is not int or abs(key) > sys.maxsize):
                 raise UnsupportedType(f"a bundle's keys must be str or int, not {quoted(key)}")
-        return {_plain(key): pack_tree(item, leaf, (*path, key)) for key, item in value.items()}
+        if (found := module_metadata_of(value)) is not None:
+            module_metadata[path] = found
+        return {
+            _plain(key): pack_tree(item, leaf, module_metadata, (*path, key))
+            for key, item in _items(value)
+        }
     if type(value) is int:
         if value.bit_length() > 4096:
             raise LimitExceeded(f"member {quoted(dotted(path))} has more than 4096 bits")
@@ -165,10 +196,32 @@ def unpack_tree(node: Any, leaf: Callable[[int], Any]) -> Any:
     return node
 
 
+def module_metadata_of(mapping: Mapping[Any, Any]) -> dict[str, Any] | None:
+    """A state dict's ``_metadata``: the version of each module, without which torch converts it."""
+    if type(mapping) is dict:
+        return None
+    try:  # past any __getattr__, with which some dicts offer or make keys
+        found = object.__getattribute__(mapping, "_metadata")
+    except AttributeError:
+        return None
+    return found if isinstance(found, dict) else None
+
+
+def state_dict(items: dict[Any, Any], module_metadata: dict[str, Any]) -> dict[Any, Any]:
+    """A dict of torch's own type, which ``torch.load`` takes with ``weights_only``."""
+    result: Any = OrderedDict(items)
+    result._metadata = module_metadata
+    return result  # type: ignore[no-any-return]
+
+
+def path_key(path: Path) -> str:
+    return msgspec.json.encode([_plain(key) for key in path]).decode()
+
+
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Everything in nested dicts and lists that is neither, in order, with the keys to it."""
-    if type(node) is dict or type(node) is list:
-        for key, item in node.items() if type(node) is dict else enumerate(node):
+    if isinstance(node, (dict, list)):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
             yield from leaves(item, (*path, key))
     else:
         yield path, node
@@ -195,24 +248,30 @@ def descend(tree: Any, path: Path) -> Any:
     return tree
 
 
-def encode_metadata(metadata: Mapping[str, Any] | None) -> bytes:
+def encode_metadata(
+    metadata: Mapping[str, Any] | None, limit: int = _limits.METADATA_BYTES
+) -> bytes:
     if metadata is None:
         return b""
     if not isinstance(metadata, Mapping):
         raise UnsupportedType(f"metadata must be a dict, not {type(metadata).__name__}")
-    _check_extent(metadata, "the metadata")
+    if measure(metadata, "the metadata") > limit:
+        raise _too_much_metadata(limit)
     try:
-        encoded = msgspec.json.encode(_json_value(metadata)) if metadata else b""
+        encoded = msgspec.json.encode(_json_value(metadata))
     except ValueError as error:
         if isinstance(error, InvalidInput):
             raise
         raise InvalidInput(f"the metadata cannot be written as JSON: {error}") from None
-    if len(encoded) > _limits.METADATA_BYTES:
-        raise LimitExceeded(
-            f"the metadata takes {format_size(len(encoded))}, over the limit of "
-            f"{format_size(_limits.METADATA_BYTES)}; put large values in a bundle"
-        )
-    return encoded
+    if len(encoded) > limit:
+        raise _too_much_metadata(limit)
+    return b"" if encoded == b"{}" else encoded
+
+
+def _too_much_metadata(limit: int) -> LimitExceeded:
+    return LimitExceeded(
+        f"the metadata is over the limit of {format_size(limit)}; put large values in a bundle"
+    )
 
 
 def _json_value(value: Any) -> Any:
@@ -221,9 +280,9 @@ def _json_value(value: Any) -> Any:
     if isinstance(value, (Mapping, list, tuple)):
         if not isinstance(value, Mapping):
             return [_json_value(item) for item in value]
-        if not all(isinstance(key, str) for key in value):
+        if not all(isinstance(key, str) for key in _keys(value)):
             raise UnsupportedType("metadata keys must be strings")
-        return {_plain(key): _json_value(item) for key, item in value.items()}
+        return {_plain(key): _json_value(item) for key, item in _items(value)}
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidInput(f"metadata is JSON, which has no {value}; store it as a string")
     if isinstance(value, str) or type(value) in (int, *_SCALARS):

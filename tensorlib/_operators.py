@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ._dtype import Array
-from ._errors import InvalidInput
+from ._errors import InvalidInput, UnsupportedType
+from ._layout import Layout
 
 _Method: TypeAlias = Callable[[Any, Any], Any]
 
@@ -43,6 +44,7 @@ def _three(apply: _Method, in_place: _Method) -> tuple[_Method, _Method, _Method
 class Operators:
     __slots__ = ()
     numpy: Callable[..., Array]
+    _layout: Layout
 
     __eq__: _Method = _binary(operator.eq)
     __ne__: _Method = _binary(operator.ne)
@@ -67,7 +69,31 @@ class Operators:
     __pos__ = _unary(operator.pos)
     __abs__ = _unary(operator.abs)
     __invert__ = _unary(operator.invert)
-    __hash__ = object.__hash__  # by identity, as in torch
+    __divmod__: _Method = _binary(divmod)
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return divmod(other, self.numpy())
+
+    def __bytes__(self) -> bytes:
+        """Without this, ``bytes`` would take each element for one byte."""
+        array = self.numpy()
+        if not array.ndim and array.dtype.kind in "iu":
+            # NumPy gives bytes() that many zeros, but int.from_bytes() the memory.
+            raise UnsupportedType(
+                "the bytes of one integer are ambiguous; use x.numpy().tobytes() for its memory, "
+                "or bytes(x.item()) for that many zeros"
+            )
+        return array.tobytes()
+
+    def __round__(self, digits: int | None = None) -> Any:
+        values: Any = self.numpy()[()]  # a scalar, if it is 0-d
+        return round(values, digits)
+
+    def __hash__(self) -> int:
+        """An element hashes as the number that it equals; any other tensor by identity."""
+        if self._layout.shape or (number := self.item()) != number:  # NaN equals nothing
+            return object.__hash__(self)
+        return hash(number)
 
     def _for_writing(self) -> Array:
         array = self.numpy()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,10 @@ from ._text import format_size
 
 # Filled by the interop layer, which stands above this one.
 EXPORTERS: dict[str, Callable[[Array, bool | None], Any]] = {}
+
+# NumPy makes an array that it is given as a buffer the ``base`` of every later view, and SciPy
+# copies a view that is much smaller than its base. Behind a plain buffer, each tensor is its own.
+as_buffer: Callable[[Any], Any] = PickleBuffer
 
 
 class Source:
@@ -95,7 +101,6 @@ class Tensor(Sourced, Operators):
 
     __slots__ = ("_dtype", "_layout", "_loaded", "_member", "_start")
     _dtype: DType
-    _layout: Layout
     _loaded: Tensor | None
     _member: int
     _start: int
@@ -186,7 +191,7 @@ class Tensor(Sourced, Operators):
         else:
             start = self._start + layout._offset * size
             strides = [stride * size for stride in layout._strides]
-            array = np.ndarray(layout._shape, self._dtype, memory, start, strides)
+            array = np.ndarray(layout._shape, self._dtype, as_buffer(memory), start, strides)
         return _dlpack.aligned_copy(array) if copy else array
 
     def torch(self, copy: bool | None = None) -> Any:
@@ -209,6 +214,9 @@ class Tensor(Sourced, Operators):
         """A writable, row-major copy in this process's own memory."""
         return wrap(self.numpy(copy=True))
 
+    def __copy__(self) -> Tensor:
+        return self.copy()
+
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.copy()
 
@@ -224,7 +232,9 @@ class Tensor(Sourced, Operators):
         return map(self.__getitem__, range(len(self)))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        if copy is False and dtype is not None and np.dtype(dtype) != self._dtype:
+            raise CopyRequired(f"converting {self._dtype} to {np.dtype(dtype)} takes a copy")
+        return (np.array if copy else np.asarray)(self.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return _dlpack.CPU
@@ -251,8 +261,25 @@ class Tensor(Sourced, Operators):
         elif not versioned and array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
             # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
             obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
+        if obstacle and array.flags.writeable and not copy:
+            # Writes to a copy would be lost, so it is only for those who will not write to it.
+            consumer = _likely_consumer(versioned)
+            if consumer == "torch" and array.flags.aligned and not _dlpack.runs_backwards(array):
+                obstacle = None
+            elif consumer == "torch" or not (
+                consumer or versioned or (type(source) is Source and "torch" not in sys.modules)
+            ):
+                raise CopyRequired(
+                    f"{obstacle}, and writes to a copy would be lost; pass copy=True, or call "
+                    ".torch(), .jax() or .tensorflow()"
+                )
         result = _dlpack.shared_or_copied(array, copy, obstacle)
+        if result is not array and not copy:
+            result.flags.writeable = False
         return _dlpack.to_capsule(result, versioned=versioned, copied=result is not array)
+
+    def __str__(self) -> str:
+        return repr(self) if self.shape else str(self.numpy())
 
     def __repr__(self) -> str:
         facts = [f"shape={self.shape}", f"dtype={self._dtype.name}", self._layout.order]
@@ -266,6 +293,19 @@ class Tensor(Sourced, Operators):
         if self.ndim > 4:  # NumPy's summary still grows with the rank
             return head
         return f"{head}\n{np.array2string(self.numpy(), threshold=50, edgeitems=2)}"
+
+
+def _likely_consumer(versioned: bool) -> str | None:
+    """The framework for which ``__dlpack__`` was called, if that can be told.
+
+    DLPack does not say. A legacy capsule that is asked for by hand is taken to be for torch or for
+    TensorFlow if just one of them is imported.
+    """
+    caller: str = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
+    if caller in ("torch", "jax"):
+        return caller
+    imported = [name for name in ("torch", "tensorflow") if name in sys.modules]
+    return imported[0] if len(imported) == 1 and not versioned else None
 
 
 def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
@@ -284,7 +324,10 @@ def wrap(array: Array) -> Tensor:
     """A tensor over an array's memory."""
     kind_of(array.dtype)
     size = array.itemsize
-    if not array.dtype.isnative or any(stride % size for stride in array.strides):
+    axes = zip(array.shape, array.strides, strict=True)
+    # The stride of an axis of length 1 is never used, nor is any of an empty array.
+    split = array.size > 0 and any(length > 1 and stride % size for length, stride in axes)
+    if split or not array.dtype.isnative:
         raise CopyRequired(
             "the array is big-endian or has strides that split its elements; "
             "convert it with .astype(), or let Store.put do so"

@@ -55,3 +55,12 @@ def test_jax_values_that_are_not_tensors_are_refused(store):
                 take(value)
         with pytest.raises(tl.UnsupportedType):
             jax.jit(take)(1.0)
+
+
+@apart
+def test_jax_from_dlpack_reads_any_writable_view(store):
+    import jax
+
+    tensor = store.share(np.arange(4, dtype="f4"), mutable=True)
+    for view in (tensor[::-1], tensor[1:]):
+        assert jax.numpy.from_dlpack(view).tolist() == view.tolist()

@@ -61,3 +61,13 @@ def test_tensorflow_given_a_raw_capsule_gets_a_copy_where_it_would_abort(store):
     assert (take(tensor[1:3].__dlpack__()) + 1).numpy().tolist() == [2, 3]
     with pytest.raises(tf.errors.InvalidArgumentError):
         take(tensor[::2].__dlpack__())
+
+
+@apart
+def test_tensorflow_reads_a_capsule_of_any_writable_view(store):
+    import tensorflow as tf
+
+    tensor = store.share(np.arange(4, dtype="f4"), mutable=True)
+    for view in (tensor[::-1], tensor[1:]):
+        found = tf.experimental.dlpack.from_dlpack(view.__dlpack__())
+        assert found.numpy().tolist() == view.tolist()

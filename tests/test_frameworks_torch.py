@@ -1,9 +1,12 @@
 """What is particular to torch."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
-from framework_support import VIEWS, apart, pointer, same, sample, values
-from support import address
+from framework_support import VIEWS, apart, installed, pointer, same, sample, values
+from support import address, run_python
 
 import tensorlib as tl
 
@@ -154,3 +157,153 @@ def test_torch_models_and_optimizers_load_from_a_bundle(store):
     resumed = torch.optim.Adam(build().parameters())
     resumed.load_state_dict(run["optimizer"].torch(copy=True))
     torch.testing.assert_close(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+
+
+@apart
+def test_torch_loads_a_state_dict_as_it_would_directly(store):
+    import io
+
+    import torch
+
+    class Versioned(torch.nn.Linear):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, local_metadata, *others):
+            self.loaded_version = local_metadata.get("version")
+            super()._load_from_state_dict(state, prefix, local_metadata, *others)
+
+    def build():
+        return torch.nn.Sequential(Versioned(2, 2), torch.nn.utils.spectral_norm(Versioned(2, 2)))
+
+    saved = build().state_dict()
+    run, file = store.share({"model": saved}), io.BytesIO()
+    torch.save(run.torch(), file)
+    file.seek(0)
+    for state in (
+        run["model"].torch(),
+        store.share(run.torch()).torch(copy=True)["model"],
+        torch.load(file, weights_only=True)["model"],
+    ):
+        assert state._metadata == saved._metadata
+        model = build()
+        model.load_state_dict(state)
+        assert [layer.loaded_version for layer in model] == [3, 3]
+        torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
+
+
+@apart
+def test_torch_writes_to_a_writable_view_reach_the_store_or_raise(store):
+    import copy
+    import pickle
+
+    import torch
+
+    tensor = store.share(np.arange(4, dtype="f4"), mutable=True)
+    backwards = tensor[::-1].torch()
+    for write in (
+        lambda x: x.add_(1),
+        lambda x: x.__setitem__(0, 9),
+        lambda x: x[1:].zero_(),
+        lambda x: x.split(2)[0].data.zero_(),
+        lambda x: torch.ones(4, out=x),
+        lambda x: torch._foreach_zero_([x]),
+        lambda x: x.numpy().fill(9),
+    ):
+        for inference in (False, True):
+            with torch.inference_mode(inference):
+                for exported in (backwards, tensor[::-1].torch()):
+                    with pytest.raises(ValueError, match=r"copy=True|read-only"):
+                        write(exported)
+    assert backwards.tolist() == store.share(backwards).tolist() == [3, 2, 1, 0]
+    torch.nn.Linear(4, 1)(backwards).backward()
+    for own in (
+        backwards * 1,
+        copy.deepcopy(backwards),
+        pickle.loads(pickle.dumps(backwards)),
+        tensor[::-1].torch(copy=True),
+        torch.from_dlpack(tensor[::-1], copy=True),
+    ):
+        assert type(own) is torch.Tensor and own.add_(1).tolist() == [4, 3, 2, 1]
+    with pytest.raises(tl.CopyRequired, match="lost"):
+        torch.from_dlpack(tensor[::-1])
+    torch.from_dlpack(tensor[1:].__dlpack__()).fill_(7)
+    assert tensor.tolist() == [0, 7, 7, 7]
+
+
+@apart
+def test_torch_collates_tensors_and_bundles_as_it_does_arrays(store):
+    import torch
+    from torch.utils.data import default_collate
+
+    array = np.arange(12, dtype="i2").reshape(4, 3)
+    tensor = store.share(array, mutable=True)
+    item = {"x": array, "inner": {"y": [array[0, 0], 2.5]}, "label": 3}
+    for ours, theirs in [
+        (list(tensor), list(array)),
+        (list(tensor[0]), list(array[0])),
+        ([tensor[::-1], array], [array[::-1].copy(), array]),
+        ([(row, row[0]) for row in tensor], [(row, row[0]) for row in array]),
+        ([store.share(item)] * 2, [item] * 2),
+    ]:
+        torch.testing.assert_close(default_collate(ours), default_collate(theirs), rtol=0, atol=0)
+
+
+LOADER = """
+import {}
+
+if __name__ == "__main__":
+    rows = tensorlib.connect(sys.argv[1]).share(np.arange(8).reshape(4, 2))
+    for method in sys.argv[2:]:
+        loader = torch.utils.data.DataLoader(rows, 2, num_workers=1, multiprocessing_context=method)
+        print([batch.tolist() for batch in loader])
+"""
+
+
+@pytest.mark.parametrize("first", ["tensorlib, torch", "torch, tensorlib"])
+def test_a_tensor_is_a_dataset_whichever_is_imported_first(store, tmp_path, first):
+    installed("torch")
+    program = tmp_path / "loader.py"
+    program.write_text(LOADER.format(f"sys, numpy as np, {first}"))
+    command = [sys.executable, program, store.path, "fork", "spawn"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert printed == "[[[0, 1], [2, 3]], [[4, 5], [6, 7]]]\n" * 2
+
+
+def test_a_tensordict_is_stored_as_a_bundle(store):
+    installed("tensordict")
+    code = """
+        import torch
+        from tensordict import TensorDict, lazy_stack
+        store = tl.connect(sys.argv[1])
+        members = {"a": torch.ones(4, 2), "n": {"b": torch.arange(4)}, "task": "push"}
+        for batch_size in ([], [4]):
+            value = TensorDict(members, batch_size)
+            for bundle in (store.share(value), store.share({"steps": [value]})["steps"][0]):
+                assert (list(bundle), bundle["task"]) == (list(members), "push")
+                assert bundle["n"]["b"].tolist() == [0, 1, 2, 3]
+        assert store.share(lazy_stack([value, value]))["a"].shape == (2, 4, 2)
+        rows = TensorDict({"a": torch.zeros(2_000_000, dtype=torch.uint8)}, [2_000_000])
+        print(store.share(rows).nbytes)
+    """
+    assert run_python(code, store.path) == "2000000"
+
+
+@apart
+def test_torch_encoders_and_decoders_are_exact_and_shared(store):
+    installed("transformers")
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+    tokens = torch.tensor([[101, 2023, 2003, 102]])
+    for loader, name in [
+        (AutoModel, "sentence-transformers/all-MiniLM-L6-v2"),
+        (AutoModelForCausalLM, "distilbert/distilgpt2"),
+    ]:
+        private = loader.from_pretrained(name)
+        bundle, config = store.share(private.state_dict()), AutoConfig.from_pretrained(name)
+        shared = type(private).from_pretrained(None, config=config, state_dict=bundle.torch())
+        assert torch.equal(shared(tokens)[0], private(tokens)[0])
+        places = {key: parameter.data_ptr() for key, parameter in shared.named_parameters()}
+        assert places == {
+            key: address(bundle[key].numpy()) for key, _ in private.named_parameters()
+        }

@@ -254,3 +254,19 @@ def test_exports_that_are_alive_at_exit(store):
         print("done")
     """
     assert run_python(code, store.path) == "done"
+
+
+def test_a_write_to_an_export_of_a_writable_view_is_never_lost(store):
+    """In a process of its own, since what a legacy capsule gives depends on what is imported."""
+    code = """
+        w = tl.connect(sys.argv[1]).share(np.arange(4), mutable=True)
+        for view in (w[::-1], w[1:]):
+            try:
+                view.__dlpack__()
+            except tl.CopyRequired as error:
+                print("copy=True" in str(error))
+            assert tl.from_dlpack(view.__dlpack__(copy=True)).tolist() == view.tolist()
+        backwards = tl.from_dlpack(w[::-1].__dlpack__(max_version=(1, 0)))
+        print(backwards.tolist(), backwards.writable)
+    """
+    assert run_python(code, store.path).split("\n") == ["True", "True", "[3, 2, 1, 0] False"]

@@ -6,3 +6,4 @@ from . import arrow, jax, tensorflow, torch
 EXPORTERS.update(
     arrow=arrow.export, jax=jax.export, tensorflow=tensorflow.export, torch=torch.export
 )
+torch.support_default_collate()

@@ -1,10 +1,16 @@
 """PyTorch."""
 
+import sys
+from functools import partial
 from typing import Any
 
+import numpy as np
+
 from .. import _dlpack
+from .._bundle import Bundle
 from .._dtype import Array, kind_of
 from .._errors import CopyRequired, UnsupportedType
+from .._tensor import Tensor
 
 
 def export(array: Array, copy: bool | None) -> Any:
@@ -18,9 +24,53 @@ def export(array: Array, copy: bool | None) -> Any:
         obstacle = "torch cannot share a view with negative strides"
     elif not array.flags.aligned:
         obstacle = "torch cannot share elements that are not aligned to their size"
-    array = _dlpack.shared_or_copied(array, copy, obstacle)
+    result = _dlpack.shared_or_copied(array, copy, obstacle)
     # Every release of torch takes a legacy capsule, and none honours the read-only flag.
-    return torch.from_dlpack(_dlpack.to_capsule(array, versioned=False))
+    capsule = _dlpack.to_capsule(result, versioned=False)
+    if obstacle and array.flags.writeable and not copy:
+        from .torch_copy import read_only_copy
+
+        return read_only_copy(capsule, undo=partial(np.copyto, result, array))
+    return torch.from_dlpack(capsule)
+
+
+class _CollateRegistrar:
+    """Adds Tensor and Bundle to ``default_collate``'s table of types, once torch has made it.
+
+    Importing torch takes seconds, so this waits on ``sys.meta_path`` for the program to do so. It
+    finds no module; it only looks for the table whenever a part of torch is imported.
+    """
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("torch."):
+            _register_collate()
+
+
+def _register_collate() -> bool:
+    module = sys.modules.get("torch.utils.data._utils.collate")
+    table = getattr(module, "default_collate_fn_map", None)
+    if table is not None:
+        table.setdefault(Tensor, _collate)
+        table.setdefault(Bundle, _collate)
+    return table is not None
+
+
+def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    import torch
+    from torch.utils.data._utils.collate import collate
+
+    if isinstance(batch[0], Bundle):
+        items = [dict(item) for item in batch]
+    else:
+        items = [
+            item.torch() if isinstance(item, Tensor) else torch.as_tensor(item) for item in batch
+        ]
+    return collate(items, collate_fn_map=collate_fn_map)
+
+
+def support_default_collate() -> None:
+    if not _register_collate():
+        sys.meta_path.insert(0, _CollateRegistrar())
 
 
 def to_array(value: Any, may_copy: bool) -> Array:

@@ -1,20 +1,25 @@
 """Turning whatever a user hands over into a NumPy array of the same values."""
 
 import array as array_module
+import os
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
-from .._dtype import Array, kind_of, resolve
-from .._errors import InvalidInput, TensorlibError, UnsupportedType
+from .. import _dlpack, _limits
+from .._dtype import KINDS, Array, DType, kind_of, resolve
+from .._errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
 from .._tensor import Tensor, wrap
+from .._text import format_size
 from . import arrow, jax, pandas, tensorflow, torch
 
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)  # of one dtype each
 _EXACT = 2**53  # float64 holds every integer up to here
+_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 _IMPORTERS: dict[str, Callable[[Any, bool], Array]] = {
     "jax": jax.to_array,
     "jaxlib": jax.to_array,
@@ -37,6 +42,8 @@ def framework_of(kind: type) -> str | None:
 
 def unpack_table(value: Any) -> Any:
     """A table or a data frame as the dict of its columns, and anything else with its values."""
+    if isinstance(value, dict):  # some answer to any attribute, or raise KeyError for it
+        return value
     framework = framework_of(type(value))  # type: ignore[arg-type]
     if framework is None and hasattr(value, "__arrow_c_stream__"):
         value, framework = arrow.from_stream(value), "pyarrow"
@@ -85,11 +92,14 @@ def _from_array_like(value: Any) -> Array:
     if value is None:
         raise UnsupportedType("None is not a tensor; to mark the end of a queue, put {}")
     parts: list[int | Array] = []
+    dtypes: set[DType] = set()
     try:
-        array: Array = np.asarray(_readable(value, parts) if _is_nested(value) else value)
+        _check_fits_memory(value)
+        readable = _readable(value, parts, dtypes) if _is_nested(value) else value
+        array: Array = np.asarray(readable)
     except TensorlibError:
         raise
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise InvalidInput(
             f"cannot make one array of this {type(value).__name__} ({error}); "
             "if its parts differ in shape, put them in a dict"
@@ -99,12 +109,65 @@ def _from_array_like(value: Any) -> Array:
             f"a value of type {type(value).__name__} is not a tensor, and objects are never "
             "pickled; pass an array or a dict of arrays, such as model.state_dict()"
         )
-    if array.dtype.kind in "fc" and (rounded := next(_rounded(parts), None)):
+    rounded = next(_rounded(parts), None) if array.dtype.kind in "fc" else None
+    if len(dtypes) > 1 and array.dtype.name.startswith("float8"):  # which takes in 8-bit integers
+        exact = np.asarray(readable, np.float64)
+        lost = exact[(exact != array.astype(np.float64)) & ~np.isnan(exact)]
+        rounded = int(lost[0]) if lost.size else None
+    if rounded is not None:
         raise InvalidInput(
             f"the integer {rounded} would be rounded to go with floats; make the array "
             "yourself, or put a dict with an array for each dtype"
         )
+    changed = sorted({dtype.name for dtype in dtypes} - {array.dtype.name})
+    if changed and array.dtype.name in KINDS:
+        warn(
+            f"this {type(value).__name__} is stored as one array, which converts its "
+            f"{' and '.join(changed)} values to {array.dtype.name}; to keep each dtype, put a dict"
+        )
     return array
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called this package, however deep in it we are."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensorlib."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, level)
+
+
+def _check_fits_memory(value: Any) -> None:
+    """A range, or a list that repeats its rows, can stand for an array of any size.
+
+    The first element on each level tells that size, since NumPy refuses rows that differ.
+    """
+    count, first = 1, value
+    for _ in range(_limits.RANK):
+        if not (_is_nested(first) or isinstance(first, range)) or not len(first):
+            break
+        count, first = count * len(first), first[0]
+    size = 8 if isinstance(first, (int, float, complex)) else _nbytes(first)
+    if count > 1 and count * max(size, 1) > _MEMORY:
+        raise LimitExceeded(
+            f"as one array this {type(value).__name__} takes more than this machine's "
+            f"{format_size(_MEMORY)} of memory; put it in parts"
+        )
+
+
+def _nbytes(value: Any) -> int:
+    """The size of an array of any framework, with no conversion; 0 if it does not tell."""
+    nbytes = getattr(value, "nbytes", 0)
+    return nbytes if isinstance(nbytes, int) else 0
+
+
+def large_rows(value: Any) -> list[Array] | None:
+    """The members of a list or tuple, if they are large arrays of one shape and dtype."""
+    if not (isinstance(value, (list, tuple)) and value and _nbytes(value[0]) >= _limits.MIB):
+        return None
+    if len(set(map(type, value))) > 1 or isinstance(value[0], Mapping):
+        return None
+    rows = [to_array(item) for item in value]
+    return rows if len({(row.shape, row.dtype) for row in rows}) == 1 else None
 
 
 def _rounded(parts: list[int | Array]) -> Iterator[int]:
@@ -119,20 +182,28 @@ def _rounded(parts: list[int | Array]) -> Iterator[int]:
         yield from (number for number in large if float(number) != number)
 
 
-def _readable(item: Any, parts: list[int | Array]) -> Any:
-    """A nested list with its tensors as arrays. ``parts`` gets what NumPy may round.
+def _readable(item: Any, parts: list[int | Array], dtypes: set[DType]) -> Any:
+    """A nested list with its tensors as arrays.
 
+    ``parts`` gets what NumPy may round, and ``dtypes`` the type of all that has one.
     NumPy alone would drop a mask, and could not read parameters or bfloat16.
     """
     if type(item) is float:
         return item
+    if isinstance(item, np.generic):
+        dtypes.add(item.dtype)
     if isinstance(item, (int, np.integer)):
         if abs(int(item)) > _EXACT:
             parts.append(int(item))
     elif _is_nested(item):
-        return [_readable(part, parts) for part in item]
-    elif not (item is None or np.isscalar(item) or isinstance(item, Mapping)):
+        return [_readable(part, parts, dtypes) for part in item]
+    elif isinstance(item, Mapping):  # NumPy would read a TensorDict's rows, or a mapping's keys
+        raise UnsupportedType(
+            "a list of dicts is not one array; put it in a dict, such as {'items': [...]}"
+        )
+    elif not (item is None or np.isscalar(item)):
         parts.append(item := to_array(item))
+        dtypes.add(item.dtype)
     return item
 
 

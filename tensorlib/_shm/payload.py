@@ -10,11 +10,11 @@ import numpy as np
 from .. import _limits
 from .._dlpack import address_of
 from .._dtype import Array, DType, kind_of
-from .._errors import InvalidInput, LimitExceeded
+from .._errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._index import Shape
-from .._interop.values import to_array, unpack_table
-from .._manifest import Entry, Manifest, encode_metadata, pack_tree
-from .._text import format_size
+from .._interop.values import large_rows, to_array, unpack_table, warn
+from .._manifest import Entry, Manifest, Path, dotted, encode_metadata, measure, pack_tree, path_key
+from .._text import format_size, quoted
 
 
 class Region(msgspec.Struct, frozen=True):
@@ -92,20 +92,51 @@ class _Table:
 
 def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
     """Lay a value out. Nothing is copied, unless a framework must convert it."""
+    encoded = encode_metadata(metadata)
     if type(value) is not np.ndarray:
         value = unpack_table(value)
         if isinstance(value, Mapping):
-            table = _Table()
-            tree = pack_tree(value, table.add)
-            manifest = Manifest(table.entries, tree, encode_metadata(metadata))
-            return Payload(_pack(manifest, table.size), table.size, table.parts)
-        if not isinstance(value, (Region, Stream)):
+            return _plan_bundle(value, encoded)
+        if rows := large_rows(value):  # not stacked first, so a full store refuses them at once
+            value = Stream(rows[0].dtype, (len(rows), *rows[0].shape), rows.__iter__)
+        elif not isinstance(value, (Region, Stream)):
             value = to_array(value)
     entry = _entry(value, 0)
     size = entry.nbytes
-    return Payload(
-        _pack(Manifest([entry], 0, encode_metadata(metadata)), size), size, [(entry, value)]
-    )
+    return Payload(_pack(Manifest([entry], 0, encoded), size), size, [(entry, value)])
+
+
+def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
+    if measure(value, "the bundle") > _limits.HEADER_BYTES:
+        raise _header_too_large()
+    table = _Table()
+    found: dict[Path, Any] = {}
+    manifest = Manifest(table.entries, pack_tree(value, table.add, found), metadata)
+    packed = _pack(manifest, table.size)
+    if found:
+        _add_module_metadata(manifest, found, _limits.HEADER_BYTES - len(packed))
+        packed = _pack(manifest, table.size)
+    return Payload(packed, table.size, table.parts)
+
+
+def _add_module_metadata(manifest: Manifest, found: dict[Path, Any], room: int) -> None:
+    """What cannot be kept is left out with a warning, as the tensors are sound without it."""
+    for path, metadata in found.items():
+        key = path_key(path)
+        room -= len(key.encode()) + 16  # MessagePack's own bytes
+        try:
+            encoded = encode_metadata(metadata, max(room, 0))
+        except (InvalidInput, UnsupportedType) as error:
+            owner = f"member {quoted(dotted(path))}" if path else "the state dict"
+            warn(
+                f"the _metadata of {owner} is not stored, so torch will take it for an old "
+                f"checkpoint: {error}"
+            )
+            if isinstance(error, LimitExceeded):
+                return
+        else:
+            manifest.module_metadata[key] = encoded
+            room -= len(encoded)
 
 
 def _pack(manifest: Manifest, data_size: int) -> bytes:
@@ -116,8 +147,12 @@ def _pack(manifest: Manifest, data_size: int) -> bytes:
     except UnicodeError as error:
         raise InvalidInput(f"a key or string is not valid Unicode: {error}") from None
     if len(packed) > _limits.HEADER_BYTES:
-        raise LimitExceeded(
-            f"the keys, shapes and plain values take {format_size(len(packed))}, over the limit "
-            f"of {format_size(_limits.HEADER_BYTES)}; turn long lists into arrays"
-        )
+        raise _header_too_large()
     return packed
+
+
+def _header_too_large() -> LimitExceeded:
+    return LimitExceeded(
+        "the keys, shapes and plain values are over the limit of "
+        f"{format_size(_limits.HEADER_BYTES)}; turn long lists and text into arrays"
+    )
