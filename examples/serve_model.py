@@ -11,11 +11,17 @@ To swap in other weights while it serves, from a model's name or folder:
 
 import os
 import sys
+import threading
 from functools import lru_cache
 
 import torch
 from fastapi import FastAPI, Query
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+)
 
 import tensorlib as tl
 
@@ -29,11 +35,16 @@ def read_weights(source=MODEL):
 
 @lru_cache(maxsize=1)
 def model_over(weights):
-    """A model whose parameters are the shared weights themselves."""
-    with torch.device("meta"):  # allocates nothing
-        model = AutoModelForCausalLM.from_config(config)
-    model.load_state_dict(weights.torch(copy=False), assign=True)
-    return model.eval()
+    """A model whose parameters are the shared weights themselves.
+
+    from_pretrained also makes the buffers that no state dict has, such as position tables.
+    """
+    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        None, config=config, state_dict=weights.torch(copy=False), output_loading_info=True
+    )
+    if report["missing_keys"]:  # they would be random
+        raise ValueError(f"the stored weights lack {sorted(report['missing_keys'])}")
+    return model
 
 
 store = tl.connect(start=True)
@@ -44,6 +55,7 @@ if __name__ == "__main__":
 config = AutoConfig.from_pretrained(MODEL)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 weights = store.get_or_put(NAME, read_weights)  # one worker loads; the others wait for it
+building = threading.Lock()  # from_pretrained changes global settings while it runs
 app = FastAPI()
 
 
@@ -52,8 +64,10 @@ def next_token(text: str = Query(min_length=1, max_length=200)):
     global weights
     # A request under way keeps its own version, whatever is put meanwhile.
     weights = mine = weights.latest()
+    with building:
+        model = model_over(mine)
     with torch.inference_mode():
-        logits = model_over(mine)(torch.tensor([tokenizer.encode(text)])).logits[0, -1]
+        logits = model(torch.tensor([tokenizer.encode(text)])).logits[0, -1]
     best = logits.topk(3)
     return {
         "tokens": [tokenizer.decode(token) for token in best.indices.tolist()],

@@ -152,7 +152,9 @@ def test_the_code_in_a_guide_runs(serve, tmp_path, page):
     """A page's Python blocks make one program, and each `# prints:` comment is checked."""
     text = (ROOT / "docs" / f"{page}.md").read_text()
     code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    installed(*re.findall(r"^import (torch|jax|tensorflow)", code, re.MULTILINE))
+    installed(
+        *re.findall(r"^(?:import|from) (torch|jax|tensorflow|transformers)", code, re.MULTILINE)
+    )
     program = tmp_path / "guide.py"
     program.write_text(code)
     expected = re.findall(r"# prints: (.*)", code)
