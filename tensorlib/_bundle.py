@@ -19,7 +19,7 @@ from ._manifest import (
     dotted,
     members,
     path_key,
-    state_dict,
+    restore_state_dicts,
     unpack_tree,
 )
 from ._tensor import EXPORTERS, Source, Sourced, Tensor, as_buffer, make_tensor
@@ -181,7 +181,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def _with_metadata(self, converted: dict[Any, Any]) -> dict[Any, Any]:
         stored = self._open()[0].manifest.module_metadata
         if stored:
-            converted = _restore_state_dicts(converted, self._path, stored)
+            converted = restore_state_dicts(converted, stored, decode_metadata, self._path)
         return converted
 
     def __deepcopy__(self, memo: object) -> Any:
@@ -203,15 +203,6 @@ def make_bundle(source: Source, path: Path) -> Bundle:
     bundle._path = path
     bundle._loaded = None
     return bundle
-
-
-def _restore_state_dicts(node: Any, path: Path, stored: dict[str, bytes]) -> Any:
-    """Each gets a ``_metadata`` of its own, since ``load_state_dict`` writes to it."""
-    for key, item in node.items() if type(node) is dict else enumerate(node):
-        if type(item) is dict or type(item) is list:
-            node[key] = _restore_state_dicts(item, (*path, key), stored)
-    encoded = stored.get(path_key(path)) if type(node) is dict else None
-    return node if encoded is None else state_dict(node, decode_metadata(encoded))
 
 
 def tensor_bytes(manifest: Manifest, tree: Any) -> int:

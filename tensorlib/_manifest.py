@@ -207,11 +207,21 @@ def module_metadata_of(mapping: Mapping[Any, Any]) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def state_dict(items: dict[Any, Any], module_metadata: dict[str, Any]) -> dict[Any, Any]:
-    """A dict of torch's own type, which ``torch.load`` takes with ``weights_only``."""
-    result: Any = OrderedDict(items)
-    result._metadata = module_metadata
-    return result  # type: ignore[no-any-return]
+def restore_state_dicts(
+    node: Any, stored: dict[str, Any], decode: Callable[[Any], Any], path: Path = ()
+) -> Any:
+    """Give each dict whose ``path_key`` is in ``stored`` its ``_metadata``, by way of ``decode``.
+
+    Such a dict becomes an OrderedDict, as torch makes and as ``torch.load`` takes.
+    """
+    for key, item in node.items() if type(node) is dict else enumerate(node):
+        if type(item) is dict or type(item) is list:
+            node[key] = restore_state_dicts(item, stored, decode, (*path, key))
+    if type(node) is dict and (place := path_key(path)) in stored:
+        result: Any = OrderedDict(node)
+        result._metadata = decode(stored[place])  # its own, as load_state_dict writes to it
+        return result
+    return node
 
 
 def path_key(path: Path) -> str:

@@ -119,7 +119,8 @@ def _from_array_like(value: Any) -> Array:
             f"the integer {rounded} would be rounded to go with floats; make the array "
             "yourself, or put a dict with an array for each dtype"
         )
-    changed = sorted({dtype.name for dtype in dtypes} - {array.dtype.name})
+    dtypes.discard(array.dtype)
+    changed = sorted({dtype.name for dtype in dtypes if dtype.name != array.dtype.name})
     if changed and array.dtype.name in KINDS:
         warn(
             f"this {type(value).__name__} is stored as one array, which converts its "
