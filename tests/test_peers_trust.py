@@ -2,7 +2,9 @@
 
 import shutil
 import subprocess
+import zlib
 
+import msgspec
 import numpy as np
 import pytest
 from peer_support import BIG, LOOPBACK, SECRET, Relay, altered, kept, node
@@ -71,9 +73,12 @@ def reply(body, status=200):
     return b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%s" % (status, len(body), body)
 
 
-def framed(**changes):
-    head = frame.Head("ab" * 16, 5, b"t", Manifest([Entry("uint8", (4,), 0)]), 4)
-    return reply(b"".join(frame.encode(head._replace(**changes), [b"\1\2\3\4"])[1]))
+def framed(manifest=None, **changes):
+    head = frame.Head("ab" * 16, 5, b"t", 4)._replace(**changes)
+    packed = msgspec.msgpack.encode(manifest or Manifest([Entry("uint8", (4,), 0)]))
+    data = b"\1\2\3\4"
+    checksum = zlib.crc32(data).to_bytes(4, "little")
+    return reply(b"".join([*frame.encode_head(head, packed)[0], data, checksum]))
 
 
 NOT_FOUND = b'{"type": "urn:tensorlib:NotFound", "detail": "\\u001b[2J"}'
@@ -95,6 +100,12 @@ NOT_FOUND = b'{"type": "urn:tensorlib:NotFound", "detail": "\\u001b[2J"}'
         (framed(name=b"x" * 201), tl.Damaged, "past the limits"),
         (framed(manifest=Manifest([Entry("uint8", (5,), 0)])), tl.Damaged, "does not fit"),
         (framed(manifest=Manifest([], {}, b"[")), tl.Damaged, "metadata"),
+        (framed(manifest=Manifest([], {}, b"[" * 100_000)), tl.Damaged, "metadata"),
+        (
+            framed(manifest=Manifest([], {"k": "x" * 100_000}), data_size=64),
+            tl.ServiceUnavailable,
+            "was cut",
+        ),
         (framed(data_size=1 << 50), tl.StoreFull, "no room"),
         (framed(data_size=64), tl.ServiceUnavailable, "was cut"),
     ],

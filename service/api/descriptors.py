@@ -1,5 +1,7 @@
 """Describing objects and views of them, from their headers alone."""
 
+import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +21,7 @@ from tensorlib._manifest import (
     descend,
     dotted,
     leaves,
+    members,
     unpack_tree,
 )
 from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header
@@ -27,6 +30,22 @@ from tensorlib._text import quoted
 
 from ..store.engine import Engine
 from ..store.record import Record
+
+# The event loop handles a header within both bounds in a few milliseconds.
+_QUICK_BYTES = 16 * KIB
+_QUICK_NODES = 300
+_MANIFEST_SIZE_AT = 64  # in an object file
+
+_encode = msgspec.json.Encoder().encode
+
+
+class View(NamedTuple):
+    """What a request wants of an object, and what its handle needs besides."""
+
+    store: str
+    origin: str | None
+    member: str | None = None
+    slice: str | None = None
 
 
 class Selection(NamedTuple):
@@ -37,6 +56,42 @@ class Selection(NamedTuple):
     handle: Handle
     entry: Entry | None = None
     layout: Layout | None = None
+
+
+def view_of(engine: Engine, member: str | None = None, index: str | None = None) -> View:
+    return View(engine.files.path, engine.settings.advertise, member, index)
+
+
+def open_header(engine: Engine, record: Record) -> int:
+    """The file with an object's header: its own, or its stub."""
+    return engine.files.open_read(record.id, engine.files.stubs if record.spilled else None)
+
+
+def manifest_size(fd: int) -> int:
+    return int.from_bytes(os.pread(fd, 4, _MANIFEST_SIZE_AT), "little")
+
+
+def quick_header(engine: Engine, record: Record) -> Header | None:
+    """An object's header; None if it is too large for the event loop."""
+    if record.end > _QUICK_BYTES or record.spilled:
+        fd = open_header(engine, record)
+        try:
+            if manifest_size(fd) > _QUICK_BYTES:
+                return None
+        finally:
+            os.close(fd)
+    header = engine.header(record)
+    return header if len(header.manifest) <= _QUICK_NODES or _is_small(header.decode()) else None
+
+
+def _is_small(manifest: Manifest) -> bool:
+    level, count = [manifest.tree], 0
+    while level and (count := count + len(level)) <= _QUICK_NODES:
+        nested = (node for node in level if type(node) in (dict, list))
+        level = [
+            item for node in nested for item in (node.values() if type(node) is dict else node)
+        ]
+    return not level
 
 
 def _path_to(node: Any, member: str) -> Path | None:
@@ -53,11 +108,9 @@ def _path_to(node: Any, member: str) -> Path | None:
     return None
 
 
-def select(
-    engine: Engine, header: Header, member: str | None = None, index: str | None = None
-) -> Selection:
-    manifest = header.decode()
-    whole = handle_of(engine.files.path, header, engine.settings.advertise)
+def select(header: Header, view: View, manifest: Manifest | None = None) -> Selection:
+    manifest, member, index = manifest or header.decode(), view.member, view.slice
+    whole = handle_of(view.store, header, view.origin)
     path = () if member is None else _path_to(manifest.tree, member)
     node = None if path is None else descend(manifest.tree, path)
     if type(node) is int:
@@ -118,38 +171,31 @@ def _placement(header: Header, entry: Entry, layout: Layout) -> dict[str, Any]:
     }
 
 
-def expose(engine: Engine, record: Record) -> Header:
-    """The header of an object whose path is about to go out."""
+def expose(record: Record) -> None:
+    """Note that an object's path is about to go out."""
     # Whoever opens that path will not check what is in the file, so it must never change.
     record.reusable = False
-    return engine.header(record)
 
 
-def is_quick(header: Header) -> bool:
-    """Whether describing it is brief enough for the event loop."""
-    return len(header.manifest) <= 16 * KIB
-
-
-def encoded_descriptor(
-    engine: Engine, header: Header, member: str | None = None, index: str | None = None
-) -> bytes:
-    return msgspec.json.encode(_descriptor(select(engine, header, member, index)))
-
-
-def _descriptor(chosen: Selection) -> dict[str, Any]:
+def descriptor(chosen: Selection) -> Iterator[bytes]:
+    """The JSON in pieces: a bundle's can be many times the size of its header."""
     header, manifest, handle, entry, layout = chosen
     body = summary(chosen)
     body["metadata"] = decode_metadata(manifest.metadata)
     body["store"], body["file"] = handle.store, f"objects/{header.id}"
     if entry and layout:
-        return body | _placement(header, entry, layout) | {"members": None, "values": None}
-    members, values = [], {}
-    for path, node in leaves(descend(manifest.tree, handle._path), handle._path):
-        if type(node) is int:
-            entry = manifest.entries[node]
-            facts = {"dtype": entry.dtype, "shape": entry.shape, "nbytes": entry.nbytes}
-            members.append({"name": dotted(path)} | facts | _placement(header, entry, entry.layout))
-        else:
-            values[dotted(path)] = plain(unpack_tree(node, int))
+        yield _encode(body | _placement(header, entry, layout) | {"members": None, "values": None})
+        return
     unplaced = {"order": None, "byte_offset": None, "byte_strides": None}
-    return body | unplaced | {"members": members, "values": values}
+    yield _encode(body | unplaced)[:-1] + b',"members":['
+    tree = descend(manifest.tree, handle._path)
+    for i, (path, node) in enumerate(members(tree)):
+        entry = manifest.entries[node]
+        facts = {"name": dotted((*handle._path, *path)), "dtype": entry.dtype}
+        sizes = {"shape": entry.shape, "nbytes": entry.nbytes}
+        yield b"," * bool(i) + _encode(facts | sizes | _placement(header, entry, entry.layout))
+    yield b'],"values":{'
+    values = (leaf for leaf in leaves(tree, handle._path) if type(leaf[1]) is not int)
+    for i, (path, node) in enumerate(values):
+        yield b"," * bool(i) + _encode({dotted(path): plain(unpack_tree(node, int))})[1:-1]
+    yield b"}}"

@@ -1,77 +1,106 @@
-"""Streaming a stored object's values out."""
+"""Replies that are made from a stored object: here if the work is light, else in a helper."""
 
-import mmap
 import os
-from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack
+from io import FileIO
 from typing import Any
-from urllib.parse import quote
 
-from fastapi import Response
+from fastapi import Request, Response
 
-from tensorlib._formats import files
+from tensorlib._formats.jsontext import node_count
 from tensorlib._limits import KIB, MIB
-from tensorlib._shm import mapping
+from tensorlib._manifest import descend, members
 from tensorlib._shm.directory import Directory
+from tensorlib._shm.mapping import Mapping
+from tensorlib._shm.objectfile import Header
 from tensorlib._shm.stored import Stored
 
-from ..store import background
+from ..store import workers
 from ..store.engine import Engine
 from ..store.record import Record
-from .descriptors import Selection
-from .exchange import Streamed
+from . import contents, streaming
+from .descriptors import Selection, View, manifest_size, quick_header, select
+from .exchange import engine_of
+from .relay import Relay
 
-MEDIA_TYPES = dict.fromkeys(files.FORMATS, "application/octet-stream") | {
-    "json": "application/json",
-    "npz": "application/zip",
-    "arrow": "application/vnd.apache.arrow.file",
-    "arrows": "application/vnd.apache.arrow.stream",
-    "parquet": "application/vnd.apache.parquet",
-}
-
-_AT_ONCE = 64 * KIB
+# These are a header and then the values as they are, so their work does not grow with the data.
+_PLAIN_FORMATS = (None, "npy", "raw", "safetensors")
+# In numbers and lists, the most that the event loop encodes, and the most that is a brief job.
+_LIGHT_NODES = 16 * KIB
+_BRIEF_NODES = MIB
+_NODES_PER_TENSOR = 512  # about what a member of a zip costs
 
 
-def open_selection(engine: Engine, record: Record, chosen: Selection) -> tuple[Stored, Any]:
-    """Map a resident object. Gives the mapping's owner, and the chosen Tensor or Bundle."""
-    fd = engine.files.open_read(record.id)
-    try:
-        stored = Stored(Directory(engine.files.path), fd, chosen.header, os.fstat(fd).st_size)
-    finally:
-        os.close(fd)
-    return stored, stored.select(chosen.handle)
+def _nodes(chosen: Selection) -> int:
+    if chosen.layout:
+        return node_count(chosen.layout.shape)
+    entries, tree = chosen.manifest.entries, descend(chosen.manifest.tree, chosen.handle._path)
+    return sum(_NODES_PER_TENSOR + node_count(entries[at].shape) for _, at in members(tree))
+
+
+def is_light(chosen: Selection, most: int) -> bool:
+    """Whether the event loop may go through all of its values."""
+    if _nodes(chosen) > most:
+        return False
+    if not (chosen.entry and (layout := chosen.layout)):
+        return True
+    strides = [stride * chosen.entry.itemsize for stride in layout.strides]
+    return streaming.touches_few_pages(layout.shape, strides, layout.size)
+
+
+async def values(request: Request, record: Record, view: View, format: str | None) -> Response:
+    header, brief = quick_header(engine_of(request), record), True
+    if format in _PLAIN_FORMATS:
+        pass
+    elif header is None:
+        brief = record.end <= _BRIEF_NODES
+    else:
+        chosen = select(header, view)
+        brief = _nodes(chosen) <= _BRIEF_NODES
+        # Tables always go to a helper: loading pyarrow alone would hold up every request.
+        if format not in ("json", "npz") or not is_light(chosen, _LIGHT_NODES):
+            header = None
+    return await respond(request, record, header, contents.values, view, format, brief=brief)
 
 
 async def respond(
-    engine: Engine, record: Record, chosen: Selection, format: str | None
+    request: Request,
+    record: Record,
+    header: Header | None,
+    producer: contents.Producer,
+    *args: Any,
+    brief: bool = True,
 ) -> Response:
-    stored, value = open_selection(engine, record, chosen)
-    kind = format or ("npy" if chosen.entry else "safetensors")
-    headers = {
-        "ETag": f'"{record.version}"',
-        "Content-Disposition": "attachment; filename*=UTF-8''"
-        + quote(f"{record.name.rpartition('/')[2]}.{kind}", safe=""),
-    }
-    if chosen.entry:
-        headers["Tensorlib-Dtype"] = chosen.entry.dtype
-        headers["Tensorlib-Shape"] = ",".join(map(str, value.shape))
-        if kind in ("npy", "raw") and value.nbytes <= _AT_ONCE:
-            body = b"".join(files.encode(value.numpy(), {}, kind).chunks)
-            return Response(body, headers=headers, media_type=MEDIA_TYPES[kind])
-    encoded = await background.in_thread(lambda: files.encode(value.numpy(), value.metadata, kind))
-    if encoded.size is not None:
-        headers["Content-Length"] = str(encoded.size)
-    return Streamed(paced(encoded.chunks, stored), headers, MEDIA_TYPES[kind])
+    headers: dict[str, str] = {}
+    body = produce(engine_of(request), record, header, headers, producer, *args, brief=brief)
+    return await streaming.reply(request, body, headers, header is None)
 
 
-async def paced(
-    chunks: Iterator[bytes | memoryview], stored: Stored
-) -> AsyncGenerator[bytes | memoryview]:
-    """Make each chunk on a thread, and keep the pages that were sent out of our resident set."""
-    sent = 0
-    while (chunk := await background.in_thread(next, chunks, None)) is not None:
-        if chunk:
-            yield chunk
-        sent += len(chunk)
-        if sent >= 16 * MIB and stored.mapping:
-            mapping.advise(stored.mapping.address, stored.mapping.size, mmap.MADV_DONTNEED)
-            sent = 0
+def produce(
+    engine: Engine,
+    record: Record,
+    header: Header | None,
+    headers: dict[str, str],
+    producer: contents.Producer,
+    *args: Any,
+    brief: bool = True,
+) -> streaming.Pieces:
+    """A body from a resident object, which it holds. With no header, a helper makes it.
+
+    ``headers`` is complete once the first piece has come. ``brief`` is about the data alone.
+    """
+    store, encrypted = engine.files.path, bool(engine.settings.tls_cert)
+    with ExitStack() as stack:
+        file = stack.enter_context(FileIO(engine.files.open_read(record.id)))
+        size = os.fstat(file.fileno()).st_size
+        if header is None:
+            brief = brief and manifest_size(file.fileno()) <= workers.BRIEF_BYTES
+            relay = Relay(engine.spill.path if engine.spill else None, brief, streaming.piece_size)
+            mapped = Mapping(file.fileno(), size)
+            segments = relay.segments(file, mapped, headers, store, producer, args)
+            stack.pop_all()
+            return streaming.pieces(segments, headers, mapped, encrypted)
+        stored = Stored(Directory(store), file.fileno(), header, size)
+    found, made = producer(stored, *args)
+    headers.update(found)
+    return streaming.pieces(streaming.each(made), headers, stored.mapping, encrypted)

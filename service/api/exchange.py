@@ -79,8 +79,10 @@ class Streamed(Response):
         chunks: AsyncGenerator[bytes | memoryview],
         headers: Mapping[str, str],
         media_type: str,
+        first: bytes | memoryview = b"",
     ) -> None:
         self._chunks = chunks
+        self._first = first
         self.status_code = 200
         self.media_type = media_type
         self.background = None
@@ -92,8 +94,12 @@ class Streamed(Response):
 
     async def _send(self, send: Send, head_only: bool) -> None:
         async with aclosing(self._chunks):
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
             if not head_only:
+                await send({"type": "http.response.body", "body": self._first, "more_body": True})
+                self._first = b""
                 async for chunk in self._chunks:
                     await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await asyncio.sleep(0)  # a fast reader never makes ``send`` wait
         await send({"type": "http.response.body", "body": b""})

@@ -1,5 +1,7 @@
 """The store's figures in Prometheus's formats. No label holds a tensor's name."""
 
+import importlib
+import sys
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -8,6 +10,7 @@ from fastapi import APIRouter, Request, Response
 
 import tensorlib as tl
 
+from ..store import background
 from ..store.engine import Engine
 from ..store.tally import BOUNDS, Tally
 from .exchange import engine_of
@@ -98,6 +101,8 @@ def _operations(tally: Tally) -> Iterator["Metric"]:
 async def get_metrics(request: Request) -> Response:
     """Prometheus metrics: memory by state, operations and their latency, and signs of pressure."""
     # Here, so that a service that nobody scrapes never loads it.
+    if "prometheus_client.core" not in sys.modules:
+        await background.in_thread(importlib.import_module, "prometheus_client.core")
     from prometheus_client.exposition import choose_encoder
 
     try:

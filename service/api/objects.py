@@ -1,22 +1,22 @@
 """The routes by which other services copy objects."""
 
-import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tensorlib._errors import InvalidInput, NotFound
 from tensorlib._handle import Handle, parse_handle
-from tensorlib._shm.directory import Directory
 from tensorlib._shm.objectfile import MUTABLE
-from tensorlib._shm.stored import Stored
 from tensorlib._text import quoted
 
-from ..peers import frame, sending
-from ..store.engine import Engine
+from ..peers import frame
+from ..store import background
 from ..store.record import Record
-from .download import paced
-from .exchange import Streamed, engine_of
+from . import contents, download, streaming
+from .descriptors import quick_header
+from .exchange import engine_of
 from .problems import documented
 
 router = APIRouter(prefix="/v1", tags=["peers"], default_response_class=Response)
@@ -42,7 +42,7 @@ async def get_object(
     record, wanted = engine.find(id), None if view is None else parse_handle(view)
     if wanted is not None and wanted.id != id:
         raise InvalidInput("view= is the handle of another object")
-    return await _send(engine, record, wanted)
+    return await _send(request, record, wanted)
 
 
 @router.get("/objects", responses=_RESPONSES)
@@ -54,24 +54,29 @@ async def get_named_object(
     while True:
         record = engine.named(name)
         try:
-            return await _send(engine, record, None)
+            return await _send(request, record, None)
         except NotFound:  # replaced while it was coming back from disk
             if engine.catalogue.current(name) is record:
                 raise
 
 
-async def _send(engine: Engine, record: Record, wanted: Handle | None) -> Response:
+async def _send(request: Request, record: Record, wanted: Handle | None) -> Response:
     if record.flags & MUTABLE:
         raise InvalidInput(
             f"{quoted(record.name or record.id)} is mutable, so a copy on another machine would "
             "go stale; put it without mutable=True"
         )
-    fd = await engine.open(record)
-    try:
-        stored = Stored(
-            Directory(engine.files.path), fd, engine.header(record), os.fstat(fd).st_size
-        )
-    finally:
-        os.close(fd)
-    size, pieces = frame.encode(*sending.contents(stored, wanted))
-    return Streamed(paced(pieces, stored), {"Content-Length": str(size)}, frame.MEDIA_TYPE)
+    engine, headers = engine_of(request), dict[str, str]()
+    await engine.bring_back(record)
+    header = quick_header(engine, record)
+    pieces = download.produce(engine, record, header, headers, contents.frame, wanted)
+    return await streaming.reply(request, _with_checksum(pieces), headers, header is None)
+
+
+async def _with_checksum(pieces: streaming.Pieces) -> AsyncGenerator[bytes | memoryview]:
+    checksum = frame.DataChecksum()
+    async with aclosing(pieces):
+        async for piece in pieces:
+            await background.in_thread(checksum.add, piece)
+            yield piece
+    yield checksum.pack()

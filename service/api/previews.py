@@ -1,22 +1,23 @@
 """The routes for looking into one tensor: a sampled preview, and who holds it."""
 
+import asyncio
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from tensorlib._errors import InvalidInput
-from tensorlib._manifest import members
-from tensorlib._text import quoted
-
 from ..store import background
 from ..store.holders import holders_of
-from . import sampling
-from .descriptors import select
-from .download import open_selection
+from . import contents
+from .conditions import Condition, check_read
+from .descriptors import quick_header, select, view_of
+from .download import is_light, respond
 from .exchange import engine_of, json_reply, name_in, resident
 from .problems import documented
 from .tensors import Member, Name, Slice
+
+_LIGHT_ELEMENTS = 4096
+_one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop in turn
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
@@ -69,38 +70,36 @@ class Holders(BaseModel):
     holders: list[Holder] = Field(description="Those that the service can see in /proc")
 
 
-@router.get("/preview/{name:path}", response_model=Preview, responses=documented(404, 429, 507))
+@router.get(
+    "/preview/{name:path}", response_model=Preview, responses=documented(404, 412, 429, 507)
+)
 async def get_preview(
     request: Request,
     name: Name,
     slice: Slice = None,
     member: Member = None,
     side: Annotated[int, Query(ge=1, le=512, description="The most rows and columns")] = 256,
+    if_match: Condition = None,
 ) -> Response:
     """A picture and a histogram of a view, from a sample whose size is bounded."""
     engine, record = engine_of(request), await resident(request)
-    chosen = select(engine, engine.header(record), member, slice)
-    if chosen.entry is None:
-        raise InvalidInput(f"{quoted(record.name)} is a bundle; choose a tensor with member=")
-    tensor = open_selection(engine, record, chosen)[1]
-    keys = next(path for path, at in members(chosen.manifest.tree) if at == tensor._member)
-    facts = {"name": record.name, "version": record.version, "keys": keys}
-    facts |= {"dtype": chosen.entry.dtype, "shape": tensor.shape}
-    # The thread takes the only reference, so it also does the unmapping, before the reply.
-    only = [tensor]
-    del tensor
-    return await background.in_thread(
-        lambda: json_reply(facts | sampling.preview(only.pop().numpy(), side))
-    )
+    check_read(request, record)
+    view, header = view_of(engine, member, slice), quick_header(engine, record)
+    if header and not is_light(select(header, view), _LIGHT_ELEMENTS):
+        header = None
+    return await respond(request, record, header, contents.preview, view, side)
 
 
-@router.get("/holders/{name:path}", response_model=Holders, responses=documented(404))
-async def get_holders(request: Request, name: Name) -> Response:
+@router.get("/holders/{name:path}", response_model=Holders, responses=documented(404, 412))
+async def get_holders(request: Request, name: Name, if_match: Condition = None) -> Response:
     """The processes that have the current version mapped or open."""
     engine = engine_of(request)
     record = engine.named(name_in(request.scope))
+    check_read(request, record)
     facts = {"name": record.name, "version": record.version, "held": engine.is_held(record)}
     if facts["held"] is False:
         return json_reply(facts | {"holders": []})
-    found = await background.in_thread(holders_of, engine.files.path, record.id)
+    oid = record.id
+    async with _one_scan:
+        found = await background.in_thread(holders_of, engine.files.path, oid)
     return json_reply(facts | {"holders": [holder._asdict() for holder in found]})

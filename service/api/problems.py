@@ -1,5 +1,8 @@
 """Errors as RFC 9457 problem documents."""
 
+import errno
+import logging
+import os
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -15,6 +18,8 @@ from tensorlib._text import quoted
 
 from .schemas import Problem
 
+log = logging.getLogger("tensorlib")
+
 MEDIA_TYPE = "application/problem+json"
 
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (
@@ -29,6 +34,13 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (tl.UnsupportedType, 422),
     (tl.ServiceUnavailable, 503),
 )
+_SHORTAGES = {
+    errno.EMFILE: "raise its limit on open files",
+    errno.ENFILE: "raise the machine's limit on open files",
+    errno.EAGAIN: "raise its limit on processes",
+    errno.ENOMEM: "give it more memory beyond its --capacity",
+    errno.ENOSPC: "free or enlarge its file systems",
+}
 _MEANINGS = {
     400: "Malformed input",
     401: "No token, or a wrong one",
@@ -74,6 +86,12 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return problem(400, "the request was cut off")
     if not isinstance(error, tl.TensorlibError):
+        code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", 0)
+        if remedy := _SHORTAGES.get(code):
+            detail = f"the service ran short ({os.strerror(code)}); try again, or {remedy}"
+            return problem(503, detail, "ServiceUnavailable")
+        if isinstance(error, OSError):
+            log.error("%s %s failed", request.method, quoted(request.scope["path"]), exc_info=error)
         return problem(500, "the service failed; its log has the details")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in tl.__all__)
@@ -88,6 +106,7 @@ async def _explain_and_let_go(request: Request, error: Exception) -> Response:
 
 
 def install(app: FastAPI) -> None:
-    for kind in (tl.TensorlibError, HTTPException, RequestValidationError, ClientDisconnect):
+    refusals = (tl.TensorlibError, HTTPException, RequestValidationError, ClientDisconnect)
+    for kind in (*refusals, OSError, MemoryError):
         app.add_exception_handler(kind, _explain_and_let_go)
     app.add_exception_handler(Exception, _explain)

@@ -22,7 +22,7 @@ def preview(array: Array, side: int) -> dict[str, Any]:
 def _numbers(array: Array) -> Array:
     if array.dtype.kind == "c":
         array = np.abs(array.astype(np.complex128))
-    return np.asarray(array, np.float64)
+    return np.array(array, np.float64)  # a copy, which a writer cannot change between passes
 
 
 def _axes(shape: tuple[int, ...]) -> tuple[list[int], int | None]:

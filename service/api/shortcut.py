@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tensorlib._errors import TensorlibError
 
 from ..store.engine import Engine
-from .descriptors import encoded_descriptor, expose, is_quick
+from .descriptors import descriptor, expose, quick_header, select, view_of
 from .exchange import name_in
 
 _PREFIX = b"/v1/tensors/"
@@ -52,9 +52,11 @@ class Shortcut:
             return None
         try:
             record = self._engine.named(name_in(scope))
-            if record.spilled or not is_quick(header := expose(self._engine, record)):
+            if record.spilled or (header := quick_header(self._engine, record)) is None:
                 return None
-            body = encoded_descriptor(self._engine, header, query.get("member"), query.get("slice"))
-        except TensorlibError:
+            expose(record)
+            view = view_of(self._engine, query.get("member"), query.get("slice"))
+            body = b"".join(descriptor(select(header, view)))
+        except (TensorlibError, OSError):
             return None
         return record.version, body

@@ -1,29 +1,26 @@
 """The routes for tensors and their data."""
 
-import asyncio
 import re
-from contextlib import suppress
-from functools import partial
-from itertools import islice
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
 from tensorlib._client.arguments import make_target
 from tensorlib._client.protocol import Target
-from tensorlib._errors import AlreadyExists, Damaged, InvalidInput, VersionConflict
+from tensorlib._errors import InvalidInput
 from tensorlib._index import Shape
 from tensorlib._layout import checked_shape
 from tensorlib._manifest import decode_metadata
 from tensorlib._text import quoted
 
-from ..store import background
 from ..store.record import Record
-from . import download, schemas
-from .descriptors import encoded_descriptor, expose, is_quick, select, summary
-from .exchange import engine_of, json_reply, name_in, resident
+from . import contents, download, listing, schemas
+from .conditions import Condition, check_read, check_write
+from .descriptors import descriptor, expose, quick_header, select, view_of
+from .exchange import engine_of, name_in, resident
+from .ingest import Options
 from .problems import documented
-from .upload import Body, Options, Upload
+from .upload import Body, Upload
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
@@ -31,7 +28,6 @@ Name = Annotated[str, Path(description="Up to 200 bytes of UTF-8; may hold slash
 Slice = Annotated[str | None, Query(description="A basic index, such as `1:10:2, ..., None`")]
 Member = Annotated[str | None, Query(description="A bundle's tensor or dict: its keys, dotted")]
 Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the name")]
-Condition = Annotated[str | None, Header(description='`*`, or versions such as `"7"`')]
 Format = Literal["npy", "raw", "json", "arrow", "arrows", "safetensors", "npz", "parquet"]
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
@@ -53,19 +49,6 @@ _UPLOAD = {
 }
 
 
-def _matches(condition: str, record: Record | None) -> bool:
-    tags = {tag.strip().removeprefix("W/").strip('"') for tag in condition.split(",")}
-    return record is not None and not tags.isdisjoint(("*", str(record.version)))
-
-
-def _check(name: str, record: Record | None, match: str | None, none_match: str | None) -> None:
-    found = f"{quoted(name)} " + (f"is at version {record.version}" if record else "does not exist")
-    if match is not None and not _matches(match, record):
-        raise VersionConflict(f"{found}, which If-Match does not allow; get it again and retry")
-    if none_match is not None and _matches(none_match, record):
-        raise AlreadyExists(f"{found}, which If-None-Match does not allow")
-
-
 def _parse_shape(text: str) -> Shape:
     body = text.strip().strip("[]()").strip().removesuffix(",")
     if not re.fullmatch(r"([0-9]{1,20}( *[,x] *[0-9]{1,20})*)?", body):
@@ -73,18 +56,21 @@ def _parse_shape(text: str) -> Shape:
     return checked_shape([int(length) for length in re.findall("[0-9]+", body)])
 
 
-async def _described(request: Request, record: Record, status: int, *view: str | None) -> Response:
+async def _described(request: Request, record: Record, status: int, *part: str | None) -> Response:
     engine = engine_of(request)
-    header = expose(engine, record)
-    describe = partial(encoded_descriptor, engine, header, *view)
-    body = describe() if is_quick(header) else await background.in_thread(describe)
+    expose(record)
+    view, header = view_of(engine, *part), quick_header(engine, record)
+    if header is None:
+        response = await download.respond(request, record, None, contents.descriptor, view)
+        response.status_code = status
+        return response
+    body = b"".join(descriptor(select(header, view)))
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
-async def _to_read(request: Request, wait: float, if_match: str | None) -> Record:
-    # If-None-Match is left alone: a cache would take a new store's version 1 for the old one's.
+async def _to_read(request: Request, wait: float) -> Record:
     record = await resident(request, wait)
-    _check(record.name, record, if_match, None)
+    check_read(request, record)
     return record
 
 
@@ -102,7 +88,7 @@ async def get_descriptor(
     if_match: Condition = None,
 ) -> Response:
     """Describe a tensor or a view of it, with all that is needed to map it."""
-    return await _described(request, await _to_read(request, wait, if_match), 200, member, slice)
+    return await _described(request, await _to_read(request, wait), 200, member, slice)
 
 
 @router.put(
@@ -133,7 +119,7 @@ async def put_tensor(
         nonlocal replaced
         target = make_target(name, True, None, ttl, evictable, mutable)
         current = engine.catalogue.current(name)
-        _check(name, current, if_match, if_none_match)
+        check_write(request, name, current)
         replaced = current is not None
         if if_match is not None or if_none_match is not None:
             target.if_version = current.version if current else 0
@@ -143,18 +129,21 @@ async def put_tensor(
         dtype,
         None if shape is None else _parse_shape(shape),
         columns,
-        decode_metadata((metadata or "").encode()),
-        request.headers.get("content-type", "").startswith("application/json"),
+        (metadata or "").encode(),
+        request.headers.get("content-type", "").lower().startswith("application/json"),
     )
+    decode_metadata(options.metadata)  # refused before the body is read
     record = await Upload(engine, Body(request, engine.settings.stall_timeout), terms).run(options)
     return await _described(request, record, 200 if replaced else 201)
 
 
 @router.delete("/tensors/{name:path}", status_code=204, responses=documented(404, 412))
-async def delete_tensor(request: Request, name: Name, if_match: Condition = None) -> None:
+async def delete_tensor(
+    request: Request, name: Name, if_match: Condition = None, if_none_match: Condition = None
+) -> None:
     """Remove a name. Those who hold the tensor keep their bytes."""
     engine, name = engine_of(request), name_in(request.scope)
-    _check(name, engine.named(name), if_match, None)
+    check_write(request, name, engine.named(name))
     engine.delete(name)
 
 
@@ -167,18 +156,7 @@ async def list_tensors(
     search: Annotated[str, Query(description="Only names that hold this, in any case")] = "",
 ) -> Response:
     """List names in order, a page at a time."""
-    engine, wanted = engine_of(request), search.casefold()
-    found = (r for r in engine.catalogue.listing(prefix, after) if wanted in r.name.casefold())
-    records = list(islice(found, limit + 1))
-    tensors = []
-    for record in records[:limit]:
-        if current := engine.catalogue.current(record.name):
-            with suppress(Damaged):  # the next start sets it aside
-                state = {"spilled": current.spilled, "held": engine.is_held(current)}
-                tensors.append(summary(select(engine, engine.header(current))) | state)
-        await asyncio.sleep(0)
-    following = records[limit - 1].name if len(records) > limit else None
-    return json_reply({"tensors": tensors, "next": following})
+    return await listing.respond(request, prefix, after, limit, search)
 
 
 @router.get(
@@ -186,7 +164,7 @@ async def list_tensors(
     response_class=Response,
     responses={
         200: {
-            "content": dict.fromkeys(download.MEDIA_TYPES.values(), _BINARY)
+            "content": dict.fromkeys(contents.MEDIA_TYPES.values(), _BINARY)
             | {"application/json": {}}
         }
     }
@@ -202,6 +180,7 @@ async def get_data(
     if_match: Condition = None,
 ) -> Response:
     """Stream the values of a tensor, a view of it, or a bundle."""
-    engine, record = engine_of(request), await _to_read(request, wait, if_match)
-    chosen = select(engine, engine.header(record), member, slice)
-    return await download.respond(engine, record, chosen, format)
+    record = await _to_read(request, wait)
+    return await download.values(
+        request, record, view_of(engine_of(request), member, slice), format
+    )

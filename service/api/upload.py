@@ -3,61 +3,96 @@
 import asyncio
 import os
 import re
-import tempfile
-from collections.abc import Awaitable, Callable
-from functools import partial
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import HTTPException, Request
+from starlette.requests import ClientDisconnect
 
 from tensorlib._client.protocol import Target
 from tensorlib._dtype import resolve
-from tensorlib._errors import InvalidInput, StoreFull
+from tensorlib._errors import InvalidInput
 from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.detect import HEAD_BYTES, check_length, detect
-from tensorlib._formats.structure import unflatten
-from tensorlib._index import Shape
-from tensorlib._limits import JSON_BYTES, MIB
-from tensorlib._shm.fill import fill, write_all, write_frame
-from tensorlib._shm.payload import Payload, Region, plan
+from tensorlib._limits import JSON_BYTES, KIB
+from tensorlib._shm.fill import write_all
+from tensorlib._shm.payload import Payload, Region
 
-from ..store import background
+from ..store import background, workers
 from ..store.engine import Engine
 from ..store.record import Record
+from ..store.scratch import Scratch
+from . import ingest
+from .ingest import COPY, Options
+
+T = TypeVar("T")
 
 # With a dtype and no shape any body would fit, so one that is unlikely to be raw is refused.
 _FILE = re.compile(rb'\x93NUMPY|PK\x03\x04|ARROW1|PAR1|.{4}\0{4}\{"', re.DOTALL)
 _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][\s -~]{2,}")
 
+# The event loop parses text within both bounds in a few milliseconds. A value in a header or in
+# metadata counts as four.
+_LIGHT_BYTES = 64 * KIB
+_LIGHT_VALUES = 4096
+_COPIES_AT_ONCE = 256 * COPY.size
+_NOTHING = memoryview(b"")
+
+
+def _values_in(text: bytes) -> int:
+    return sum(map(text.count, (b",", b"[", b"{")))
+
+
+def _refuse_other_than_whole(request: Request) -> None:
+    def codings(header: str) -> set[str]:
+        return {
+            word.strip() for word in ",".join(request.headers.getlist(header)).lower().split(",")
+        }
+
+    if "content-range" in request.headers:
+        raise InvalidInput(
+            "a PUT replaces the whole tensor, so it cannot have a Content-Range; send all of it, "
+            "or write to a mutable tensor in place"
+        )
+    if codings("content-encoding") - {"", "identity"}:
+        detail = "a Content-Encoding is not undone; send the bytes as they are"
+        raise HTTPException(415, detail, {"Accept-Encoding": "identity"})
+    if codings("transfer-encoding") - {"", "chunked", "identity"}:
+        raise HTTPException(501, "only the Transfer-Encoding chunked is undone; use no other")
+
 
 class Body:
-    """A request's body, read no faster than it is used."""
+    """A request's body, read no faster than it is used. What was used is not kept."""
 
     def __init__(self, request: Request, stall_timeout: float) -> None:
-        if request.headers.get("content-encoding", "").lower() not in ("", "identity"):
-            raise HTTPException(415, "a Content-Encoding is not undone; send the bytes as they are")
+        _refuse_other_than_whole(request)
         length = request.headers.get("content-length")
         self.size = None if length is None else int(length)
         self.position = 0
-        self._chunks = request.stream()
+        self._receive = request.receive
+        self._has_more = True
         self._stall_timeout = stall_timeout
-        self._held = memoryview(b"")
+        self._held = _NOTHING
 
-    async def _gather(self, size: int) -> None:
-        parts, count = [self._held] if self._held else [], len(self._held)
+    async def _next(self) -> bytes:
         try:
-            while count < size:
-                async with asyncio.timeout(self._stall_timeout):
-                    chunk = await anext(self._chunks, None)
-                if chunk is None:
-                    break
-                parts.append(memoryview(chunk))
-                count += len(chunk)
+            async with asyncio.timeout(self._stall_timeout):
+                message = await self._receive()
         except TimeoutError:
             detail = f"the upload sent nothing for {self._stall_timeout:g} s; send it again"
             raise HTTPException(408, detail, {"Connection": "close"}) from None
-        self._held = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        self._has_more = message.get("more_body", False)
+        chunk: bytes = message.get("body", b"")
+        return chunk
+
+    async def _gather(self, size: int) -> None:
+        while len(self._held) < size and self._has_more:
+            self._held = memoryview(bytes(self._held))  # not the whole chunk that it was cut from
+            self._held = memoryview(bytes(self._held) + await self._next())
 
     async def peek(self, size: int) -> bytes:
         await self._gather(size)
@@ -68,7 +103,7 @@ class Body:
         await self._gather(unit)
         count = min(most, len(self._held))
         count -= count % unit
-        data, self._held = self._held[:count], self._held[count:]
+        data, self._held = self._held[:count], self._held[count:] or _NOTHING
         self.position += count
         return data
 
@@ -82,14 +117,6 @@ class Body:
         return InvalidInput(f"the upload is truncated: it needs {needed} bytes, and has {found}")
 
 
-class Options(NamedTuple):
-    dtype: str | None
-    shape: Shape | None
-    columns: list[str] | None
-    metadata: dict[str, Any]
-    is_json: bool
-
-
 class Upload:
     """One PUT. ``terms`` gives its target, and raises if its preconditions do not hold now."""
 
@@ -98,115 +125,127 @@ class Upload:
         self._body = body
         self._terms = terms
         self._name_size = len((terms().name or "").encode())
+        self._draft: Record | None = None
+        self._fd = -1
 
     async def run(self, options: Options) -> Record:
-        body, columns = self._body, options.columns
-        head = await body.peek(HEAD_BYTES)
-        if (options.dtype is not None or options.shape is not None) and not options.is_json:
-            files.refuse_columns(columns)
-            region = _raw(options, head, body.size)
-            return await self._streamed((region, {}), options, region.nbytes)
-        kind = detect(head)
-        if kind == "npy":
-            files.refuse_columns(columns)
-            region = npy.describe(await body.peek(npy.header_size(head)), body.size)
-            return await self._streamed((region, {}), options, region.position + region.nbytes)
-        if kind == "safetensors":
-            head = await body.peek(safetensors.header_size(head))
-            regions, texts = await background.in_thread(safetensors.describe, head, body.size)
-            end = len(head) + sum(region.nbytes for region in regions.values())
-            return await self._streamed(unflatten(regions, texts, columns), options, end)
-        if kind == "json":
-            files.refuse_columns(columns)
-            jsontext.check_size(body.size or 0)
-            text = await body.peek(JSON_BYTES + 1)
-            return await self._filled(lambda: _from_json(text, options), options)
-        # The others must be read from their end, or twice, so they go to disk first.
-        with await self._spooled() as file:
-            return await self._filled(partial(files.describe, file, columns), options)
-
-    async def _store(
-        self, payload: Payload, write: Callable[[Record, int], Awaitable[None]]
-    ) -> Record:
         writes = self._engine.writes
-        draft, fd = await writes.create(self._terms(), len(payload.manifest), payload.data_size)
         try:
             try:
-                await write(draft, fd)
+                await self._fill(options)
             finally:
-                os.close(fd)
-            return await writes.seal(draft, self._terms())
+                if self._draft:
+                    os.close(self._fd)
+            assert self._draft
+            return await writes.seal(self._draft, self._terms())
         except BaseException:
-            writes.abort(draft)
+            if self._draft:
+                writes.abort(self._draft)
             raise
 
-    async def _filled(self, describe: Callable[[], files.Loaded], options: Options) -> Record:
-        payload = await background.in_thread(lambda: _plan(describe(), options))
+    async def _create(self, manifest_size: int, data_size: int) -> int:
+        created = await self._engine.writes.create(self._terms(), manifest_size, data_size)
+        self._draft, self._fd = created
+        return self._fd
 
-        async def write(draft: Record, fd: int) -> None:
-            await background.in_thread(fill, fd, payload, self._name_size, draft.size, False)
+    async def _create_for(self, payload: Payload) -> int:
+        return await self._create(len(payload.manifest), payload.data_size)
 
-        return await self._store(payload, write)
+    async def _fill(self, options: Options) -> None:
+        head = await self._body.peek(HEAD_BYTES)
+        is_raw = (options.dtype is not None or options.shape is not None) and not options.is_json
+        kind = "raw" if is_raw else detect(head)
+        if kind in ("raw", "npy", "json"):
+            files.refuse_columns(options.columns)
+        if kind == "raw":
+            await self._from_stream(_raw(options, head, self._body.size), 0, options)
+        elif kind in ("npy", "safetensors"):
+            header_size = (npy if kind == "npy" else safetensors).header_size(head)
+            await self._from_stream(kind, header_size, options)
+        elif kind == "json":
+            await self._from_json(options)
+        else:
+            await self._from_file(kind, options)
 
-    async def _streamed(self, loaded: files.Loaded, options: Options, end: int) -> Record:
-        payload = await background.in_thread(_plan, loaded, options)
-        regions = [(part, entry) for entry, part in payload.parts if isinstance(part, Region)]
-        regions.sort(key=lambda item: item[0].position)
+    async def _light_text(self, size: int, weight: int, options: Options) -> bytes | None:
+        """The first ``size`` bytes, if the event loop may parse them."""
+        if size > _LIGHT_BYTES:
+            return None
+        text = await self._body.peek(size)
+        values = weight * _values_in(text) + 4 * _values_in(options.metadata)
+        return text if values <= _LIGHT_VALUES else None
 
-        async def write(draft: Record, fd: int) -> None:
-            start = await background.in_thread(write_frame, fd, payload, self._name_size)
-            for region, entry in regions:
-                await self._body.skip_to(region.position)
-                await self._copy(region, fd, start + entry.offset)
-            await self._body.skip_to(end)
-            if await self._body.peek(1):
-                raise InvalidInput(f"the upload is inconsistent: it goes on after byte {end}")
+    async def _from_json(self, options: Options) -> None:
+        size = self._body.size
+        jsontext.check_size(size or 0)
+        size = len(await self._body.peek(_LIGHT_BYTES + 1)) if size is None else size
+        if (text := await self._light_text(size, 1, options)) is not None:
+            payload = ingest.plan_json(jsontext.parse(text), options)
+            ingest.fill_draft(await self._create_for(payload), payload, self._name_size)
+            return
+        with closing(self._scratch(or_memory=True)) as file:
+            await self._spool(file, JSON_BYTES + 1)
+            jsontext.check_size(file.size)
+            await self._job(file, ingest.load, "json", options)
 
-        return await self._store(payload, write)
-
-    async def _copy(self, region: Region, fd: int, position: int) -> None:
-        left = region.nbytes
-        while left:
-            data = await self._body.read(left, region.dtype.itemsize)
-            if not data:
-                raise self._body.truncated(region.position + region.nbytes)
-            if not region.dtype.isnative:
-                data = np.frombuffer(data, region.dtype).byteswap().view(np.uint8).data
-            write_all(fd, data, position)  # one socket read's worth, into reserved pages
-            position, left = position + len(data), left - len(data)
-
-    async def _spooled(self) -> IO[bytes]:
-        engine, body = self._engine, self._body
+    async def _from_file(self, kind: str, options: Options) -> None:
+        """These must be read from their end, or twice, so they go to disk first."""
         # A file may hold more than the columns that are wanted, but not without bound.
-        limit = 4 * engine.space.capacity
-        if (body.size or 0) > limit:
-            raise engine.allocator.refusal(body.size or 0)
-        file = None
-        try:
-            file = tempfile.TemporaryFile(dir=engine.spill.path if engine.spill else None)  # noqa: SIM115
-            while await body.peek(4 * MIB):
-                position, data = body.position, await body.read(4 * MIB)
-                if body.position > limit:
-                    raise engine.allocator.refusal(body.position)
-                await background.in_thread(write_all, file.fileno(), data, position)
-            return file
-        except BaseException as error:
-            if file:
-                file.close()
-            if not isinstance(error, OSError):
-                raise
-            raise StoreFull(
-                f"this format needs a temporary file, which failed ({error.strerror}); set TMPDIR "
-                "or --spill-dir to a disk with room, or send .npy or safetensors"
-            ) from None
+        limit, refusal = 4 * self._engine.space.capacity, self._engine.allocator.refusal
+        if (self._body.size or 0) > limit:
+            raise refusal(self._body.size or 0)
+        with closing(self._scratch(or_memory=False)) as file:
+            await self._spool(file, limit + 1)
+            if file.size > limit:
+                raise refusal(file.size)
+            await self._job(file, ingest.load, kind, options)
 
+    async def _from_stream(self, kind: str | Region, header_size: int, options: Options) -> None:
+        body = self._body
+        if (head := await self._light_text(header_size, 4, options)) is not None:
+            payload, end = ingest.plan_stream(head, kind, body.size, options)
+            copies = ingest.begin_draft(await self._create_for(payload), payload, self._name_size)
+            del head, payload
+            await self._copy(copies)
+        else:
+            with closing(self._scratch(or_memory=True)) as file:
+                await self._spool(file, header_size)
+                size, end = await self._job(file, ingest.begin_stream, kind, body.size, options)
+                for at in range(0, size, _COPIES_AT_ONCE):
+                    count = min(_COPIES_AT_ONCE, size - at)
+                    await self._copy(await background.in_thread(os.pread, file.fileno(), count, at))
+        await body.skip_to(end)
+        if await body.peek(1):
+            raise InvalidInput(f"the upload is inconsistent: it goes on after byte {end}")
 
-def _plan(loaded: files.Loaded, options: Options) -> Payload:
-    return plan(loaded[0], loaded[1] | options.metadata)
+    async def _copy(self, copies: bytes) -> None:
+        for source, position, size, unit in COPY.iter_unpack(copies):
+            await self._body.skip_to(source)
+            end = position + size
+            while position < end:
+                data = await self._body.read(end - position, unit)
+                if not data:
+                    raise self._body.truncated(source + size)
+                if unit > 1:
+                    data = np.frombuffer(data, f"u{unit}").byteswap().view(np.uint8).data
+                write_all(self._fd, data, position)  # one socket read's worth, into reserved pages
+                position += len(data)
+                del data  # before waiting for the client
 
+    def _scratch(self, *, or_memory: bool) -> Scratch:
+        spill = self._engine.spill
+        return Scratch(spill.path if spill else None, or_memory=or_memory)
 
-def _from_json(text: bytes, options: Options) -> files.Loaded:
-    return files.from_json(jsontext.parse(text), options.dtype, options.shape)
+    async def _spool(self, file: Scratch, most: int) -> None:
+        while file.size < most and (data := await self._body.read(most - file.size)):
+            await background.in_thread(file.write, data)
+            del data  # before waiting for the client
+
+    async def _job(self, file: Scratch, function: Callable[..., T], *args: Any) -> T:
+        fd = await background.in_thread(file.fileno) if file.fd is None else file.fd
+        brief = file.size <= workers.BRIEF_BYTES
+        args = (*args, self._name_size)
+        return await workers.run(function, *args, fds=[fd], brief=brief, opener=self._create)
 
 
 def _raw(options: Options, head: bytes, size: int | None) -> Region:

@@ -6,19 +6,16 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-import msgspec
-
-from tensorlib import _limits
 from tensorlib._client.protocol import Target
 from tensorlib._errors import InvalidInput, NotFound, ServiceUnavailable
 from tensorlib._handle import Handle, view_copy_id
-from tensorlib._shm.fill import write_frame
-from tensorlib._shm.payload import Payload
 from tensorlib._text import file_name, quoted
 
+from ..store import workers
 from ..store.engine import Engine
 from ..store.record import Record
 from ..tokens import find_token
+from . import receiving
 from .frame import Head
 from .origins import Allowed, Origin
 
@@ -107,10 +104,10 @@ class Peers:
                     f"cannot fetch version {handle.version} of "
                     f"{quoted(handle.name or handle.id)}: {error}; get a new handle"
                 ) from None
-            if not _answers(head, handle):
+            if (head.id, head.version) != (handle.id, handle.version):
                 raise transfer.damaged("it is not what the handle names")
             came_from = None if head.is_view else str(origin)
-            draft = await self._receive(transfer, head, head.name, came_from)
+            draft = await self._receive(transfer, head, head.name, came_from, handle)
         oid = view_copy_id(handle) if head.is_view else handle.id
         try:
             # A third machine's copy of this view has the same id, and may have arrived meanwhile.
@@ -129,7 +126,7 @@ class Peers:
             head = await transfer.begin(f"/v1/objects?name={quote(name, safe='')}")
             if head.is_view or head.name != name.encode():
                 raise transfer.damaged(f"it is not {quoted(name)}")
-            draft = await self._receive(transfer, head, local_name, None)
+            draft = await self._receive(transfer, head, local_name, None, None)
         try:
             return await writes.seal(draft, target, token)
         except BaseException:
@@ -139,33 +136,47 @@ class Peers:
     def _transfer(self, origin: Origin) -> "Transfer":
         from .transfer import Transfer  # brings in HTTP and TLS, which starting does not need
 
-        return Transfer(origin, self._token, self._engine.settings.stall_timeout)
+        settings, spill = self._engine.settings, self._engine.spill
+        return Transfer(origin, self._token, settings.stall_timeout, spill.path if spill else None)
 
     async def _receive(
-        self, transfer: "Transfer", head: Head, name: bytes, came_from: str | None
+        self,
+        transfer: "Transfer",
+        head: Head,
+        name: bytes,
+        came_from: str | None,
+        wanted: Handle | None,
     ) -> Record:
         """A draft that holds all of an object, checked."""
-        manifest = msgspec.msgpack.encode(msgspec.structs.replace(head.manifest, origin=came_from))
-        if len(manifest) > _limits.HEADER_BYTES:
-            raise transfer.damaged("its header is too large")
-        writes = self._engine.writes
-        draft, fd = await writes.reserve(name, len(manifest), head.data_size)
+        writes, sent = self._engine.writes, transfer.manifest
+        draft, fd = None, -1
+
+        async def reserve(manifest_size: int) -> int:
+            nonlocal draft, fd
+            draft, fd = await writes.reserve(name, manifest_size, head.data_size)
+            return fd
+
         try:
-            start = write_frame(fd, Payload(manifest, head.data_size, []), len(name))
+            if sent.fd is None:
+                manifest = receiving.checked(sent.held, head, came_from, wanted)
+                start = receiving.write(await reserve(len(manifest)), manifest, len(name))
+            else:
+                start = await workers.run(
+                    receiving.check_and_write,
+                    *(len(name), head, came_from, wanted),
+                    fds=[sent.fd],
+                    brief=sent.size <= workers.BRIEF_BYTES,
+                    opener=reserve,
+                )
             await transfer.fill(fd, start, head.data_size)
-        except BaseException:
-            writes.abort(draft)
+        except BaseException as error:
+            if draft:
+                writes.abort(draft)
+            if isinstance(error, InvalidInput):
+                raise transfer.damaged(error) from None
             raise
         finally:
-            os.close(fd)
+            if draft:
+                os.close(fd)
+        assert draft
         return draft
-
-
-def _answers(head: Head, handle: Handle) -> bool:
-    if (head.id, head.version) != (handle.id, handle.version):
-        return False
-    if not head.is_view:
-        return True
-    if handle._member is None or head.manifest.is_bundle or len(head.manifest.entries) != 1:
-        return False
-    return handle._view is None or head.manifest.entries[0].shape == handle._view[0]

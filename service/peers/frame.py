@@ -1,15 +1,12 @@
 """The form in which an object crosses the network. docs/cluster.md gives the format."""
 
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 from zlib import crc32
 
-import msgspec
-
 from tensorlib import _limits
 from tensorlib._errors import InvalidInput
-from tensorlib._manifest import Manifest, decode_manifest, decode_metadata
 from tensorlib._text import file_name
 
 MEDIA_TYPE = "application/vnd.tensorlib.object"
@@ -19,39 +16,47 @@ _FORMAT = 1
 _VIEW = 1
 _PREFIX = struct.Struct("<8sHH16sQQII")
 _CHECKSUM = struct.Struct("<I")
+_PIECE = 64 * _limits.KIB
 
 
 class Head(NamedTuple):
     id: str
     version: int
     name: bytes
-    manifest: Manifest
     data_size: int
     is_view: bool = False  # the data is one view, made compact, and not the whole object
 
 
-def encode(
-    head: Head, data: Iterable[bytes | memoryview]
-) -> tuple[int, Iterator[bytes | memoryview]]:
-    """A frame's size, and its pieces."""
-    manifest = msgspec.msgpack.encode(head.manifest)
+def encode_head(head: Head, manifest: bytes) -> tuple[list[bytes], int]:
+    """All that comes before the data, and the size of the whole frame."""
     facts = (_VIEW * head.is_view, bytes.fromhex(head.id), head.version, head.data_size)
-    lead = _PREFIX.pack(_MAGIC, _FORMAT, *facts, len(head.name), len(manifest))
-    lead += head.name + manifest
-
-    def pieces() -> Iterator[bytes | memoryview]:
-        yield lead + _CHECKSUM.pack(crc32(lead))
-        checksum = 0
-        for piece in data:
-            checksum = crc32(piece, checksum)
-            yield piece
-        yield _CHECKSUM.pack(checksum)
-
-    return len(lead) + head.data_size + 2 * _CHECKSUM.size, pieces()
+    lead = _PREFIX.pack(_MAGIC, _FORMAT, *facts, len(head.name), len(manifest)) + head.name
+    size = len(lead) + len(manifest) + head.data_size + 2 * _CHECKSUM.size
+    return [lead, manifest, _CHECKSUM.pack(crc32(manifest, crc32(lead)))], size
 
 
-def read_head(read: Callable[[int], bytes]) -> Head:
-    """All that comes before the data, checked. ``read`` gives exactly so many bytes."""
+class DataChecksum:
+    """The end of a frame, from all that comes before it. The first piece holds the sizes."""
+
+    def __init__(self) -> None:
+        self._value = 0
+        self._skip: int | None = None
+
+    def add(self, piece: bytes | memoryview) -> None:
+        if self._skip is None:
+            self._skip = _PREFIX.size + sum(_PREFIX.unpack_from(piece)[-2:]) + _CHECKSUM.size
+        self._value = crc32(piece[self._skip :], self._value)
+        self._skip = max(0, self._skip - len(piece))
+
+    def pack(self) -> bytes:
+        return _CHECKSUM.pack(self._value)
+
+
+def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> Head:
+    """All that comes before the data. The manifest goes to ``keep`` in pieces, not yet decoded.
+
+    ``read`` gives exactly so many bytes.
+    """
     prefix = read(_PREFIX.size)
     magic, revision, flags, oid, version, size, name_size, manifest_size = _PREFIX.unpack(prefix)
     if magic != _MAGIC:
@@ -60,15 +65,17 @@ def read_head(read: Callable[[int], bytes]) -> Head:
         raise InvalidInput("it is in the format of a later release, so upgrade this service")
     if name_size > _limits.NAME_BYTES or manifest_size > _limits.HEADER_BYTES or size >= 1 << 62:
         raise InvalidInput("its sizes are past the limits")
-    name, packed = read(name_size), read(manifest_size)
-    check(read, crc32(prefix + name + packed), "header")
+    name = read(name_size)
+    checksum = crc32(prefix + name)
+    for done in range(0, manifest_size, _PIECE):
+        keep(piece := read(min(_PIECE, manifest_size - done)))
+        checksum = crc32(piece, checksum)
+    check(read, checksum, "header")
     if not 0 < version < 1 << 63:
         raise InvalidInput("it has no version")
     if name:
         file_name(name.decode(errors="surrogateescape"))
-    manifest = decode_manifest(packed, size)
-    decode_metadata(manifest.metadata)
-    return Head(oid.hex(), version, name, manifest, size, bool(flags))
+    return Head(oid.hex(), version, name, size, bool(flags))
 
 
 def check(read: Callable[[int], bytes], checksum: int, part: str) -> None:

@@ -30,6 +30,7 @@ from tensorlib._limits import KIB
 from tensorlib._shm.fill import write_all
 from tensorlib._text import format_size, quoted
 
+from ..store.scratch import Scratch
 from . import frame
 from .origins import Origin
 
@@ -53,7 +54,10 @@ def _tls() -> ssl.SSLContext:
 class Transfer:
     """Call ``begin``, then ``fill``; and ``close`` in any case."""
 
-    def __init__(self, origin: Origin, token: str | None, stall_timeout: float) -> None:
+    def __init__(
+        self, origin: Origin, token: str | None, stall_timeout: float, folder: str | None
+    ) -> None:
+        self.manifest = Scratch(folder, or_memory=True)
         self._origin = origin
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._stall_timeout = stall_timeout
@@ -76,6 +80,7 @@ class Transfer:
         for each in (self._response, self._connection, self._socket):
             if each is not None:
                 each.close()
+        self.manifest.close()
         self._thread.shutdown(wait=False)
 
     def damaged(self, reason: object) -> Damaged:
@@ -124,15 +129,15 @@ class Transfer:
             plain = socket.create_connection(
                 (host, port), min(_CONNECT_SECONDS, self._stall_timeout)
             )
+            self._connection = http.client.HTTPConnection(host, port)
+            self._connection.sock = plain  # so that ``close`` finds it if the rest fails
             # A second descriptor, by which the event loop can interrupt any read, even under TLS.
             self._socket = plain.dup()
             if self._stopped:
                 plain.shutdown(socket.SHUT_RDWR)
             plain.settimeout(None)
-            self._connection = http.client.HTTPConnection(host, port)
-            self._connection.sock = (
-                _tls().wrap_socket(plain, server_hostname=host) if scheme == "https" else plain
-            )
+            if scheme == "https":
+                self._connection.sock = _tls().wrap_socket(plain, server_hostname=host)
         except ssl.SSLCertVerificationError as error:
             raise ServiceUnavailable(
                 f"the certificate of {self._origin} is not trusted ({error.verify_message}); "
@@ -152,7 +157,7 @@ class Transfer:
         if self._response.status != 200:
             raise self._refusal(self._response)
         try:
-            return frame.read_head(self._read)
+            return frame.read_head(self._read, self.manifest.write)
         except InvalidInput as error:
             raise self.damaged(error) from None
 
@@ -194,8 +199,7 @@ class Transfer:
 
     def _read(self, size: int) -> bytes:
         buffer = memoryview(bytearray(size))
-        for done in range(0, size, _PIECE):
-            self._read_into(buffer[done : done + _PIECE])
+        self._read_into(buffer)
         return bytes(buffer)
 
     def _read_into(self, buffer: memoryview) -> None:

@@ -33,7 +33,8 @@ def _maps(pid: int, file: os.stat_result) -> bool:
     # By device and inode, as the path depends on the link that was opened, and on the mount.
     mark = b" %02x:%02x %d " % (os.major(file.st_dev), os.minor(file.st_dev), file.st_ino)
     with open(f"/proc/{pid}/maps", "rb") as maps:
-        return mark in maps.read()
+        # In whole lines, as a process can have many megabytes of them.
+        return any(mark in b"".join(lines) for lines in iter(lambda: maps.readlines(1 << 14), []))
 
 
 def _has_open(pid: int, file: os.stat_result) -> bool:

@@ -20,14 +20,14 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, TypeVar
 
 from tensorlib._errors import ServiceUnavailable, TensorlibError
-from tensorlib._limits import MIB
+from tensorlib._limits import KIB
 from tensorlib._shm.mapping import Mapping
 
 from . import background
 
 T = TypeVar("T")
 
-BRIEF_BYTES = MIB  # a job that parses no more than this is brief
+BRIEF_BYTES = 256 * KIB  # a job that parses no more than this is brief
 IDLE_SECONDS = 30.0
 
 _PR_SET_PDEATHSIG = 1
@@ -105,8 +105,8 @@ class _Worker:
             status = self._process.wait()
         how = f"signal {-status}" if status < 0 else f"status {status}"
         raise ServiceUnavailable(
-            f"the service's helper process ended with {how}, and nothing was changed; try again, "
-            "and if it ran out of memory, give the service more beyond its --capacity"
+            f"the service's helper process ended with {how}; try again, and if it ran out of "
+            "memory, give the service more beyond its --capacity"
         )
 
 
@@ -144,7 +144,13 @@ async def run(
         kind, value = await worker.exchange((function, args), fds)
         while kind == "open":
             assert opener
-            kind, value = await worker.exchange(None, [await opener(*value)])
+            try:
+                fd = await opener(*value)
+            except TensorlibError as error:
+                await worker.exchange(None, [])  # the job gives up, and the helper can stay
+                kind, value = "error", error
+            else:
+                kind, value = await worker.exchange(None, [fd])
     except BaseException:
         await background.in_thread(worker.stop)
         raise
@@ -185,7 +191,9 @@ def _receive() -> tuple[Any, list[int]]:
 def request_file(*args: Any) -> int:
     """In a job: the descriptor that ``opener(*args)`` gives. It is closed when the job ends."""
     _service().send(("open", args))
-    return _receive()[1][0]
+    for fd in _receive()[1]:
+        return fd
+    raise TensorlibError("the service gave no file")
 
 
 def _outcome(function: Callable[..., Any], args: Sequence[Any]) -> tuple[str, Any]:

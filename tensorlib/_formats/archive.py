@@ -166,7 +166,8 @@ def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupport
 
 
 def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
-    members = {name: npy.encode(array) for name, array in arrays.items()}
+    for array in arrays.values():
+        npy.check_dtype(array.dtype)
     comment = json.dumps(texts).encode() if texts else b""
     if len(comment) > 65535 or any("\0" in name or len(name) > 16000 for name in arrays):
         raise UnsupportedType("an .npz cannot hold these keys, values or metadata; use safetensors")
@@ -175,10 +176,11 @@ def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
         sink = Sink()
         with zipfile.ZipFile(sink, "w") as archive:
             archive.comment = comment
-            for name, encoded in members.items():
+            for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    for chunk in encoded.chunks:
-                        member.write(chunk)
+                    for chunk in npy.encode(array).chunks:
+                        # The checksum and the file must see the same bytes of a mutable tensor.
+                        member.write(bytes(chunk))
                         yield sink.take()
         yield sink.take()
 

@@ -16,7 +16,7 @@ from .._index import Shape
 from .._text import quoted
 from . import archive, jsontext, npy, safetensors, shards
 from .detect import HEAD_BYTES, detect
-from .structure import NOTE, Encoded, array_chunks, flatten, unflatten
+from .structure import NOTE, Encoded, flatten, unflatten
 
 Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a value for payload.plan, and its metadata
 
@@ -36,7 +36,7 @@ def encode(value: Any, metadata: dict[str, Any], format: str) -> Encoded:
                 f"{format} holds one tensor, and this is a bundle; choose a member, or use "
                 "safetensors or npz"
             )
-        return npy.encode(value) if format == "npy" else Encoded(array_chunks(value), value.nbytes)
+        return npy.encode(value) if format == "npy" else Encoded(iter([value]), value.nbytes)
     arrays, texts = flatten(value, metadata)
     if format == "safetensors":
         return safetensors.encode(arrays, texts)

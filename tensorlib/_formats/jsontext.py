@@ -1,7 +1,10 @@
 """JSON: {"data": [...], "dtype": ...}, for small tensors."""
 
+import itertools
 import json
 import math
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -10,6 +13,7 @@ import numpy as np
 from .. import _limits
 from .._dtype import Array, DType, native, resolve
 from .._errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._index import Shape
 from .._layout import Layout
 from .._manifest import leaves
 from .._text import format_size, quoted
@@ -18,6 +22,9 @@ from .structure import Encoded
 # JSON has no literals for these, so they are written as strings. Python's bare words are read too.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _USE_BINARY = "use .npy or safetensors for large tensors"
+_BATCH = 1 << 14  # numbers and lists that exist as objects at one time
+
+_encode = msgspec.json.Encoder().encode
 
 
 def check_size(size: int) -> None:
@@ -48,7 +55,9 @@ def parse(text: bytes) -> Any:
     ):
         raise LimitExceeded(f"JSON is limited to {_limits.JSON_VALUES} values; {_USE_BINARY}")
     try:
-        return json.loads(text, parse_float=_finite, object_pairs_hook=unique)
+        decoded = text.decode(json.detect_encoding(text), "surrogatepass")
+        del text  # usually the last reference, and up to 32 MiB
+        return json.loads(decoded, parse_float=_finite, object_pairs_hook=unique)
     except (ValueError, RecursionError) as error:
         raise InvalidInput(f"the JSON is malformed or truncated: {quoted(str(error))}") from None
 
@@ -141,18 +150,50 @@ def _number(value: float) -> float | str:
 
 
 def plain(node: Any) -> Any:
-    """A nested value in terms that strict JSON has."""
-    if isinstance(node, dict):
-        return {key: plain(item) for key, item in node.items()}
+    """A plain value, or nested lists of them, in terms that strict JSON has."""
     if isinstance(node, list):
         return [plain(item) for item in node]
-    if not isinstance(node, np.ndarray):
-        return _number(node) if isinstance(node, float) else node
-    if node.dtype.kind == "c":
-        raise UnsupportedType(f"JSON cannot hold {node.dtype}; use .npy or raw")
-    wide = node if node.dtype.kind in "biu" else node.astype(np.float64)
-    data = wide.tolist() if np.isfinite(wide).all() else plain(wide.tolist())
-    return {"dtype": node.dtype.name, "shape": node.shape, "data": data}
+    return _number(node) if isinstance(node, float) else node
+
+
+def node_count(shape: Shape) -> int:
+    """How many lists and numbers a tensor is as JSON. Axes of length 1 add lists alone."""
+    return sum(itertools.accumulate(shape, operator.mul, initial=1))
+
+
+def _lists(array: Array) -> bytes:
+    wide = array if array.dtype.kind in "biu" else array.astype(np.float64)
+    return _encode(wide.tolist() if np.isfinite(wide).all() else plain(wide.tolist()))
+
+
+def _data(array: Array) -> Iterator[bytes]:
+    if node_count(array.shape) <= _BATCH:
+        yield _lists(array)
+        return
+    rows = _BATCH // node_count(array.shape[1:])
+    for first in range(0, len(array), rows or 1):
+        yield b"," if first else b"["
+        yield from [_lists(array[first : first + rows])[1:-1]] if rows else _data(array[first])
+    yield b"]"
+
+
+def _text(node: Any) -> Iterator[bytes]:
+    if isinstance(node, np.ndarray):
+        yield _encode({"dtype": node.dtype.name, "shape": node.shape})[:-1] + b',"data":'
+        yield from _data(node)
+        yield b"}"
+    elif isinstance(node, dict) and node:
+        for i, (key, item) in enumerate(node.items()):
+            yield (b"," if i else b"{") + _encode(str(key)) + b":"
+            yield from _text(item)
+        yield b"}"
+    elif isinstance(node, list) and node:
+        for i, item in enumerate(node):
+            yield b"," if i else b"["
+            yield from _text(item)
+        yield b"]"
+    else:
+        yield _encode(plain(node))
 
 
 def encode(value: Any) -> Encoded:
@@ -161,5 +202,7 @@ def encode(value: Any) -> Encoded:
         raise LimitExceeded(
             f"JSON is limited to {_limits.JSON_VALUES} values; take a slice, or {_USE_BINARY}"
         )
-    text = msgspec.json.encode(plain(value))
-    return Encoded(iter([text]), len(text))
+    for array in arrays:
+        if array.dtype.kind == "c":
+            raise UnsupportedType(f"JSON cannot hold {array.dtype}; use .npy or raw")
+    return Encoded(_text(value), None)

@@ -2,7 +2,6 @@
 
 import ast
 import io
-import itertools
 import re
 
 import numpy as np
@@ -13,7 +12,7 @@ from .._layout import checked_shape
 from .._shm.payload import Region
 from .._text import quoted
 from .detect import PICKLE_ADVICE, check_length
-from .structure import Encoded, array_chunks
+from .structure import Encoded, Segment
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
 
@@ -67,10 +66,14 @@ def _dtype(descr: object) -> DType:
     return resolve(descr)
 
 
+def check_dtype(dtype: DType) -> None:
+    if kind_of(dtype).extended:
+        raise UnsupportedType(f".npy and .npz cannot hold {dtype}; use safetensors or raw")
+
+
 def encode(array: Array) -> Encoded:
-    if kind_of(array.dtype).extended:
-        raise UnsupportedType(f".npy and .npz cannot hold {array.dtype}; use safetensors or raw")
+    check_dtype(array.dtype)
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-    data = array_chunks(array.T if array.flags.fnc else array)
-    return Encoded(itertools.chain([header.getvalue()], data), header.tell() + array.nbytes)
+    segments: list[Segment] = [header.getvalue(), array.T if array.flags.fnc else array]
+    return Encoded(iter(segments), header.tell() + array.nbytes)

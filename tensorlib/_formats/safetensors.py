@@ -1,6 +1,5 @@
 """safetensors. The reference library cannot stream, and its NumPy side lacks bfloat16."""
 
-import itertools
 import json
 from typing import Any
 
@@ -15,13 +14,13 @@ from .._shm.payload import Region
 from .._text import format_size, quoted
 from .detect import check_length
 from .jsontext import unique
-from .structure import Encoded, Unsupported, array_chunks
+from .structure import Encoded, Segment, Unsupported
 
 _NAMES = {kind.safetensors: kind.name for kind in KINDS.values() if kind.safetensors}
 _METADATA = "__metadata__"
 
 
-class _Entry(msgspec.Struct):
+class _Entry(msgspec.Struct, gc=False):
     dtype: str
     shape: list[Count]
     data_offsets: tuple[Count, Count]
@@ -50,6 +49,7 @@ def describe(
             raise ValueError("it is not a JSON object")
         texts = msgspec.convert(header.pop(_METADATA, None) or {}, dict[str, str])
         entries = msgspec.convert(header, dict[str, _Entry])
+        del header
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise InvalidInput(f"the safetensors header is malformed: {quoted(str(error))}") from None
     regions = {name: _region(name, entry, start, fd) for name, entry in entries.items()}
@@ -99,7 +99,7 @@ def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
         header[name] = _Entry(dtype, list(array.shape), (end, end + array.nbytes))
         end += array.nbytes
     text = msgspec.json.encode({_METADATA: texts, **header} if texts else header)
-    text += b" " * (-len(text) % 8)
-    data = (chunk for name in widest_first for chunk in array_chunks(arrays[name]))
-    chunks = itertools.chain[bytes | memoryview]([len(text).to_bytes(8, "little") + text], data)
-    return Encoded(chunks, 8 + len(text) + end)
+    padding = b" " * (-len(text) % 8)
+    length = len(text) + len(padding)
+    segments: list[Segment] = [length.to_bytes(8, "little"), text, padding]
+    return Encoded(iter(segments + [arrays[name] for name in widest_first]), 8 + length + end)

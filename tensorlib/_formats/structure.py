@@ -4,16 +4,17 @@ Tensors are named by their dotted paths. The nesting, the plain values and the m
 JSON note in the file's own metadata, which other programs ignore.
 """
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from .._dtype import Array
 from .._errors import InvalidInput, NotFound, UnsupportedType
 from .._limits import MIB
-from .._manifest import Path, dotted
+from .._manifest import Path, dotted, leaves
 from .._shm.fill import flat_bytes, pieces
 from .._text import quoted
 
@@ -21,9 +22,18 @@ NOTE = "tensorlib"
 CHUNK = 4 * MIB
 
 
+# An array stands for its row-major bytes, which are gathered only as they are written.
+Segment: TypeAlias = bytes | memoryview | Array
+
+
 class Encoded(NamedTuple):
-    chunks: Iterator[bytes | memoryview]
+    segments: Iterator[Segment]
     size: int | None
+
+    @property
+    def chunks(self) -> Iterator[bytes | memoryview]:
+        for segment in self.segments:
+            yield from array_chunks(segment) if isinstance(segment, np.ndarray) else (segment,)
 
 
 class Unsupported(NamedTuple):
@@ -41,30 +51,46 @@ def array_chunks(array: Array) -> Iterator[memoryview]:
             yield flat_bytes(array[index]).data
 
 
-def _gather(node: Any, path: Path, arrays: dict[str, Array]) -> Any:
-    # Not a closure: one that calls itself is a cycle, and would keep the arrays mapped.
+def _note(node: Any, path: Path) -> Iterator[str]:
+    """The tree as JSON, in pieces: as objects it would take several times the value's memory."""
     if isinstance(node, np.ndarray):
-        name = dotted(path) if path else "tensor"
-        if name in arrays:
-            raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
-        arrays[name] = node
-        return {"tensor": name}
-    if isinstance(node, dict):
-        return {"dict": [[key, _gather(item, (*path, key), arrays)] for key, item in node.items()]}
-    if isinstance(node, list):
-        return {"list": [_gather(item, (*path, i), arrays) for i, item in enumerate(node)]}
-    return {"value": node}
+        yield f'{{"tensor": {json.dumps(_name(path))}}}'
+    elif isinstance(node, dict):
+        yield '{"dict": ['
+        for i, (key, item) in enumerate(node.items()):
+            yield f"{', ' if i else ''}[{json.dumps(key)}, "
+            yield from _note(item, (*path, key))
+            yield "]"
+        yield "]}"
+    elif isinstance(node, list):
+        yield '{"list": ['
+        for i, item in enumerate(node):
+            yield ", " if i else ""
+            yield from _note(item, (*path, i))
+        yield "]}"
+    else:
+        yield f'{{"value": {json.dumps(node)}}}'
+
+
+def _name(path: Path) -> str:
+    return dotted(path) if path else "tensor"
 
 
 def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dict[str, str]]:
     """The named arrays of an array or a nested dict, and the file metadata that restores it."""
     arrays: dict[str, Array] = {}
-    tree = _gather(value, (), arrays)
+    for path, leaf in leaves(value):
+        if isinstance(leaf, np.ndarray):
+            if (name := _name(path)) in arrays:
+                raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
+            arrays[name] = leaf
     texts = {key: item for key, item in metadata.items() if isinstance(item, str) and key != NOTE}
-    note: dict[str, Any] = {"metadata": metadata} if metadata else {}
-    if tree != {"dict": [[name, {"tensor": name}] for name in arrays]}:
-        note["tree"] = tree
-    return arrays, {**texts, NOTE: json.dumps(note)} if note else texts
+    fields = [f'"metadata": {json.dumps(metadata)}'] if metadata else []
+    if not isinstance(value, dict) or any(arrays.get(k, ...) is not v for k, v in value.items()):
+        words = _note(value, ())
+        batches = iter(lambda: "".join(itertools.islice(words, 4096)), "")
+        fields.append("".join(['"tree": ', *batches]))
+    return arrays, {**texts, NOTE: f"{{{', '.join(fields)}}}"} if fields else texts
 
 
 def unflatten(

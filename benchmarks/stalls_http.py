@@ -1,0 +1,167 @@
+"""The HTTP requests that do the most work within the limits, to run beside small puts.
+
+Each case takes a ``Tensorlib(http=True)``, sets it up, and gives a function that makes the request.
+"""
+
+import http.client
+import io
+import json
+import zipfile
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+import numpy as np
+
+from tensorlib._formats import files
+
+MIB = 1 << 20
+MEMBERS = 100_000
+VALUES = 1_000_000
+
+
+def _url(system):
+    return json.loads(Path(system.path, "store.json").read_text())["url"]
+
+
+def _token(system):
+    return Path(system.path, "token").read_text()
+
+
+def _request(system, target, body=None):
+    address = urlsplit(_url(system))
+    headers = {"Authorization": f"Bearer {_token(system)}"}
+
+    def request():
+        connection = http.client.HTTPConnection(address.hostname, address.port, timeout=600)
+        connection.request("GET" if body is None else "PUT", target, body, headers)
+        reply, buffer = connection.getresponse(), bytearray(MIB)
+        assert reply.status in (200, 201), reply.read(1000)
+        while reply.readinto(buffer):
+            continue
+        assert not reply.length
+        connection.close()
+
+    return request
+
+
+def many_members():
+    """The most tensors, with keys that nearly fill the header."""
+    rows = np.zeros((MEMBERS, 4), np.float32)
+    return {f"{i:0100}": row for i, row in enumerate(rows)}
+
+
+def many_values():
+    return {"values": [f"{i:014}" for i in range(VALUES - 1)]}
+
+
+def many_columns():
+    return {f"c{i}": row for i, row in enumerate(np.zeros((MEMBERS, 4), np.float32))}
+
+
+def large():
+    return np.ones((8192, 8192), np.float32)
+
+
+def get(target, value=lambda: 0, metadata=dict):
+    def set_up(system):
+        system.store.put("a", value(), metadata=metadata())
+        return _request(system, target)
+
+    return set_up
+
+
+def put(body, query=""):
+    return lambda system: _request(system, f"/v1/tensors/a{query}", body())
+
+
+def encoded(value, format):
+    return lambda: b"".join(files.encode(value(), {}, format).chunks)
+
+
+def _deflated():
+    file = io.BytesIO()
+    with (
+        zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("a.npy", "w") as member,
+    ):
+        np.save(member, large())
+    return file.getvalue()
+
+
+def _large_headers(system):
+    """A thousand of the largest would not fit in the store."""
+    for i in range(1000):
+        system.store.put(f"a/{i}", many_values() if i < 3 else {"values": [None] * 16_000})
+    return _request(system, "/v1/tensors?limit=1000&prefix=a/")
+
+
+def _search(system):
+    for i in range(200_000):
+        system.store.put(f"a/{i}", 0)
+    return _request(system, "/v1/tensors?search=none")
+
+
+def _holders(system):
+    system.store.put("a", 0)
+    system.store.put("b", 0)
+    held = [system.store.get(name) for name in "b" * 50_000 + "a"]
+    system.callback(held.clear)
+    return _request(system, "/v1/holders/a")
+
+
+def _pull(value):
+    """The measured service fetches from itself, so it is both the origin and the receiver."""
+
+    def set_up(system):
+        import tensorlib
+
+        system.process.kill()
+        system.process.wait()
+        system.options += ("--peer", "127.0.0.1/32")
+        system.start()
+        system.store.put("a", value())
+        url = _url(system)
+        return lambda: tensorlib.connect(system.path, timeout=600).pull(url, "a", to="b")
+
+    return set_up
+
+
+_LONG_METADATA = quote(json.dumps({"k": [0] * 30_000}, separators=(",", ":")), safe=",")
+
+CASES = {
+    "JSON out, 1M floats": get("/v1/data/a?format=json", lambda: np.linspace(0, 1, VALUES)),
+    "JSON out, rank 64": get("/v1/data/a?format=json", lambda: np.zeros((VALUES,) + (1,) * 63)),
+    "JSON out, 100k members": get("/v1/data/a?format=json", many_members),
+    "JSON in, 32 MiB": put(lambda: b"[%s]" % b",".join([b"0." + b"1" * 30] * VALUES)),
+    "JSON in, 2M lists": put(lambda: b"[%s]" % b",".join([b"[[0.5]]"] * VALUES)),
+    "descriptor, 100k members": get("/v1/tensors/a", many_members),
+    "descriptor, 1M values": get("/v1/tensors/a", many_values),
+    "descriptor, 1 MiB of metadata": get("/v1/tensors/a", metadata=lambda: {"k": [[]] * 340_000}),
+    "one member of 100k": get(f"/v1/data/a?member={MEMBERS - 1:0100}", many_members),
+    "safetensors out, 100k members": get("/v1/data/a", many_members),
+    "safetensors out, 1M values": get("/v1/data/a", many_values),
+    "safetensors in, 100k members": put(encoded(many_members, "safetensors")),
+    "npz out, 100k members": get("/v1/data/a?format=npz", many_members),
+    "npz in, 100k members": put(encoded(many_members, "npz")),
+    "npz in, 256 MiB deflated": put(_deflated),
+    "Arrow out, 100k columns": get("/v1/data/a?format=arrow", many_columns),
+    "Arrow in, 100k columns": put(encoded(many_columns, "arrow")),
+    "Parquet out, 100k columns": get("/v1/data/a?format=parquet", many_columns),
+    "Parquet in, 100k columns": put(encoded(many_columns, "parquet")),
+    "npy out, 256 MiB": get("/v1/data/a", large),
+    "npy in, 256 MiB": put(encoded(large, "npy")),
+    "raw out, 256 MiB transposed": get("/v1/data/a?format=raw", lambda: large().T),
+    "npz out, 256 MiB": get("/v1/data/a?format=npz", large),
+    "Parquet out, 256 MiB": get("/v1/data/a?format=parquet", large),
+    "60 KB of metadata in the URL": put(lambda: b"[1]", f"?metadata={_LONG_METADATA}"),
+    "6,000 columns in the URL": put(
+        encoded(lambda: {"a": np.zeros(1)}, "safetensors"), "?" + "&".join(["columns=a"] * 6000)
+    ),
+    "preview, 512 by 512 by 4": get("/v1/preview/a?side=512", lambda: large().reshape(4096, -1, 4)),
+    "listing, 1,000 large headers": _large_headers,
+    "search, 200k names": _search,
+    "holders, 50k mappings": _holders,
+    "first scrape": get("/metrics"),
+    "pull, 100k members": _pull(many_members),
+    "pull, 256 MiB": _pull(large),
+}

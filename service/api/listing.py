@@ -1,0 +1,78 @@
+"""A page of names, made a little at a time so that other requests go on."""
+
+import asyncio
+import os
+from collections import OrderedDict
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+
+from tensorlib._errors import Damaged
+from tensorlib._formats.structure import Segment
+
+from ..store import workers
+from ..store.engine import Engine
+from ..store.record import Record
+from . import contents, streaming
+from .descriptors import manifest_size, open_header, quick_header, select, summary, view_of
+from .exchange import engine_of
+
+_SEARCHED_AT_ONCE = 500
+_REMEMBERED = 1000
+
+# Of large headers, by id. The console asks for the same page again and again.
+_summaries: OrderedDict[str, dict[str, Any]] = OrderedDict()
+
+
+async def respond(request: Request, prefix: str, after: str, limit: int, search: str) -> Response:
+    engine, headers = engine_of(request), {"Content-Type": "application/json"}
+    names = await _names(engine, prefix, after, limit + 1, search.casefold())
+    following = names[limit - 1] if len(names) > limit else None
+    body = streaming.pieces(_page(engine, names[:limit], following), headers)
+    return await streaming.reply(request, body, headers, waits=True)
+
+
+async def _names(engine: Engine, prefix: str, after: str, count: int, wanted: str) -> list[str]:
+    found: list[str] = []
+    while True:
+        step = _SEARCHED_AT_ONCE if wanted else min(_SEARCHED_AT_ONCE, count - len(found))
+        names = [record.name for record in islice(engine.catalogue.listing(prefix, after), step)]
+        found += [name for name in names if wanted in name.casefold()]
+        if len(names) < step or len(found) >= count:
+            return found[:count]
+        after = names[-1]
+        await asyncio.sleep(0)
+
+
+async def _page(engine: Engine, names: list[str], following: str | None) -> AsyncGenerator[Segment]:
+    yield b'{"tensors":['
+    separator = b""
+    for name in names:
+        if record := engine.catalogue.current(name):
+            with suppress(Damaged):  # the next start sets it aside
+                state = {"spilled": record.spilled, "held": engine.is_held(record)}
+                yield separator + msgspec.json.encode(await _summary(engine, record) | state)
+                separator = b","
+        await asyncio.sleep(0)
+    yield b'],"next":%s}' % msgspec.json.encode(following)
+
+
+async def _summary(engine: Engine, record: Record) -> dict[str, Any]:
+    if found := _summaries.get(oid := record.id):
+        return found
+    if header := quick_header(engine, record):
+        return summary(select(header, view_of(engine)))
+    fd = open_header(engine, record)
+    try:
+        brief = manifest_size(fd) <= workers.BRIEF_BYTES
+        found = await workers.run(contents.summary, view_of(engine), fds=[fd], brief=brief)
+    finally:
+        os.close(fd)
+    _summaries[oid] = found
+    if len(_summaries) > _REMEMBERED:
+        _summaries.popitem(last=False)
+    return found

@@ -1,0 +1,144 @@
+"""Cutting a body's segments into the pieces that are written to a client.
+
+Small segments share a write. Compact tensors go straight from their mapping. All else is a copy
+that lasts until the client has read it, so those pieces shrink as clients fall behind.
+"""
+
+import mmap
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing, contextmanager
+from typing import TypeAlias
+
+import numpy as np
+from fastapi import Request, Response
+
+from tensorlib._formats.structure import Segment
+from tensorlib._limits import KIB, MIB
+from tensorlib._shm import mapping
+from tensorlib._shm.fill import flat_bytes
+from tensorlib._shm.fill import pieces as cuts
+
+from ..store import background
+from .exchange import Streamed, while_connected
+
+Pieces: TypeAlias = AsyncGenerator[bytes | memoryview]
+
+_BUDGET = 8 * MIB  # for the copies of all replies together
+_LEAST = 8 * KIB
+_SHARED_WRITE = 128 * KIB
+_MAPPED_PIECE = 4 * MIB
+_RESIDENT = 16 * MIB
+_FEW_PAGES = 2048
+
+_copied = 0
+
+
+def piece_size() -> int:
+    return max(_LEAST, (_BUDGET - _copied) // 8)
+
+
+@contextmanager
+def _counted(size: int) -> Iterator[None]:
+    global _copied
+    _copied += size
+    try:
+        yield
+    finally:
+        _copied -= size
+
+
+def touches_few_pages(shape: Iterable[int], strides: Iterable[int], size: int) -> bool:
+    """Whether a view's page faults are few enough for the event loop. Strides are in bytes."""
+    span = sum(abs(stride) * (length - 1) for length, stride in zip(shape, strides, strict=True))
+    return min(size, span // mapping.PAGE) <= _FEW_PAGES
+
+
+async def each(segments: Iterable[Segment]) -> AsyncGenerator[Segment]:
+    for segment in segments:
+        yield segment
+
+
+async def pieces(
+    segments: AsyncGenerator[Segment],
+    headers: dict[str, str],
+    source: mapping.Mapping | None = None,
+    encrypted: bool = False,
+) -> Pieces:
+    """A body that fits in one piece gets a Content-Length in ``headers``.
+
+    The pages of ``source`` that were sent are kept out of our resident set. TLS copies all.
+    """
+    batch, sent, dropped = bytearray(), 0, 0
+    try:
+        async for segment in segments:
+            most = min(piece_size(), _SHARED_WRITE)
+            if is_small := _is_small(segment, most // 2):
+                batch += segment.tobytes() if isinstance(segment, np.ndarray) else segment
+                if len(batch) < most:
+                    continue
+            ready: list[Segment] = [memoryview(batch)] if batch else []
+            async with aclosing(_cut(ready if is_small else [*ready, segment], encrypted)) as cut:
+                async for piece in cut:
+                    sent += len(piece)
+                    yield piece
+                    if sent - dropped >= _RESIDENT:
+                        dropped = sent
+                        await _drop_pages(source)
+            batch = bytearray()
+    finally:
+        await segments.aclose()
+        if sent:  # or unmapping would do it, on the event loop
+            await _drop_pages(source)
+    if not sent:
+        headers.setdefault("Content-Length", str(len(batch)))
+    with _counted(len(batch)):
+        yield memoryview(batch)
+
+
+def _is_small(segment: Segment, most: int) -> bool:
+    if not isinstance(segment, np.ndarray):
+        return len(segment) <= most
+    return segment.nbytes <= most and (
+        segment.flags.forc or touches_few_pages(segment.shape, segment.strides, segment.size)
+    )
+
+
+async def _cut(segments: list[Segment], encrypted: bool) -> Pieces:
+    for segment in segments:
+        if not isinstance(segment, np.ndarray):
+            with _counted(len(segment)):
+                yield segment
+            continue
+        for index in cuts(segment, _MAPPED_PIECE):
+            part = segment[index]
+            if part.flags.c_contiguous and not encrypted:
+                yield flat_bytes(part).data
+                continue
+            with _counted(size := piece_size()):
+                for inner in cuts(part, size):
+                    yield (await background.in_thread(flat_bytes, part[inner])).data
+
+
+async def _drop_pages(source: mapping.Mapping | None) -> None:
+    if source and source.size > _RESIDENT:
+        await background.in_thread(mapping.advise, source.address, source.size, mmap.MADV_DONTNEED)
+
+
+async def reply(request: Request, body: Pieces, headers: dict[str, str], waits: bool) -> Response:
+    """Begin a body, so that an early error is still a refusal. That fills in ``headers``.
+
+    ``waits`` says that it may queue for a helper process, and so should end if the client leaves.
+    """
+
+    async def begin() -> bytes | memoryview:
+        return await anext(body)
+
+    try:
+        first = await (while_connected(request.receive, begin()) if waits else begin())
+    except BaseException:
+        await body.aclose()
+        raise
+    if headers.get("Content-Length") == str(len(first)) and len(first) <= _SHARED_WRITE:
+        async with aclosing(body):
+            return Response(bytes(first), headers=headers)
+    return Streamed(body, headers, headers["Content-Type"], first)

@@ -1,0 +1,45 @@
+"""Checking the manifest that an origin sent. A helper process does it for a large one."""
+
+import os
+
+import msgspec
+
+from tensorlib import _limits
+from tensorlib._errors import InvalidInput
+from tensorlib._handle import Handle
+from tensorlib._manifest import Manifest, decode_manifest, decode_metadata
+from tensorlib._shm.fill import write_frame
+from tensorlib._shm.payload import Payload
+
+from ..store import workers
+from .frame import Head
+
+
+def checked(packed: bytes, head: Head, came_from: str | None, wanted: Handle | None) -> bytes:
+    """The manifest for the local copy."""
+    manifest = decode_manifest(packed, head.data_size)
+    decode_metadata(manifest.metadata)
+    if head.is_view and not (wanted and _is_view(manifest, wanted)):
+        raise InvalidInput("it is not what the handle names")
+    packed = msgspec.msgpack.encode(msgspec.structs.replace(manifest, origin=came_from))
+    if len(packed) > _limits.HEADER_BYTES:
+        raise InvalidInput("its header is too large")
+    return packed
+
+
+def _is_view(manifest: Manifest, wanted: Handle) -> bool:
+    if wanted._member is None or manifest.is_bundle or len(manifest.entries) != 1:
+        return False
+    return wanted._view is None or manifest.entries[0].shape == wanted._view[0]
+
+
+def write(draft: int, manifest: bytes, name_size: int) -> int:
+    """Put a manifest into a draft. Gives the data's start."""
+    return write_frame(draft, Payload(manifest, 0, []), name_size)
+
+
+def check_and_write(
+    sent: int, name_size: int, head: Head, came_from: str | None, wanted: Handle | None
+) -> int:
+    manifest = checked(os.pread(sent, os.fstat(sent).st_size, 0), head, came_from, wanted)
+    return write(workers.request_file(len(manifest)), manifest, name_size)
