@@ -1,9 +1,11 @@
 """`tensorlib doctor`, on stores that really have each fault where a test can give them one."""
 
+import errno
 import json
 import os
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from support import COMMAND, MIB, need_root, run_python, unavailable
 
 from tensorlib_service.cli import checks
-from tensorlib_service.store import machine
+from tensorlib_service.store import leases, machine
 
 
 def doctor(path, *flags, inside=()):
@@ -21,7 +23,8 @@ def doctor(path, *flags, inside=()):
 
 def findings(path):
     found = {finding.check: finding for finding in checks.examine(str(path))}
-    assert list(found) == ["service", "permissions", "tmpfs", "cgroup", "huge pages", "leases"]
+    released = ["service", "permissions", "tmpfs", "cgroup", "huge pages", "leases"]
+    assert list(found) == [*released, "credentials"]
     assert all((one.status == "ok") == (one.remedy is None) for one in found.values())
     return found
 
@@ -68,16 +71,20 @@ def test_a_file_in_the_way(shm_path):
     assert findings(shm_path / "file/store")["permissions"].status == "error"
 
 
-def test_dockers_default_size(shm_path):
+@pytest.mark.parametrize(
+    ("options", "remedy"), [("size=64m", "--shm-size"), ("size=1g,nr_inodes=100", "nr_inodes=")]
+)
+def test_a_small_tmpfs(shm_path, options, remedy):
     need_root()
-    mount = f'mount -t tmpfs -o size=64m tmpfs {shm_path} && exec "$@"'
+    files = f"touch $(seq -f {shm_path}/%g 96)"
+    mount = f'mount -t tmpfs -o {options} tmpfs {shm_path} && {files} && exec "$@"'
     inside = ("unshare", "--mount", "sh", "-c", mount, "sh")
     if subprocess.run([*inside, "true"], capture_output=True).returncode:
         unavailable("a tmpfs cannot be mounted")
     result = doctor(shm_path / "store", "--json", inside=inside)
     found = {finding["check"]: finding for finding in json.loads(result.stdout)}
     assert result.returncode == 0
-    assert "--shm-size" in found["tmpfs"]["remedy"]
+    assert remedy in found["tmpfs"]["remedy"]
 
 
 def test_a_user_who_is_kept_out(serve):
@@ -92,9 +99,41 @@ def test_a_user_who_is_kept_out(serve):
     assert said.startswith("permissions error") and "--read-group" in said
 
 
-def test_a_low_memory_limit_and_no_leases(shm_path, monkeypatch):
-    monkeypatch.setattr(machine, "cgroup_limit", lambda: 32 * MIB)
-    monkeypatch.setattr(checks, "lease", lambda fd: True)  # as in a sandbox that grants them all
-    found = findings(shm_path)
-    assert "32.0 MiB" in found["cgroup"].detail and "--memory" in found["cgroup"].remedy
-    assert "fs.leases-enable" in found["leases"].remedy
+@pytest.mark.parametrize("blocks", [1 << 20, 0], ids=["a large tmpfs", "one with no size"])
+def test_a_low_memory_limit(shm_path, monkeypatch, blocks):
+    volume = os.statvfs_result((4096, 4096, blocks, blocks, blocks, 0, 0, 0, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: volume)
+    monkeypatch.setattr(machine, "cgroups", lambda *proc: [machine.Cgroup(str(shm_path), True)])
+    (shm_path / "memory.high").write_text(str(32 * MIB))
+    found = findings(shm_path)["cgroup"]
+    assert "32.0 MiB" in found.detail and "--memory" in found.remedy
+
+
+def test_a_cgroup_that_cannot_be_seen_is_not_taken_for_no_limit(shm_path, monkeypatch):
+    others = [mount for mount in machine.mounts() if not mount.kind.startswith("cgroup")]
+    monkeypatch.setattr(machine, "mounts", lambda *proc: others)
+    assert "mount /sys/fs/cgroup" in findings(shm_path)["cgroup"].remedy
+
+
+def blind_to_mappings(fd):
+    """A lease that is refused only for another descriptor."""
+    count = 0
+    for entry in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            count += os.path.samestat(os.fstat(int(entry)), os.fstat(fd))
+    return count == 1
+
+
+def unsupported(fd):
+    raise OSError(errno.EINVAL, "no leases")
+
+
+@pytest.mark.parametrize(
+    "lease", [blind_to_mappings, unsupported, lambda fd: True, lambda fd: False]
+)
+def test_leases_that_cannot_be_trusted(shm_path, monkeypatch, lease):
+    (shm_path / "staging").write_text("a starting service's")
+    assert findings(shm_path)["leases"].status == "ok"
+    monkeypatch.setattr(leases, "lease", lease)
+    assert "fs.leases-enable" in findings(shm_path)["leases"].remedy
+    assert [file.read_text() for file in shm_path.iterdir()] == ["a starting service's"]

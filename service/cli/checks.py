@@ -1,10 +1,10 @@
 """What `tensorlib doctor` checks. It changes nothing, and needs neither a store nor a service."""
 
-import mmap
 import os
 import shlex
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,10 +13,12 @@ from tensorlib._client import protocol
 from tensorlib._client.link import Link
 from tensorlib._limits import MIB
 from tensorlib._shm.directory import check_default_owner, read_description
+from tensorlib._shm.mapping import HUGE_PAGE
 from tensorlib._text import format_size, quoted
 
+from ..control import credentials
 from ..store import machine, pages
-from ..store.leases import lease
+from ..store.leases import leases_work
 from ..tokens import file_of
 
 _DOCKER_SHM = 64 * MIB
@@ -36,9 +38,10 @@ def examine(store: str) -> list[Finding]:
     checks: dict[str, Callable[[], Finding]] = {
         "permissions": lambda: _permissions(store, folder),
         "tmpfs": lambda: _tmpfs(folder),
-        "cgroup": lambda: _cgroup(folder),
+        "cgroup": lambda: _cgroup(folder, stats),
         "huge pages": lambda: _huge_pages(folder, stats),
         "leases": lambda: _leases(folder, stats),
+        "credentials": _credentials,
     }
     findings = [service]
     for name, check in checks.items():
@@ -116,6 +119,10 @@ def _tmpfs(folder: str) -> Finding:
         return Finding("tmpfs", "warning", detail, remedy)
     volume = os.statvfs(folder)
     size, free = volume.f_blocks * volume.f_frsize, volume.f_bavail * volume.f_frsize
+    if volume.f_favail < volume.f_files // 20:
+        detail = f"only {volume.f_favail} of its {volume.f_files} inodes are free"
+        remedy = "put small tensors in bundles, or `mount -o remount,nr_inodes=` with more"
+        return Finding("tmpfs", "warning", detail, remedy)
     if not size:
         return Finding("tmpfs", "ok", "no limit on its size")
     detail = f"{format_size(size)}, of which {format_size(free)} is free"
@@ -128,32 +135,52 @@ def _tmpfs(folder: str) -> Finding:
     return Finding("tmpfs", "ok", detail)
 
 
-def _cgroup(folder: str) -> Finding:
+def _cgroup(folder: str, stats: tl.Stats | None) -> Finding:
+    if not machine.cgroups():
+        detail = "the cgroup file system is not mounted here, so a memory limit cannot be seen"
+        remedy = "mount /sys/fs/cgroup, or set --capacity well below the limit"
+        return Finding("cgroup", "warning", detail, remedy)
     limit = machine.cgroup_limit()
     if limit is None:
         return Finding("cgroup", "ok", "no memory limit on this process")
-    budget = machine.budget(folder, None)
+    budget = machine.budget(folder, stats.capacity if stats else None)
     detail = f"this process is limited to {format_size(limit)}"
+    used, objects = (stats.used, stats.objects + stats.queue_items) if stats else (0, 0)
+    room = max(0, -budget.shortfall(0, used, objects))
+    if budget.is_crowded and used + room < budget.capacity - budget.capacity // 20:
+        detail += f", which leaves a service here room for {format_size(room)} more"
+        return Finding("cgroup", "warning", detail, budget.remedy)
     # The usual headroom under a limit that equals the tmpfs is no fault.
-    if limit < (volume := os.statvfs(folder)).f_blocks * volume.f_frsize:
-        detail += f", so a service started here can store {format_size(budget.capacity)}"
+    volume = os.statvfs(folder)
+    if not volume.f_blocks or limit < volume.f_blocks * volume.f_frsize:
+        most = machine.budget(folder, None).capacity
+        detail += f", so a service started here can store {format_size(most)}"
         remedy = "to store more, raise --memory, limits.memory or MemoryMax; clients need not"
         return Finding("cgroup", "warning", detail, remedy)
     return Finding("cgroup", "ok", detail)
 
 
-def _can_collapse(folder: str) -> bool:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+@contextmanager
+def _opened(folder: str, flags: int = os.O_RDONLY | os.O_DIRECTORY) -> Iterator[int]:
+    fd = os.open(folder, flags, 0o600)
     try:
-        os.close(_scratch(folder))  # raises if there is no way to try
-        return pages.can_collapse(fd)
+        yield fd
     finally:
         os.close(fd)
 
 
+def _can_collapse(folder: str) -> bool:
+    # The scratch file raises if there is no way to try.
+    with _opened(folder) as fd, _opened(folder, os.O_RDWR | os.O_TMPFILE):
+        return pages.can_collapse(fd)
+
+
 def _huge_pages(folder: str, stats: tl.Stats | None) -> Finding:
+    size = format_size(HUGE_PAGE)
+    if HUGE_PAGE > pages.LARGEST_HUGE_PAGE:
+        return Finding("huge pages", "ok", f"not used, as this kernel's are too large: {size}")
     if stats.huge_pages if stats else _can_collapse(folder):
-        return Finding("huge pages", "ok", "large tensors get them")
+        return Finding("huge pages", "ok", f"tensors of {size} or more get them")
     remedy = (
         "use a tmpfs on Linux 6.1 or later, without --no-huge-pages, and see that "
         "/sys/kernel/mm/transparent_hugepage/shmem_enabled is not 'deny'"
@@ -161,21 +188,9 @@ def _huge_pages(folder: str, stats: tl.Stats | None) -> Finding:
     return Finding("huge pages", "warning", "not in use, so large tensors are slower", remedy)
 
 
-def _scratch(folder: str) -> int:
-    return os.open(folder, os.O_RDWR | os.O_TMPFILE, 0o600)
-
-
 def _can_lease(folder: str) -> bool:
-    with open(_scratch(folder), "r+b") as file:
-        file.truncate(1)
-        try:
-            with open(f"/proc/self/fd/{file.fileno()}", "rb") as other:
-                mapped = mmap.mmap(other.fileno(), 1, prot=mmap.PROT_READ)
-            with mapped:
-                refused = not lease(file.fileno())
-            return refused and lease(file.fileno())
-        except OSError:
-            return False
+    with _opened(folder) as fd:  # under a name of its own, as a service may be starting here
+        return leases_work(fd, f".tensorlib-doctor-{os.urandom(8).hex()}")
 
 
 def _leases(folder: str, stats: tl.Stats | None) -> Finding:
@@ -184,3 +199,10 @@ def _leases(folder: str, stats: tl.Stats | None) -> Finding:
     detail = "they do not work here, so files are not reused and holders are unknown"
     remedy = "set the sysctl fs.leases-enable=1, and use a tmpfs outside sandboxes such as gVisor"
     return Finding("leases", "warning", detail, remedy)
+
+
+def _credentials() -> Finding:
+    if fault := credentials.find_fault():
+        cause, remedy = fault
+        return Finding("credentials", "warning", f"groups cannot be given access: {cause}", remedy)
+    return Finding("credentials", "ok", "a service here can tell its clients' users apart")

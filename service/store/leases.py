@@ -16,15 +16,15 @@ def lease(fd: int, kind: int = fcntl.F_WRLCK) -> bool:
     return True
 
 
-def leases_work(folder: int) -> bool:
+def leases_work(folder: int, scratch: str = "staging") -> bool:
     """Whether leases work in a directory and see mappings, which some sandboxes' do not."""
     with suppress(FileNotFoundError):
-        os.unlink("staging", dir_fd=folder)
-    fd = os.open("staging", os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT, 0o600, dir_fd=folder)
+        os.unlink(scratch, dir_fd=folder)
+    fd = os.open(scratch, os.O_RDWR | os.O_NOFOLLOW | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
     try:
         os.ftruncate(fd, 1)
-        with open(os.open("staging", os.O_RDONLY, dir_fd=folder), "rb") as other:
-            mapped = Mapping(other.fileno(), 1)
+        with open(os.open(scratch, os.O_RDONLY, dir_fd=folder), "rb") as other:
+            mapped = Mapping(other.fileno(), 1)  # not mmap.mmap, which keeps a descriptor
         refused = not lease(fd)
         del mapped
         return refused and lease(fd)
@@ -32,4 +32,4 @@ def leases_work(folder: int) -> bool:
         return False
     finally:
         os.close(fd)
-        os.unlink("staging", dir_fd=folder)
+        os.unlink(scratch, dir_fd=folder)

@@ -5,12 +5,17 @@ import mmap
 import os
 from functools import partial
 
+from tensorlib._limits import MIB
 from tensorlib._shm import mapping
 from tensorlib._shm.mapping import HUGE_PAGE, PAGE
 from tensorlib._shm.parallel import run_all, thread_count
 
 _MADV_COLLAPSE = 25  # Linux 6.1; works without privileges, whatever the mount's huge= says
-_STEP = 8 * HUGE_PAGE
+_STEP = 16 * MIB
+# A collapse compacts and zeroes a whole huge page in one call that cannot be interrupted. Larger
+# ones, as on arm64 with 64 KiB pages, would stall the service for long and gain little.
+LARGEST_HUGE_PAGE = 32 * MIB
+_SHORT_FOR_NOW = (errno.EAGAIN, errno.EBUSY, errno.ENOMEM)
 
 
 def file_size(nbytes: int, huge: bool) -> int:
@@ -39,7 +44,7 @@ def _collapse(fd: int, size: int) -> int:
         if errno.EINVAL in outcomes[:1]:  # this kernel, or this process, has no huge pages
             return
         os.pwrite(fd, b"\0", offset)  # the kernel collapses only a range that has a page
-        # 2 MiB a call: it holds this process's memory map, which the event loop needs too.
+        # One a call: it takes this process's memory map, which the event loop needs too.
         for _ in range(3):
             outcome = mapping.advise(address + offset, HUGE_PAGE, _MADV_COLLAPSE)
             if outcome != errno.EAGAIN:
@@ -57,16 +62,21 @@ def _collapse(fd: int, size: int) -> int:
 
 def can_collapse(folder: int) -> bool:
     """Whether a file in this directory can get huge pages. No room to try counts as yes."""
+    if HUGE_PAGE > LARGEST_HUGE_PAGE:
+        return False
     try:
         fd = os.open(".", os.O_RDWR | os.O_TMPFILE, 0o600, dir_fd=folder)
     except OSError:
         return False
     try:
+        volume = os.fstatvfs(fd)
+        if volume.f_bavail * volume.f_frsize < HUGE_PAGE <= volume.f_blocks * volume.f_frsize:
+            return True  # the kernel would refuse with EINVAL, as if it had no huge pages
         os.ftruncate(fd, HUGE_PAGE)
         address = mapping.map_file(fd, HUGE_PAGE, mapping.SHARED)
         try:
             os.pwrite(fd, b"\0", 0)
-            return mapping.advise(address, HUGE_PAGE, _MADV_COLLAPSE) != errno.EINVAL
+            return mapping.advise(address, HUGE_PAGE, _MADV_COLLAPSE) in (0, *_SHORT_FOR_NOW)
         finally:
             mapping.unmap(address, HUGE_PAGE)
     except OSError as error:
