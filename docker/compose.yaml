@@ -25,8 +25,8 @@ services:
     restart: unless-stopped
     environment:
       TENSORLIB_CAPACITY: 2GiB
+      # The service's own group. A second one needs ACLs on tmpfs, which Docker Desktop may lack.
       TENSORLIB_WRITE_GROUP: "10001"
-      TENSORLIB_READ_GROUP: "10002"
     mem_limit: 2560m # this container pays for every tensor
     ports: ["127.0.0.1:${TENSORLIB_PORT:-8470}:8470"]
     volumes:
@@ -51,7 +51,7 @@ services:
   worker:
     <<: *client
     command: [python, /demo.py, work]
-    user: "20002:10002"
+    user: "20002:10001"
     deploy: {replicas: 2}
     volumes: ["tensors:/dev/shm/tensorlib:ro", "./demo.py:/demo.py:ro,z"]
 

@@ -1,5 +1,13 @@
 """Share tensors between the processes of one Linux machine, with no copy."""
 
+import sys as _sys
+
+if _sys.platform != "linux":
+    raise ImportError(
+        f"tensorlib needs Linux, and this is {_sys.platform}; run it in a Linux container or "
+        "virtual machine, or under WSL 2"
+    )
+
 from . import _interop  # noqa: F401  (registers the frameworks with Tensor)
 from ._bundle import Bundle
 from ._client.info import Info

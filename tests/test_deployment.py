@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import typer.main
-from support import ROOT, need, unavailable
+from support import ROOT, need, need_root, run_python, unavailable
 
 from tensorlib._text import parse_size
 from tensorlib_service.cli import app
@@ -41,7 +41,7 @@ def test_the_sidecar_s_limits_match_its_capacity(monkeypatch, shm_path):
     (volume,) = (v["emptyDir"] for v in pod["volumes"] if v["name"] == "tensors")
     assert volume["medium"] == "Memory"
     assert capacity < parse_size(volume["sizeLimit"] + "B") < limit
-    monkeypatch.setattr(machine, "cgroup_limit", lambda: limit)
+    monkeypatch.setattr(machine, "cgroup_limit", lambda proc: limit)
     monkeypatch.setattr(os, "sysconf", lambda name: 1 << 30)  # a node with memory to spare
     assert capacity <= machine.budget(str(shm_path), capacity).memory
     assert "secretKeyRef" in variables["TENSORLIB_TOKEN"]["valueFrom"]
@@ -52,6 +52,51 @@ def test_compose_shares_the_volume_and_nothing_else():
         assert not {"ipc", "pid", "privileged", "cap_add"} & set(service)
         assert service["read_only"] and service["cap_drop"] == ["ALL"]
         assert service["volumes"][0].startswith("tensors:")
+
+
+def test_the_examples_give_access_without_acls(shm_path):
+    """ramfs has none, like the tmpfs of some kernels."""
+    need_root()
+    code = """
+        from tensorlib_service.store.access import admit
+        store, groups = sys.argv[1] + "/store", set(map(int, sys.argv[2:]))
+        os.setgroups([]); os.setgid(10001); os.setuid(10001)
+        os.mkdir(store, 0o700)
+        try:
+            admit(os.open(store, os.O_RDONLY), groups)
+        except tl.AccessDenied as error:
+            print(error)
+        print(os.stat(store).st_gid, oct(os.stat(store).st_mode)[-3:])
+        os.rmdir(store)
+    """
+    if subprocess.run(["mount", "-t", "ramfs", "-o", "mode=1777", "ramfs", shm_path]).returncode:
+        unavailable("a ramfs cannot be mounted")
+    try:
+        manifests = ("compose.yaml", "kubernetes/sidecar.yaml", "kubernetes/daemonset.yaml")
+        for text in (MANUAL, *((ROOT / "docker" / name).read_text() for name in manifests)):
+            groups = re.findall(r'TENSORLIB_\w+_GROUP(?:=|: "|, value: ")(\d+)', text)
+            assert run_python(code, shm_path, *groups) == "10001 750"
+        refused = run_python(code, shm_path, 10001, 10002)
+        assert "use one group" in refused and refused.endswith("700")
+    finally:
+        subprocess.run(["umount", shm_path], check=True)
+
+
+def test_the_daemon_set_reaches_gpu_nodes():
+    tolerations = load("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]["tolerations"]
+    assert {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"} in tolerations
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_off_linux_the_import_says_so_before_anything_else_fails(platform):
+    code = f"""if True:
+        import sys
+        sys.platform = {platform!r}
+        sys.modules.update(dict.fromkeys(["ctypes", "fcntl", "mmap", "numpy"]))
+        import tensorlib
+    """
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert f"ImportError: tensorlib needs Linux, and this is {platform}; run it in" in said
 
 
 def test_systemd_has_no_complaint_about_the_units(tmp_path):

@@ -20,6 +20,12 @@ spec:
       automountServiceAccountToken: false
       # A Service named tensorlib would otherwise set TENSORLIB_PORT, to a URL.
       enableServiceLinks: false
+      # Nodes with accelerators are usually tainted, and their pods need a store most.
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}
+        - {key: google.com/tpu, operator: Exists, effect: NoSchedule}
+        - {key: sku, value: gpu, effect: NoSchedule}
       securityContext:
         seccompProfile: {type: RuntimeDefault}
       initContainers:

@@ -13,17 +13,16 @@ _NOBODY = 0xFFFFFFFF
 
 def admit(directory: int, groups: set[int]) -> None:
     """Open the store's top directory to these groups alone. It is the gate to all within it."""
-    try:
-        os.removexattr(directory, _ACL)
-    except OSError as error:
-        if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
-            raise
-    if not groups:
-        os.fchmod(directory, 0o700)
-        return
-    if len(groups) == 1 and (os.geteuid() == 0 or groups <= {os.getegid(), *os.getgroups()}):
-        os.fchown(directory, -1, *groups)
-        os.fchmod(directory, 0o750)
+    is_ours = os.geteuid() == 0 or groups <= {os.getegid(), *os.getgroups()}
+    if not groups or (len(groups) == 1 and is_ours):
+        if groups:
+            os.fchown(directory, -1, *groups)
+        try:
+            os.removexattr(directory, _ACL)
+        except OSError as error:
+            if error.errno not in (errno.ENODATA, errno.EOPNOTSUPP):
+                raise
+        os.fchmod(directory, 0o750 if groups else 0o700)
         return
     # A mode has room for one group, and only for one of our own.
     entries = [
@@ -34,7 +33,7 @@ def admit(directory: int, groups: set[int]) -> None:
         (_OTHERS, 0, _NOBODY),
     ]
     packed = struct.pack("<I", 2) + b"".join(struct.pack("<HHI", *entry) for entry in entries)
-    try:
+    try:  # over the old one, so that readers are not shut out during a restart
         os.setxattr(directory, _ACL, packed)
     except OSError as error:
         raise AccessDenied(
