@@ -207,3 +207,11 @@ def test_a_zeroed_byte_never_loses_rows_that_pyarrow_would_find(store, tmp_path,
             table = opened.read() if kind == "parquet" else opened.read_all()
             assert found.tolist() == table["c"].to_pylist(), at
     assert refusals > 20
+
+
+def test_damaged_row_boundaries_in_parquet_lose_no_values(read):
+    rows = np.arange(15).reshape(5, 3).tolist()
+    data = written([pa.record_batch({"c": rows})], "parquet", "none")
+    levels = bytes([0b10110110, 0b01101101])  # a bit for each value: 0 begins a row
+    assert data.count(levels) == 1
+    read.refuses(data.replace(levels, b"\0" + levels[1:]), "5 values, and the file says 15")

@@ -38,6 +38,7 @@ class _Parquet:
         )
         self.schema = self._file.schema_arrow
         self.rows = self._file.metadata.num_rows
+        self._leaves = {path[0]: i for i, path in enumerate(self._file.reader.column_paths)}
 
     def list_width(self, name: str) -> int:
         """The length of the first row of a plain list. ``chunks`` checks the others."""
@@ -62,6 +63,16 @@ class _Parquet:
             if chunk.size != len(chunk) * width:
                 raise InvalidInput(arrow.RAGGED)
             yield chunk
+        # pyarrow stops at the last row, so damage to where rows begin would lose the values after.
+        if width and (stored := self._stored_values(name)) > self.rows * width:
+            raise ValueError(
+                f"its rows have {self.rows * width} values, and the file says {stored}"
+            )
+
+    def _stored_values(self, name: str) -> int:
+        """Safe only once the column has been read, which shows that its records are sound."""
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        return sum(g.column(self._leaves[name]).num_values for g in groups if g.num_rows > 0)
 
 
 def describe(
