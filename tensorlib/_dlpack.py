@@ -1,7 +1,9 @@
 """DLPack capsules in both directions.
 
-NumPy makes and consumes every capsule, and this module only patches their fields. A deleter
+NumPy makes and consumes the capsules, and this module only patches their fields. A deleter
 written with ctypes would crash when called during an exception or after Python has shut down.
+Where NumPy is too old for a versioned capsule, we export a legacy one, and leave the freeing of an
+imported one to its producer's destructor.
 """
 
 import ctypes
@@ -9,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ._dtype import KINDS, Array, DType, as_bits, kind_of, numpy_dtype
+from . import _limits
+from ._dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
 from ._errors import CopyRequired, InvalidInput, UnsupportedType
 
 CPU = (1, 0)
 ALIGNMENT = 64
+EXPORTS_VERSIONED = NUMPY >= (2, 1)
 
+_IMPORTS_VERSIONED = NUMPY >= (2, 2, 5)  # earlier releases refuse them, or make them read-only
 _HOST_DEVICES = (1, 3)  # CPU, and CUDA's page-locked host memory
 _UNSIGNED = 1
 _READ_ONLY = 1
@@ -48,13 +53,25 @@ class _Versioned(ctypes.Structure):
     )
 
 
-# Our own prototypes: the function objects on ctypes.pythonapi are shared with other libraries.
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+def _python_api(name: str, *signature: Any) -> Any:
+    """Our own prototype: the function objects on ctypes.pythonapi are shared with others."""
+    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
+
+
+_OBJECT, _POINTER, _TEXT = ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p
+_capsule_name = _python_api("PyCapsule_GetName", _TEXT, _OBJECT)
+_capsule_pointer = _python_api("PyCapsule_GetPointer", _POINTER, _OBJECT, _TEXT)
+
+if not _IMPORTS_VERSIONED:
+    _new_capsule = _python_api("PyCapsule_New", _OBJECT, _POINTER, _TEXT, _POINTER)
+    _context = _python_api("PyCapsule_GetContext", _POINTER, _OBJECT)
+    _destructor = _python_api("PyCapsule_GetDestructor", _POINTER, _OBJECT)
+    _set_context = _python_api("PyCapsule_SetContext", ctypes.c_int, _OBJECT, _POINTER)
+    _set_destructor = _python_api("PyCapsule_SetDestructor", ctypes.c_int, _OBJECT, _POINTER)
+    _set_name = _python_api("PyCapsule_SetName", ctypes.c_int, _OBJECT, _TEXT)
+    # A capsule only points to its name, and may outlive this module.
+    _UNUSED, _USED = _NAMES = b"dltensor_versioned", b"used_dltensor_versioned"
+    _python_api("Py_IncRef", None, _OBJECT)(_NAMES)
 
 
 class _Alias:
@@ -104,7 +121,7 @@ def to_capsule(array: Array, *, versioned: bool, copied: bool = False) -> Any:
     if interface["strides"]:  # consumers refuse a negative stride even on an axis of length 1
         interface["strides"] = tuple(map(abs, interface["strides"]))
     alias = np.asarray(_Alias(array, interface))
-    if versioned:
+    if versioned and EXPORTS_VERSIONED:
         capsule = alias.__dlpack__(max_version=(1, 0))
         managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
         managed.minor = 1  # the first with float8
@@ -177,6 +194,10 @@ def from_capsule(capsule: Any, expected: DType | None = None) -> Array:
         )
     dtype = numpy_dtype(kind.name)
     check_dtype(dtype, expected)
+    if not _IMPORTS_VERSIONED:
+        check_axes(tensor.ndim)
+        if _capsule_name(capsule) == _UNUSED:
+            return _adopt(capsule, dtype)
     if kind.extended:
         tensor.code = _UNSIGNED
     try:
@@ -187,6 +208,36 @@ def from_capsule(capsule: Any, expected: DType | None = None) -> Array:
         raise InvalidInput(f"the DLPack tensor is malformed: {error}") from None
     tensor.code = kind.dlpack  # the array keeps the struct alive, and its deleter may read it
     return array.view(dtype) if kind.extended else array
+
+
+def _adopt(capsule: Any, dtype: DType) -> Array:
+    """Move a versioned capsule's contents into one of ours, which an array then owns."""
+    pointer = _capsule_pointer(capsule, _UNUSED)
+    managed = _Versioned.from_address(pointer)
+    tensor = managed.tensor
+    if not 0 <= tensor.ndim <= _limits.RANK or (tensor.ndim and not tensor.shape):
+        raise InvalidInput(f"the DLPack tensor is malformed: it has {tensor.ndim} axes")
+    read = (ctypes.c_int64 * tensor.ndim).from_address
+    shape = tuple(read(tensor.shape or 0))
+    if min(shape, default=0) < 0 or not (tensor.data or 0 in shape):
+        raise InvalidInput(f"the DLPack tensor is malformed: it has no data of shape {shape}")
+    owner = _new_capsule(pointer, _UNUSED, None)
+    interface = {
+        "data": (tensor.data + tensor.byte_offset, bool(managed.flags & _READ_ONLY)),
+        "shape": shape,
+        "strides": tensor.strides and tuple(n * dtype.itemsize for n in read(tensor.strides)),
+        "typestr": f"|V{dtype.itemsize}",
+        "version": 3,
+    }
+    try:
+        array = np.asarray(_Alias(owner, interface)).view(dtype)
+    except (ValueError, OverflowError) as error:
+        raise InvalidInput(f"the DLPack tensor is malformed: {error}") from None
+    _set_context(owner, _context(capsule))
+    _set_destructor(owner, _destructor(capsule))
+    _set_destructor(capsule, None)
+    _set_name(capsule, _USED)
+    return array
 
 
 def check_dtype(found: DType, expected: DType | None) -> None:

@@ -5,11 +5,25 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ._errors import UnsupportedType
+from . import _limits
+from ._errors import LimitExceeded, UnsupportedType
 from ._text import quoted
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
+
+_version = np.lib.NumpyVersion(np.__version__)
+NUMPY = (_version.major, _version.minor, _version.bugfix)
+NUMPY_AXES = _limits.RANK if NUMPY >= (2,) else 32
+
+
+def check_axes(count: int) -> None:
+    """Refuse a tensor that a store can hold, but this process's NumPy cannot."""
+    if NUMPY_AXES < count <= _limits.RANK:
+        raise LimitExceeded(
+            f"the tensor has {count} axes, and NumPy {np.__version__} allows {NUMPY_AXES}; "
+            "install NumPy 2, or index, squeeze or reshape the tensor to fewer"
+        ) from None
 
 
 class Kind(NamedTuple):
