@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-container lint soak bench bench-cluster clean
+.PHONY: run test test-lowest test-container lint soak bench bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
 
 test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
+
+# Slow, and with little that depends on the version of a library.
+SLOW := access crashes soak
+test-lowest: $(VENV)-lowest/.ready
+	$(VENV)-lowest/bin/pytest -n 2 --dist loadfile $(SLOW:%=--ignore-glob='tests/test_%.py') $(ARGS)
 
 test-container: $(VENV)/.test
 	$(BIN)/pytest -m container tests/test_container*.py $(ARGS)
@@ -31,7 +36,7 @@ bench-cluster: $(VENV)/.base
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-peers build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info
 
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -40,6 +45,14 @@ $(VENV)/.base: pyproject.toml constraints.txt
 
 $(VENV)/.test: $(VENV)/.base
 	$(PIP) --editable '.[test]'
+	touch $@
+
+# Of two pins for one package, the first is kept.
+$(VENV)-lowest/.ready: pyproject.toml constraints-lowest.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	awk -F== '!seen[$$1]++' constraints-lowest.txt constraints.txt >$(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
+		--editable '.[dask,test]' pytest-xdist
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.base

@@ -1,13 +1,17 @@
-"""The public surface, the import layers, and installing outside the checkout."""
+"""The public surface, the import layers, the dependencies, and installing outside the checkout."""
 
 import ast
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.util import resolve_name
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 from support import ROOT, run_python, unavailable
 from test_docs import readme_example
 
@@ -69,6 +73,32 @@ def test_imports_point_down():
             if module == "service.store":
                 assert top not in ("fastapi", "starlette", "uvicorn", "httpx", "socket"), path
     assert checked > 100
+
+
+def requirements(extra=None):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    return {canonicalize_name(each.name): each.specifier for each in map(Requirement, lines)}
+
+
+def test_what_is_imported_is_declared_and_nothing_else():
+    paths = [*ROOT.glob("tensorlib/**/*.py"), *ROOT.glob("service/**/*.py")]
+    modules = {name.partition(".")[0] for path in paths for name in imports_of(path)}
+    modules -= {*sys.stdlib_module_names, "tensorlib", "service"}
+    # Imported only for a user who has handed over one of their values, or asked for one.
+    modules -= {"jax", "pandas", "tensorflow", "torch"}
+    modules -= {"distributed"}  # an extra of dask
+    assert set(map(canonicalize_name, modules)) == {*requirements(), *requirements("dask")}
+
+
+def test_the_lowest_constraints_are_the_declared_floors():
+    floors = {}
+    for name, (floor,) in (requirements() | requirements("dask")).items():
+        assert floor.operator == ">=", name
+        floors[name] = Version(floor.version)
+    lines = (ROOT / "constraints-lowest.txt").read_text().partition("\n\n")[0].splitlines()
+    pins = [line.split("==") for line in lines if not line.startswith("#")]
+    assert {canonicalize_name(name): Version(version) for name, version in pins} == floors
 
 
 def test_importing_loads_no_web_arrow_or_framework_code():
