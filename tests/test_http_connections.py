@@ -375,3 +375,13 @@ def test_the_id_of_a_quiet_prefix_keeps_up_with_other_names(http, store):
     store.put("quiet/a", [1])
     assert first_event(http, block["id"], prefix="quiet/")["name"] == "quiet/a"
     assert first_event(http, opening["id"], prefix="quiet/")["kind"] == "missed"
+
+
+def test_a_failure_says_that_it_closes_the_connection(serve):
+    broken = "from tensorlib import Stats; Stats.to_dict = None"
+    code = f"{broken}; from tensorlib_service.cli import main; main()"
+    with Client(serve(http=True, command=[sys.executable, "-P", "-c", code])) as client:
+        client.send(client.head("GET /v1/stats"))
+        status, headers = client.status()
+        assert (status, headers["connection"]) == (500, "close")
+        assert len(client.file.read()) == int(headers["content-length"])

@@ -34,8 +34,10 @@ class Guard:
                 message["headers"] = [*message["headers"], _NO_SNIFFING]
                 status, route = message["status"], getattr(scope.get("route"), "name", "other")
                 error = str(status) if status >= 400 else None
-                if error and b"expect" in headers and _CLOSE[0] not in dict(message["headers"]):
-                    # The client may keep its body back, and its next request would pass for it.
+                # uvicorn closes after a failure. And a client that expects a 100 may keep its body
+                # back, so that its next request would pass for it.
+                closing = error and (status == 500 or b"expect" in headers)
+                if closing and _CLOSE[0] not in dict(message["headers"]):
                     message["headers"].append(_CLOSE)
                 self._tally.add("http", route, perf_counter() - began, error)
             await send(message)
