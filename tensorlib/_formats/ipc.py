@@ -11,13 +11,14 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from .. import _limits
-from .._dtype import Array
+from .._dtype import Array, check_axes
 from .._errors import InvalidInput, UnsupportedType
 from .._interop import arrow
 from .structure import CHUNK
+
+pa = arrow.import_pyarrow()
 
 _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 _VERSION_5 = 4
@@ -176,6 +177,8 @@ class Batches:
         dtype, shape, axes = arrow.row_format(kind, list_width)
         width = math.prod(shape)
         permuted = list(axes) != sorted(axes)
+        if permuted:
+            check_axes(len(axes))
         # Only whole rows can be put in their logical order, and only whole bytes unpacked.
         unit = math.lcm(width if permuted else 1, 8 if dtype == np.bool_ else 1)
         for position in self._positions:

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-import pyarrow as pa
-
 from .._dtype import Array
 from .._errors import InvalidInput, TensorlibError, UnsupportedType
 from .._interop import arrow
@@ -16,6 +14,8 @@ from .._shm.payload import Stream
 from .._text import quoted
 from .ipc import Batches
 from .structure import CHUNK, NOTE, Encoded, Sink, choose, refusal
+
+pa = arrow.import_pyarrow()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dlpack
-from .._dtype import Array, DType, kind_of
+from .._dtype import NUMPY, Array, DType, check_axes, kind_of
 from .._errors import CopyRequired, InvalidInput, UnsupportedType
 from .._index import Shape
 
@@ -20,10 +20,23 @@ NULLS = (
 RAGGED = "the column's lists differ in length; pad them, or leave the column out"
 
 
+def import_pyarrow() -> Any:
+    """pyarrow 26 needs NumPy 2 but does not declare it, so pip installs it beside NumPy 1."""
+    try:
+        import pyarrow
+    except ImportError as error:
+        if NUMPY >= (2,):
+            raise
+        raise UnsupportedType(
+            f"Arrow and Parquet need pyarrow, which does not load ({error}); "
+            "beside NumPy 1, install 'pyarrow<26'"
+        ) from None
+    return pyarrow
+
+
 def column_type(dtype: DType, shape: Shape) -> Any:
     """The Arrow type of a column with one row for each index of the first axis."""
-    import pyarrow as pa
-
+    pa = import_pyarrow()
     if kind_of(dtype).extended or dtype.kind == "c":
         raise UnsupportedType(f"Arrow has no {dtype}; convert it, or use safetensors")
     if not shape:
@@ -39,8 +52,7 @@ def column_type(dtype: DType, shape: Shape) -> Any:
 
 
 def export(array: Array, copy: bool | None) -> Any:
-    import pyarrow as pa
-
+    pa = import_pyarrow()
     kind = column_type(array.dtype, array.shape)
     obstacle = None
     if array.dtype == np.bool_:
@@ -112,6 +124,7 @@ def to_array(value: Any, may_copy: bool) -> Array:
         raise UnsupportedType(f"pyarrow's {type(value).__name__} is not an array")
     width = _width(value) if is_plain_list(value.type) else 0
     dtype, row_shape, axes = row_format(value.type, width)
+    check_axes(len(axes))
     chunks = value.chunks if isinstance(value, pa.ChunkedArray) else [value]
     if not may_copy and (len(chunks) > 1 or dtype == np.bool_):
         raise CopyRequired("Arrow booleans and chunked arrays cannot be viewed; use Store.put")
@@ -149,8 +162,7 @@ def _elements(column: Any, dtype: DType) -> Array:
 
 def from_stream(value: Any) -> Any:
     """The table or column of a library that exports Arrow streams, such as Polars."""
-    import pyarrow as pa
-
+    pa = import_pyarrow()
     try:
         column = pa.chunked_array(value)
     except (pa.ArrowException, TypeError, ValueError) as error:
