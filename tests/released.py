@@ -10,6 +10,8 @@ import shutil
 import subprocess
 import typing
 
+import numpy as np
+import pytest
 import typer.main
 from support import ROOT, unavailable
 
@@ -19,6 +21,10 @@ COMMIT = "aaf2f95"
 DATA = ROOT / "tests/data/release-1"
 # The store that the frozen pickles name. It is wherever the process that loads them stands.
 PICKLED_STORE = "/proc/self/cwd/store"
+
+needs_its_numpy = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "2.2.5", reason="release 1 needs NumPy 2.2.5"
+)
 
 
 def export(folder):

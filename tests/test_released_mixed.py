@@ -9,6 +9,8 @@ import pytest
 import released
 from support import ROOT
 
+pytestmark = released.needs_its_numpy
+
 # The service names the code that it runs, so that a test cannot pass on one release alone.
 SERVE = "import tensorlib_service.cli as cli; print(cli.__file__, flush=True); cli.main()"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from released import DATA, PICKLED_STORE
+from released import DATA, PICKLED_STORE, needs_its_numpy
 from support import MIB, Service, need
 
 import tensorlib as tl
@@ -57,6 +57,7 @@ def test_a_shared_tensor():
     assert (shared.name, shared.tolist()) == (None, (GRID + 100).tolist())
 
 
+@needs_its_numpy  # whose own pickles of arrays these hold
 def test_local_tensors():
     view, halves = load("local")
     assert (type(view), view.version, view.tolist()) == (tl.Tensor, None, GRID[:, ::3].tolist())
