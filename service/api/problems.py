@@ -12,6 +12,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Match
 
 import tensorlib as tl
 from tensorlib._text import quoted
@@ -77,9 +78,21 @@ def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     }
 
 
+def _allow(request: Request) -> dict[str, str]:
+    """The router's own names the methods of only the first route with that path."""
+    methods = [
+        method
+        for method in ("DELETE", "GET", "HEAD", "PUT")
+        for scope in [{**request.scope, "method": "GET" if method == "HEAD" else method}]
+        if any(route.matches(scope)[0] == Match.FULL for route in request.app.routes)
+    ]
+    return {"Allow": ", ".join(methods)}
+
+
 async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        return problem(error.status_code, error.detail, headers=error.headers)
+        headers = _allow(request) if error.status_code == 405 else error.headers
+        return problem(error.status_code, error.detail, headers=headers)
     if isinstance(error, RequestValidationError):
         faults = (f"{quoted(fault['loc'][-1])}: {fault['msg']}" for fault in error.errors())
         return problem(422, "; ".join(faults), "InvalidInput")

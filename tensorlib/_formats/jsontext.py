@@ -162,6 +162,12 @@ def node_count(shape: Shape) -> int:
 
 
 def _lists(array: Array) -> bytes:
+    if array.size and node_count(array.shape) > 3 * array.size > 3:
+        # Mostly brackets, which are far cheaper as text than as lists.
+        template = b"%b"
+        for length in reversed(array.shape):
+            template = b"[%b]" % b",".join([template] * length)
+        return template % tuple(_lists(array.reshape(-1))[1:-1].split(b","))
     wide = array if array.dtype.kind in "biu" else array.astype(np.float64)
     return _encode(wide.tolist() if np.isfinite(wide).all() else plain(wide.tolist()))
 
