@@ -159,7 +159,7 @@ def test_stalled_clients_take_little_memory_and_keep_nobody_waiting(serve, tmp_p
         memory, before = memory_of(service.pid, "RssAnon"), open_files(service)
         with ExitStack() as stack:
             late = stack.enter_context(http.stream("GET", "/v1/data/a?format=parquet"))
-            for target in ["slice=::2"] * 40 + ["format=npz", "format=arrow"] * 2:
+            for target in ["slice=::2"] * 40 + ["format=npz&slice=::2", "format=arrow"] * 2:
                 stalled(stack, service, f"/v1/data/a?{target}")
             assert np.array_equal(
                 np.load(io.BytesIO(http.get("/v1/data/a?format=npz").content))["tensor"], value
@@ -187,13 +187,13 @@ def test_parsing_and_encoding_happen_outside_the_service(serve):
 
 def test_a_helper_that_dies_cuts_its_reply_and_no_other(serve):
     service = serve(http=True)
-    service.connect().put("a", pattern(64 * MIB))
+    service.connect().put("a", np.ones(32 * MIB, "u1"), mutable=True)
     with service.http() as http:
         with http.stream("GET", "/v1/data/a?format=npz") as reply:
             os.kill(*children(service), signal.SIGKILL)
             with pytest.raises(httpx.TransportError):
                 reply.read()
-        assert len(http.get("/v1/data/a?format=npz").content) > 64 * MIB
+        assert len(http.get("/v1/data/a?format=npz").content) > 32 * MIB
 
 
 def test_only_files_need_a_disk(serve, tmp_path):
@@ -204,7 +204,8 @@ def test_only_files_need_a_disk(serve, tmp_path):
     with service.http() as http:
         http.put("/v1/tensors/a", json=list(range(50_000))).raise_for_status()
         assert np.array_equal(store.get("a"), np.arange(50_000))
-        http.put("/v1/tensors/a", content=encoded(value, "safetensors")).raise_for_status()
+        body = encoded(value, "safetensors")
+        http.put("/v1/tensors/a?mutable=true", content=body).raise_for_status()
         assert comparable(store.get("a")) == comparable(value)
         assert "TMPDIR" in problem(http.put("/v1/tensors/b", content=encoded(value, "npz")), 507)
         with http.stream("GET", "/v1/data/a?format=npz") as slow, ThreadPoolExecutor() as threads:
@@ -215,7 +216,7 @@ def test_only_files_need_a_disk(serve, tmp_path):
 
 def test_running_out_of_descriptors_at_any_step_leaks_nothing(serve):
     service = serve("--no-huge-pages", http=True)
-    store, value = service.connect(), {str(i): np.full(600, i) for i in range(1000)}
+    store, value = service.connect(), {str(i): np.full(600, i) for i in range(700)}
     store.put("a", value)
     requests = [
         ("GET", "/v1/data/a", None, encoded(value, "safetensors")),

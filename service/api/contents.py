@@ -12,19 +12,19 @@ from urllib.parse import quote
 
 import msgspec
 
-from tensorlib._errors import Damaged, InvalidInput
+from tensorlib._errors import InvalidInput
 from tensorlib._formats import files
 from tensorlib._formats.structure import Segment
 from tensorlib._handle import Handle
 from tensorlib._manifest import members
-from tensorlib._shm.objectfile import Header, read_header
+from tensorlib._shm.objectfile import MUTABLE
 from tensorlib._shm.stored import Stored
 from tensorlib._text import quoted
 
 from ..peers import frame as frames
 from ..peers import sending
 from . import descriptors, sampling
-from .descriptors import View, select
+from .descriptors import View, header_in, select
 
 Content: TypeAlias = tuple[dict[str, str], Iterable[Segment]]
 Producer: TypeAlias = Callable[..., Content]  # takes a Stored first
@@ -36,13 +36,6 @@ MEDIA_TYPES = dict.fromkeys(files.FORMATS, "application/octet-stream") | {
     "arrows": "application/vnd.apache.arrow.stream",
     "parquet": "application/vnd.apache.parquet",
 }
-
-
-def header_in(fd: int) -> Header:
-    header = read_header(fd, os.fstat(fd).st_size)
-    if header is None:
-        raise Damaged("the object's header was erased; put it again")
-    return header
 
 
 def _headers(stored: Stored, media_type: str) -> dict[str, str]:
@@ -59,7 +52,9 @@ def values(stored: Stored, view: View, format: str | None) -> Content:
     if chosen.entry:
         headers["Tensorlib-Dtype"] = chosen.entry.dtype
         headers["Tensorlib-Shape"] = ",".join(map(str, value.shape))
-    encoded = files.encode(value.numpy(), {} if kind in ("npy", "raw") else value.metadata, kind)
+    metadata = {} if kind in ("npy", "raw", "json") else value.metadata
+    immutable = not stored.header.flags & MUTABLE
+    encoded = files.encode(value.numpy(), metadata, kind, immutable=immutable)
     if encoded.size is not None:
         headers["Content-Length"] = str(encoded.size)
     return headers, encoded.segments
@@ -91,4 +86,4 @@ def frame(stored: Stored, wanted: Handle | None) -> Content:
 
 def summary(fd: int, view: View) -> dict[str, Any]:
     """For a listing. The file may be a stub, so it is not mapped."""
-    return descriptors.summary(select(header_in(fd), view))
+    return descriptors.summary(select(header_in(fd, os.fstat(fd).st_size), view))

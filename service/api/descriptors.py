@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorlib._bundle import tensor_bytes
-from tensorlib._errors import InvalidInput, NotFound, TensorlibError
+from tensorlib._errors import Damaged, InvalidInput, NotFound, TensorlibError
 from tensorlib._formats.jsontext import plain
 from tensorlib._handle import Handle
 from tensorlib._index import parse_index
@@ -24,7 +24,7 @@ from tensorlib._manifest import (
     members,
     unpack_tree,
 )
-from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header
+from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header, read_header
 from tensorlib._shm.stored import handle_of, with_view
 from tensorlib._text import quoted
 
@@ -71,16 +71,22 @@ def manifest_size(fd: int) -> int:
     return int.from_bytes(os.pread(fd, 4, _MANIFEST_SIZE_AT), "little")
 
 
+def header_in(fd: int, size: int) -> Header:
+    header = read_header(fd, size)
+    if header is None:
+        raise Damaged("the object's header was erased; put it again")
+    return header
+
+
 def quick_header(engine: Engine, record: Record) -> Header | None:
     """An object's header; None if it is too large for the event loop."""
-    if record.end > _QUICK_BYTES or record.spilled:
-        fd = open_header(engine, record)
-        try:
-            if manifest_size(fd) > _QUICK_BYTES:
-                return None
-        finally:
-            os.close(fd)
-    header = engine.header(record)
+    fd = open_header(engine, record)
+    try:
+        if manifest_size(fd) > _QUICK_BYTES:
+            return None
+        header = header_in(fd, record.size)
+    finally:
+        os.close(fd)
     return header if len(header.manifest) <= _QUICK_NODES or _is_small(header.decode()) else None
 
 

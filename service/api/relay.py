@@ -21,12 +21,13 @@ from tensorlib._dtype import as_bits
 from tensorlib._formats.structure import Segment
 from tensorlib._limits import KIB, MIB
 from tensorlib._shm.directory import Directory
-from tensorlib._shm.fill import write_all
+from tensorlib._shm.fill import flat_bytes, write_all
 from tensorlib._shm.mapping import Mapping
 from tensorlib._shm.stored import Stored
 
 from ..store import background, scratch, workers
-from .contents import Producer, header_in
+from .contents import Producer
+from .descriptors import header_in
 
 _RECORD = struct.Struct("<BQ")  # its kind, and the size of what follows
 _BYTES, _PLACE, _HEADERS = range(3)
@@ -45,15 +46,16 @@ def _write(pipe: IO[bytes], kind: int, data: bytes | bytearray | memoryview) -> 
 def _record(segment: Segment, stored: Stored) -> tuple[int, bytes | memoryview]:
     if not isinstance(segment, np.ndarray):
         return _BYTES, segment
-    if segment.nbytes < _SENT_AS_BYTES:
-        return _BYTES, segment.tobytes()
+    if segment.nbytes < _SENT_AS_BYTES or not np.may_share_memory(segment, stored.memory):
+        return _BYTES, flat_bytes(segment).data
     offset = address_of(segment) - address_of(stored.memory)
     place = (segment.shape, as_bits(segment).dtype.str, offset, segment.strides)
     return _PLACE, msgspec.msgpack.encode(place)
 
 
 def _job(fd: int, store: str, producer: Producer, args: tuple[Any, ...]) -> None:
-    stored = Stored(Directory(store), fd, header_in(fd), os.fstat(fd).st_size)
+    size = os.fstat(fd).st_size
+    stored = Stored(Directory(store), fd, header_in(fd, size), size)
     headers, segments = producer(stored, *args)
     with open(workers.request_file(), "wb", closefd=False) as pipe:
         _write(pipe, _HEADERS, msgspec.msgpack.encode(headers))

@@ -66,7 +66,7 @@ async def pieces(
 ) -> Pieces:
     """A body that fits in one piece gets a Content-Length in ``headers``.
 
-    The pages of ``source`` that were sent are kept out of our resident set. TLS copies all.
+    The pages of ``source`` that were sent are kept out of our resident set.
     """
     batch, sent, dropped = bytearray(), 0, 0
     try:
@@ -77,7 +77,9 @@ async def pieces(
                 if len(batch) < most:
                     continue
             ready: list[Segment] = [memoryview(batch)] if batch else []
-            async with aclosing(_cut(ready if is_small else [*ready, segment], encrypted)) as cut:
+            # TLS copies what is written, and so does cutting a body of unknown length in chunks.
+            is_copied = encrypted or "Content-Length" not in headers
+            async with aclosing(_cut(ready if is_small else [*ready, segment], is_copied)) as cut:
                 async for piece in cut:
                     sent += len(piece)
                     yield piece
@@ -103,7 +105,7 @@ def _is_small(segment: Segment, most: int) -> bool:
     )
 
 
-async def _cut(segments: list[Segment], encrypted: bool) -> Pieces:
+async def _cut(segments: list[Segment], is_copied: bool) -> Pieces:
     for segment in segments:
         if not isinstance(segment, np.ndarray):
             with _counted(len(segment)):
@@ -111,12 +113,15 @@ async def _cut(segments: list[Segment], encrypted: bool) -> Pieces:
             continue
         for index in cuts(segment, _MAPPED_PIECE):
             part = segment[index]
-            if part.flags.c_contiguous and not encrypted:
+            if part.flags.c_contiguous and not is_copied:
                 yield flat_bytes(part).data
                 continue
             with _counted(size := piece_size()):
                 for inner in cuts(part, size):
-                    yield (await background.in_thread(flat_bytes, part[inner])).data
+                    piece = part[inner]
+                    if not piece.flags.c_contiguous:
+                        piece = await background.in_thread(flat_bytes, piece)
+                    yield flat_bytes(piece).data
 
 
 async def _drop_pages(source: mapping.Mapping | None) -> None:

@@ -20,7 +20,7 @@ from .._shm.payload import Region, Stream
 from .._text import quoted
 from . import jsontext, npy, safetensors, shards
 from .detect import PICKLE_ADVICE
-from .structure import CHUNK, Encoded, Sink, Unsupported
+from .structure import CHUNK, Encoded, Segment, Unsupported
 
 _Members: TypeAlias = tuple[dict[str, Stream | Unsupported], dict[str, str]]
 
@@ -165,23 +165,44 @@ def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupport
     return Stream(region.dtype, region.shape, chunks, region.column_major, turn)
 
 
-def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
+class _Output:
+    """What zipfile writes, not copied: it passes a member's bytes on as it was given them."""
+
+    def __init__(self) -> None:
+        self._segments: list[Segment] = []
+
+    def write(self, data: bytes | memoryview) -> int:
+        self._segments.append(np.frombuffer(data, np.uint8) if type(data) is memoryview else data)
+        return len(data)
+
+    def flush(self) -> None:
+        return
+
+    def close(self) -> None:
+        return
+
+    def take(self) -> list[Segment]:
+        segments, self._segments = self._segments, []
+        return segments
+
+
+def encode(arrays: dict[str, Array], texts: dict[str, str], immutable: bool) -> Encoded:
     for array in arrays.values():
         npy.check_dtype(array.dtype)
     comment = json.dumps(texts).encode() if texts else b""
     if len(comment) > 65535 or any("\0" in name or len(name) > 16000 for name in arrays):
         raise UnsupportedType("an .npz cannot hold these keys, values or metadata; use safetensors")
 
-    def chunks() -> Iterator[bytes]:
-        sink = Sink()
+    def segments() -> Iterator[Segment]:
+        sink = _Output()
         with zipfile.ZipFile(sink, "w") as archive:
             archive.comment = comment
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     for chunk in npy.encode(array).chunks:
                         # The checksum and the file must see the same bytes of a mutable tensor.
-                        member.write(bytes(chunk))
-                        yield sink.take()
-        yield sink.take()
+                        member.write(chunk if immutable else bytes(chunk))
+                        yield from sink.take()
+        yield from sink.take()
 
-    return Encoded(chunks(), None)
+    return Encoded(segments(), None)

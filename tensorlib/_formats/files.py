@@ -24,8 +24,13 @@ FORMATS = ("npy", "npz", "safetensors", "arrow", "arrows", "parquet", "json", "r
 _SUFFIXES = {name: name for name in FORMATS} | {"feather": "arrow", "ipc": "arrow", "pq": "parquet"}
 
 
-def encode(value: Any, metadata: dict[str, Any], format: str) -> Encoded:
-    """An array or a nested dict of them in a format. It is refused here, before any chunk."""
+def encode(
+    value: Any, metadata: dict[str, Any], format: str, *, immutable: bool = False
+) -> Encoded:
+    """An array or a nested dict of them in a format. It is refused here, before any chunk.
+
+    ``immutable`` promises that nobody writes to the arrays meanwhile, which spares a copy.
+    """
     if format not in FORMATS:
         raise InvalidInput(f"{quoted(format)} is not a format; use one of {', '.join(FORMATS)}")
     if format == "json":
@@ -41,7 +46,7 @@ def encode(value: Any, metadata: dict[str, Any], format: str) -> Encoded:
     if format == "safetensors":
         return safetensors.encode(arrays, texts)
     if format == "npz":
-        return archive.encode(arrays, texts)
+        return archive.encode(arrays, texts, immutable)
     from . import tables
 
     return tables.encode(arrays, texts, format)
