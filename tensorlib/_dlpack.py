@@ -222,8 +222,9 @@ def _adopt(capsule: Any, dtype: DType) -> Array:
     if min(shape, default=0) < 0 or not (tensor.data or 0 in shape):
         raise InvalidInput(f"the DLPack tensor is malformed: it has no data of shape {shape}")
     owner = _new_capsule(pointer, _UNUSED, None)
+    address = tensor.data + tensor.byte_offset or pointer  # NumPy wants one even for no elements
     interface = {
-        "data": (tensor.data + tensor.byte_offset, bool(managed.flags & _READ_ONLY)),
+        "data": (address, bool(managed.flags & _READ_ONLY)),
         "shape": shape,
         "strides": tensor.strides and tuple(n * dtype.itemsize for n in read(tensor.strides)),
         "typestr": f"|V{dtype.itemsize}",

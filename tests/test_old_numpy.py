@@ -3,6 +3,7 @@
 import ctypes
 import io
 import os
+import subprocess
 import sys
 
 import numpy as np
@@ -22,9 +23,8 @@ def newer(serve):
     python = os.environ.get("TESTS_NUMPY_2_PYTHON")
     if not python:
         pytest.skip("set TESTS_NUMPY_2_PYTHON to a Python that has tensorlib and NumPy 2")
-    service = serve(http=True, command=[python, *COMMAND[1:]])
-    assert python != sys.executable
-    return service
+    subprocess.run([python, "-c", "import numpy; assert numpy.__version__ >= '2'"], check=True)
+    return serve(http=True, command=[python, *COMMAND[1:]])
 
 
 @numpy_1
@@ -84,7 +84,9 @@ def test_a_pyarrow_that_needs_numpy_2_is_named_as_the_cause(serve, tmp_path):
 
 
 @numpy_1
-def test_a_legacy_capsule_never_exposes_memory_that_must_not_be_written():
+def test_a_legacy_capsule_neither_exposes_read_only_memory_nor_loses_writes(store):
+    with pytest.raises(tl.CopyRequired, match="would be lost"):
+        store.share(np.arange(4), mutable=True)[::-1].__dlpack__(max_version=(1, 0))
     tensor = tl.from_buffer(bytes(range(8)), "uint8")
     back = tl.from_dlpack(tensor.__dlpack__(max_version=(1, 0))).numpy()
     assert back.tolist() == [*range(8)] and address(back) != address(tensor.numpy())
