@@ -25,6 +25,8 @@ def _explained(what: str) -> Iterator[None]:
     except TensorlibError as error:
         raise type(error)(f"{what}: {error}") from None
     except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
+        if str(error).endswith("had size=0"):  # how older pyarrow reads a null fixed-size list
+            raise InvalidInput(f"{what}: {arrow.NULLS}") from None
         raise InvalidInput(f"{what} is truncated or damaged: {quoted(str(error))}") from None
 
 
