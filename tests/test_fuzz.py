@@ -140,6 +140,8 @@ def test_control_messages():
             p.OpenQueue("other", 5),
             p.Take(token, "q", 0),
             p.DeleteQueue("q"),
+            p.Confirm(token),
+            p.PutBack(token, "q"),
             p.Fetch(str(store.get("kept").handle)),
             p.Pull(token, p.Target("a"), "http://127.0.0.1:1", "a"),
             *(kind(oid) for kind in (p.Abort, p.OpenWritable, p.OpenDraft, p.Restore, p.IsHeld)),

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
+from tensorlib._client.launch import is_served
 from tensorlib._errors import Busy, InvalidInput, ServiceUnavailable
 from tensorlib._shm.directory import own_default_path
 from tensorlib._text import format_size, quoted
@@ -26,6 +27,7 @@ from ..control import credentials
 from ..control.server import ControlServer
 from ..settings import Settings, is_loopback
 from ..store.engine import Engine
+from ..store.files import already_served
 
 if TYPE_CHECKING:
     from ..api.app import Server
@@ -45,12 +47,22 @@ def run(settings: Settings, banner: bool, on_ready: Callable[[str], None] | None
 
         settings = check_settings(settings)
     credentials.check(settings)
+    if _is_taken(settings.store):
+        raise already_served(settings.store)
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.setswitchinterval(0.001)  # so that a busy thread delays a small request only briefly
     uvloop.run(_serve(settings, banner, on_ready))
     raise AssertionError
+
+
+def _is_taken(store: str) -> bool:
+    """The lock decides between services that start together, but a cleaner may have removed it."""
+    try:
+        return is_served(store)
+    except OSError:  # opening the store explains it
+        return False
 
 
 async def _serve(settings: Settings, banner: bool, on_ready: Callable[[str], None] | None) -> None:

@@ -6,9 +6,12 @@ import asyncio
 import logging
 import operator
 import os
+import resource
+import select
 import socket
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from functools import reduce
 from time import perf_counter
 
@@ -16,18 +19,21 @@ import msgspec
 
 from tensorlib import _limits
 from tensorlib._client import protocol
-from tensorlib._client.link import socket_address
+from tensorlib._client.connection import socket_address
 from tensorlib._errors import AccessDenied, Busy, InvalidInput, ServiceUnavailable, TensorlibError
 from tensorlib._shm.directory import SOCKET
 
+from ..store import failures
 from ..store.engine import Engine
 from . import eager
-from .credentials import OWNER, role_of
+from .credentials import OWNER, WRITER, role_of
 from .linger import Linger
-from .operations import TABLE, Operations
+from .operations import TABLE, Handler, Operations
 
 log = logging.getLogger("tensorlib")
 
+_SPARE_DESCRIPTORS = 64  # for the store's own files, and the requests under way
+_MOST_SURPLUS = 16
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _decode = msgspec.msgpack.Decoder(reduce(operator.or_, TABLE)).decode
 
@@ -53,6 +59,11 @@ class ControlServer:
         self.loop = asyncio.get_running_loop()
         self.buffer = memoryview(bytearray(protocol.MESSAGE_BYTES))  # decoding copies out of it
         self.sessions: set[Session] = set()
+        self.in_flight: dict[bytes, Session] = {}  # by the token of a request that is waiting
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.limit = min(
+            _limits.CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
+        )
         self.linger = Linger(self.loop)
         self._stop = stop
         self._loading: set[str] = set()
@@ -62,6 +73,7 @@ class ControlServer:
         with socket_address(files.path) as address:
             self._listener.bind(address)
         os.chmod(SOCKET, 0o666 if files.groups else 0o600, dir_fd=files.root)
+        self._file = os.stat(SOCKET, dir_fd=files.root)
         self._listener.listen(_limits.CONNECTIONS)
         self._listener.setblocking(False)
         self._listen()
@@ -70,24 +82,35 @@ class ControlServer:
         if self._listener.fileno() >= 0:
             self.loop.add_reader(self._listener.fileno(), self._accept)
 
+    def _pause(self, seconds: float) -> None:
+        self.loop.remove_reader(self._listener.fileno())
+        self.loop.call_later(seconds, self._listen)
+
     def _accept(self) -> None:
+        if len(self.sessions) >= self.limit + _MOST_SURPLUS:
+            return self._pause(0.01)
         try:
             connection, _ = self._listener.accept()
         except BlockingIOError:
             return
         except OSError as error:
-            log.error("cannot accept a connection (%s); raise ulimit -n", error.strerror)
-            self.loop.remove_reader(self._listener.fileno())
-            self.loop.call_later(0.5, self._listen)
-            return
-        connection.setblocking(False)
-        operations = Operations(self.engine, self._loading, self._stop)
-        self.sessions.add(Session(self, connection, operations))
+            log.error("cannot accept a connection: %s", failures.explain(error) or error.strerror)
+            return self._pause(0.2)
+        try:
+            connection.setblocking(False)
+            operations = Operations(self.engine, self._loading, self._stop)
+            self.sessions.add(Session(self, connection, operations))
+        except OSError:  # the client tries again
+            connection.close()
 
     def close(self) -> None:
         self.loop.remove_reader(self._listener.fileno())
+        files = self.engine.files
+        # If the directory was emptied, the socket there may be that of another service.
+        with suppress(OSError):
+            if os.path.samestat(os.stat(SOCKET, dir_fd=files.root), self._file):
+                files.remove(SOCKET, files.root)
         self._listener.close()
-        self.engine.files.remove(SOCKET, self.engine.files.root)
         for session in list(self.sessions):
             session.close()
 
@@ -102,9 +125,11 @@ class Session:
         self._socket = connection
         self._operations = operations
         self._role = role_of(connection, server.engine.settings)
-        self._surplus = len(server.sessions) >= _limits.CONNECTIONS
+        self._surplus = len(server.sessions) >= server.limit
         self._task: asyncio.Task[None] | None = None
         self._closed = False
+        self._hang_up = select.poll()
+        self._hang_up.register(connection, select.POLLHUP)
         server.loop.add_reader(connection.fileno(), self._read)
         if self._surplus:  # it stays only long enough to be told why
             server.loop.call_later(1, self.close)
@@ -115,18 +140,20 @@ class Session:
             size = self._socket.recv_into(buffer)
         except BlockingIOError:
             return
-        except OSError:
-            size = 0
+        except OSError as error:
+            # Linux resets the connection when a peer closes it with a message unread.
+            return self.close(unread=isinstance(error, ConnectionResetError))
         if not size or self._task is not None:
             self.close()
         else:
+            self._operations.undo = None
             self._task = eager.start(self._serve(buffer[:size]))
 
     async def _serve(self, message: memoryview) -> None:
         began, name, failure, filling = perf_counter(), "unknown", None, 0
         try:
             if self._surplus:
-                raise Busy(f"the service has {_limits.CONNECTIONS} connections; close some clients")
+                raise self._too_many()
             request = parse_request(message)
             handler, role = TABLE[type(request)]
             name = handler.__name__
@@ -135,7 +162,11 @@ class Session:
                     f"this user may not {name.replace('_', ' ')} in this store; that takes "
                     + ("its owner" if role == OWNER else "a member of the service's --write-group")
                 )
-            reply = protocol.OK + protocol.encode(await handler(self._operations, request))
+            if type(request) is protocol.Confirm:
+                return await self._operations.confirm(request)
+            if role >= WRITER and self._hang_up.poll(0):
+                return self.close()  # its client has given up, or has sent it again elsewhere
+            reply = protocol.OK + protocol.encode(await self._run(handler, request))
             if type(request) is protocol.Create and not request.draft:
                 filling = request.data_size
         except Exception as error:
@@ -152,9 +183,28 @@ class Session:
         self._server.engine.tally.add("control", name, now - began, failure)
         self._server.linger.served(began, now, filling)
 
+    async def _run(self, handler: Handler, request: protocol.Request) -> object:
+        """A request that was sent again first ends its earlier try, if that is still waiting."""
+        token, in_flight = getattr(request, "token", protocol.NO_TOKEN), self._server.in_flight
+        if token == protocol.NO_TOKEN:
+            return await handler(self._operations, request)
+        while (earlier := in_flight.get(token)) and earlier._task:
+            earlier.close()
+            await asyncio.wait([earlier._task])
+        in_flight[token] = self
+        try:
+            return await handler(self._operations, request)
+        finally:
+            del in_flight[token]
+
+    def _too_many(self) -> Busy:
+        limit = self._server.limit
+        remedy = "" if limit == _limits.CONNECTIONS else ", or raise its ulimit -n"
+        return Busy(f"the service has {limit} connections; close some clients{remedy}")
+
     def _explain(self, error: Exception) -> TensorlibError:
-        if isinstance(error, TensorlibError):
-            return error
+        if explained := failures.explain(error):
+            return explained
         try:
             self._server.engine.check_intact()
         except ServiceUnavailable as gone:
@@ -171,22 +221,21 @@ class Session:
             else:
                 self._socket.send(reply, _NOSIGNAL)
         except OSError:
-            self.close()
-            self._operations.end()
-            if self._operations.undo:
-                self._operations.undo()
+            self.close(unread=True)
         finally:
-            self._operations.undo = None
             self._operations.close_fds()
 
-    def close(self) -> None:
-        if self._closed:
-            return
-        self._closed = True
-        self._server.loop.remove_reader(self._socket.fileno())
-        self._socket.close()
-        self._server.sessions.discard(self)
+    def close(self, unread: bool = False) -> None:
+        """``unread`` says that the last reply is known not to have reached the client."""
+        if not self._closed:
+            self._closed = True
+            self._server.loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+            self._server.sessions.discard(self)
+            if self._task is not None:  # after its first step, so that its own clean-up runs
+                self._server.loop.call_soon(self._task.cancel)
         if self._task is None:
+            undo, self._operations.undo = self._operations.undo, None
+            if unread and undo:
+                undo()
             self._operations.end()
-        else:  # after the task's first step, so that the request's own clean-up runs
-            self._server.loop.call_soon(self._task.cancel)

@@ -112,7 +112,7 @@ class Peers:
         try:
             # A third machine's copy of this view has the same id, and may have arrived meanwhile.
             if oid not in self._engine.space.records:
-                self._engine.writes.keep_copy(draft, oid, head.version)
+                await self._engine.writes.keep_copy(draft, oid, head.version)
         finally:
             self._engine.writes.abort(draft)  # unless it was kept
         return self._engine.files.open_read(oid)

@@ -1,25 +1,24 @@
 """Finding room: reuse, reclaim, evict, spill, and at last refuse."""
 
 import asyncio
-import errno
 import logging
-from collections.abc import Iterable
 
 from tensorlib._errors import StoreFull
 from tensorlib._shm.mapping import PAGE
-from tensorlib._shm.objectfile import MUTABLE
+from tensorlib._shm.objectfile import MUTABLE, SMALL
 from tensorlib._text import format_size, quoted
 
 from . import pages
 from .catalogue import Catalogue
+from .failures import NO_ROOM, TRANSIENT
+from .pacing import Pacer
+from .recency import Candidates
 from .reclaim import Reclaimer
 from .record import Record, State
 from .space import Space
 from .spill import Spill
 
 log = logging.getLogger("tensorlib")
-
-NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM)
 
 
 class Allocator:
@@ -61,25 +60,44 @@ class Allocator:
         """On return there is room, for as long as the caller does not await."""
         if size > self._space.capacity:
             raise self.refusal(size)
+        # A large request may evict for seconds. Those plan one at a time, and a small one goes by.
+        if size <= SMALL + PAGE and await self._evict(size, zeroed) <= 0:
+            return
         async with self._turn:
-            await self._catalogue.expire()
-            self._reclaimer.probe_recent()
             probed_all = False
-            while not await self._reclaimed(size, zeroed):
-                missing = self._space.missing(size)
-                evict, missing = self._choose(self._catalogue.evictable, missing, 0)
-                if missing <= 0:
-                    for record in evict:
-                        self._catalogue.remove(record, "evict")
-                        self._reclaimer.probe(record)
-                        self.evictions += 1
-                elif not probed_all:
+            while (missing := await self._evict(size, zeroed)) > 0:
+                if probed_all:
+                    await self._spill_some(size, missing)
+                else:
                     await self._space.reserved()
                     await self._reclaimer.probe_all()
                     probed_all = True
-                else:
-                    # Nothing is evicted until spilling has made up the rest.
-                    await self._spill_some(size, missing)
+
+    async def _evict(self, size: int, zeroed: bool) -> int:
+        """Make room by expiring and evicting; or evict nothing, and say what else must be found."""
+        catalogue, pace = self._catalogue, Pacer()
+        self._reclaimer.probe_recent()
+        while not await self._reclaimed(size, zeroed):
+            if expired := catalogue.expire_one():
+                self._reclaimer.probe(expired)
+                await pace()
+                continue
+            await catalogue.note_reads(batches=4)
+            missing = self._space.missing(size)
+            if missing > catalogue.evictable.nbytes + catalogue.durable.nbytes:
+                return missing
+            chosen, missing = await self._choose(catalogue.evictable, missing, 0, pace)
+            if missing > 0:
+                return missing
+            for record in chosen:
+                if not pace.has_yielded or (
+                    record in catalogue.evictable and not self._space.files.is_held(record.id)
+                ):
+                    catalogue.remove(record, "evict")
+                    self._reclaimer.probe(record)
+                    self.evictions += 1
+                await pace()
+        return 0
 
     async def _reclaimed(self, size: int, zeroed: bool) -> bool:
         if not self._has_room(size, zeroed):
@@ -87,34 +105,38 @@ class Allocator:
             await self._space.settled()
         return self._has_room(size, zeroed)
 
-    def _choose(
-        self, records: Iterable[Record], missing: int, kept: int
+    async def _choose(
+        self, candidates: Candidates, missing: int, kept: int, pace: Pacer
     ) -> tuple[list[Record], int]:
-        """The oldest unheld records that free ``missing`` bytes, and what is then still missing."""
-        chosen = []
-        for record in records:
+        """The least recently used that free ``missing`` bytes, and what is then still missing."""
+        chosen, files = [], self._space.files
+        for record in candidates:
             if missing <= 0:
                 break
-            if record.size > kept and not self._space.files.is_held(record.id):
+            # Without leases, nothing tells whether a mutable tensor is being written.
+            may_change = kept and record.flags & MUTABLE and not files.leases
+            if record.size <= kept or may_change or files.is_held(record.id):
+                candidates.touch(record)  # so that the next request need not pass it again
+            else:
                 chosen.append(record)
                 missing -= record.size - kept
+            await pace()
         return chosen, missing
 
     async def _spill_some(self, size: int, missing: int) -> None:
-        if self._spill is None:
+        durable = self._catalogue.durable
+        if self._spill is None or missing > durable.nbytes:
             raise self.refusal(size)
-        # Without leases, nothing tells whether a mutable tensor is being written.
-        leases = self._space.files.leases
-        candidates = (r for r in self._catalogue.durable if leases or not r.flags & MUTABLE)
-        chosen, missing = self._choose(candidates, missing, PAGE)
+        chosen, missing = await self._choose(durable, missing, PAGE, Pacer())
         if missing > 0:
             raise self.refusal(size)
         for record in chosen:
             try:
-                if record.state == "stored" and await self._spill.write(record):
-                    del self._catalogue.durable[record]
+                if record in durable and await self._spill.write(record, durable.discard):
                     self.spills += 1
             except OSError as error:
+                if error.errno in TRANSIENT:
+                    raise
                 problem = (
                     f"spilling to {quoted(self._spill.path)} failed ({error.strerror or error})"
                 )

@@ -1,20 +1,20 @@
 """The names. A link or an unlink in the names directory is the commit."""
 
-import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Literal
 
 from sortedcontainers import SortedDict, SortedList
 
-from tensorlib._client.protocol import Event
+from tensorlib._client.protocol import NO_TOKEN, Event
 from tensorlib._errors import AlreadyExists, VersionConflict
 from tensorlib._shm.objectfile import CACHED, EVICTABLE
 from tensorlib._text import file_name, quoted
 
 from .events import EventLog
-from .journal import NO_TOKEN, REMOVES, Journal
+from .journal import REMOVES, Journal
+from .pacing import Pacer
+from .recency import Candidates, Reads
 from .record import Record
 from .space import Space
 from .waiters import Waiters
@@ -22,12 +22,19 @@ from .waiters import Waiters
 
 class Catalogue:
     def __init__(
-        self, space: Space, journal: Journal, waiters: Waiters, retire: Callable[[Record], None]
+        self,
+        space: Space,
+        journal: Journal,
+        waiters: Waiters,
+        retire: Callable[[Record], None],
+        may_spill: bool,
     ) -> None:
         self.events = EventLog(waiters)
-        # The objects in memory, oldest first: what pressure may drop, and what it may spill.
-        self.evictable: OrderedDict[Record, None] = OrderedDict()
-        self.durable: OrderedDict[Record, None] = OrderedDict()
+        # What pressure may drop, and what it may spill.
+        self.evictable = Candidates()
+        self.durable = Candidates()
+        self._may_spill = may_spill
+        self._reads = Reads(space.files.names)
         self._space = space
         self._files = space.files
         self._journal = journal
@@ -90,7 +97,29 @@ class Catalogue:
         if record.expires:
             self._expiries.add((record.expires, record.name))
         if not record.spilled:
-            (self.evictable if record.flags & EVICTABLE else self.durable)[record] = None
+            self.add_candidate(record)
+
+    def _candidates(self, record: Record) -> Candidates:
+        return self.evictable if record.flags & EVICTABLE else self.durable
+
+    def add_candidate(self, record: Record) -> None:
+        if record.flags & EVICTABLE or self._may_spill:
+            self._reads.start()
+            self._candidates(record).add(record)
+
+    def touch(self, record: Record) -> None:
+        """Count an object as used just now."""
+        self._candidates(record).touch(record)
+
+    async def note_reads(self, batches: int) -> None:
+        pace = Pacer()
+        for _ in range(batches):
+            if not (names := self._reads.take()):
+                return
+            for name in names:
+                if record := self._names.get(name):
+                    self.touch(record)
+            await pace()
 
     def remove(
         self, record: Record, why: Literal["delete", "expire", "evict"], token: bytes = NO_TOKEN
@@ -107,12 +136,16 @@ class Catalogue:
     def _drop(self, record: Record) -> None:
         if record.expires:
             self._expiries.discard((record.expires, record.name))
-        (self.evictable if record.flags & EVICTABLE else self.durable).pop(record, None)
+        self._candidates(record).discard(record)
         self._retire(record)
 
+    def expire_one(self) -> Record | None:
+        if not self._expiries or self._expiries[0][0] > time.time():
+            return None
+        self.remove(record := self._names[self._expiries[0][1]], "expire")
+        return record
+
     async def expire(self) -> None:
-        done = 0
-        while self._expiries and self._expiries[0][0] <= time.time():
-            self.remove(self._names[self._expiries[0][1]], "expire")
-            if (done := done + 1) % 128 == 0:
-                await asyncio.sleep(0)
+        pace = Pacer()
+        while self.expire_one():
+            await pace()

@@ -1,9 +1,10 @@
 """The store's parts, put together and kept in order."""
 
 import asyncio
+import logging
 import os
 
-from tensorlib._client.protocol import Stats
+from tensorlib._client.protocol import NO_TOKEN, Stats
 from tensorlib._errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
 from tensorlib._shm.objectfile import CACHED, MUTABLE, Header, read_header
 from tensorlib._text import file_name, quoted
@@ -13,8 +14,9 @@ from . import background, machine, pages
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .files import Files
-from .journal import NO_TOKEN, Journal
+from .journal import Journal
 from .queues import Queues
+from .receipts import TAKEN, Receipts
 from .reclaim import Reclaimer
 from .record import Record
 from .recovery import Recovery
@@ -23,6 +25,8 @@ from .spill import Spill
 from .tally import Tally
 from .waiters import Waiters
 from .writes import Writes
+
+log = logging.getLogger("tensorlib")
 
 
 class Engine:
@@ -34,6 +38,7 @@ class Engine:
         self.budget = machine.budget(files.path, settings.capacity)
         huge = settings.huge_pages and pages.can_collapse(files.objects)
         self.space = space = Space(files, self.budget, huge)
+        self.receipts = Receipts(files.root)
         self.journal = journal = Journal(files.root)
         found.repair(journal)
 
@@ -42,7 +47,7 @@ class Engine:
         self.spill = Spill(space, spill_dir) if spill_dir else None
         self.waiters = Waiters()
         self.reclaimer = Reclaimer(space, settings.grace)
-        self.catalogue = Catalogue(space, journal, self.waiters, self._retire)
+        self.catalogue = Catalogue(space, journal, self.waiters, self._retire, bool(spill_dir))
         self.queues = Queues(space, journal, self.waiters, self.reclaimer)
         self.allocator = Allocator(space, self.reclaimer, self.catalogue, self.spill)
         self.writes = Writes(
@@ -64,13 +69,15 @@ class Engine:
         self.queues.maxsizes.update(found.maxsizes)
         for name, record in found.queued:
             self.queues.enter(name, self.space.add(record, "queued"))
+        # An item on its way to a consumer is kept under the token that will ask for it again.
+        taken = {r.id: token for token, r in self.receipts.by_token.items() if r.outcome == TAKEN}
         for record in found.loose:
             if record.flags & CACHED:
                 self.catalogue.enter(self.space.add(record, "stored"))
                 continue
-            awaited = record.id in found.awaited
+            awaited = record.id in found.awaited or record.id in taken
             if awaited:
-                self.reclaimer.pin(record, NO_TOKEN)
+                self.reclaimer.pin(record, taken.get(record.id, NO_TOKEN))
             self.reclaimer.retire(
                 self.space.add(record, "retired"), "shared" if awaited else "retired"
             )
@@ -81,7 +88,7 @@ class Engine:
             return
         if self.spill:
             self.spill.discard(record)
-        self.files.remove(record.id, self.files.stubs)
+        self.files.discard(record.id, self.files.stubs)
         self.space.forget(record)
 
     def find(self, oid: str) -> Record:
@@ -121,6 +128,7 @@ class Engine:
         if writable and not record.flags & MUTABLE:
             raise InvalidInput("the object is immutable; put it with mutable=True")
         await self.bring_back(record)
+        self.catalogue.touch(record)
         if not writable:
             return self.files.open_read(record.id)
         record.spilling = False
@@ -156,17 +164,17 @@ class Engine:
             files.link(copy.id, files.objects, record.id, files.objects)
             files.link_over(copy.id, files.objects, file_name(record.name), files.names)
         except BaseException:
-            files.remove(record.id, files.objects)
+            files.discard(record.id, files.objects)
             self.space.free(copy, fd)
             raise
         os.close(fd)
-        files.remove(copy.id, files.objects)
+        files.discard(copy.id, files.objects)
         self.space.forget(copy)
         self.space.resize(record, copy.size)
         self.spill.discard(record)
         record.huge = copy.huge
         record.reusable &= copy.reusable
-        self.catalogue.durable[record] = None
+        self.catalogue.add_candidate(record)
         self.restores += 1
 
     def check_intact(self) -> None:
@@ -181,8 +189,13 @@ class Engine:
         """Expire names and drain the pool, until the store vanishes or its parent process ends."""
         while self.settings.temporary_for in (None, os.getppid()):
             self.check_intact()
-            await self.catalogue.expire()
+            self.files.sweep()
             self.space.drain(only_idle=True)
+            try:
+                await self.catalogue.expire()
+                await self.catalogue.note_reads(batches=64)
+            except OSError as error:
+                log.error("housekeeping failed (%s), and will be tried again", error.strerror)
             await asyncio.sleep(0.5)
 
     def stats(self) -> Stats:

@@ -18,10 +18,12 @@ from tensorlib._text import quoted
 
 from ..settings import Settings
 from .access import admit
+from .failures import NO_ROOM, TRANSIENT
 from .leases import lease, leases_work
 
 _FOLDERS = ("objects", "names", "stubs", "queues", "damaged")
-_OWN = {*_FOLDERS, "lock", "journal", "staging", "service.log", "token", "read-token", "lost+found"}
+_FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
+_OWN = {*_FOLDERS, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -31,12 +33,22 @@ def new_id() -> str:
     return os.urandom(16).hex()
 
 
+def already_served(path: str) -> Busy:
+    return Busy(
+        f"another service is running on {quoted(path)}; use it, stop it with "
+        "`tensorlib stop`, or give --store another directory"
+    )
+
+
 class Files:
     def __init__(self, settings: Settings) -> None:
         self.path = settings.store
         self.groups = {g for g in (settings.read_group, settings.write_group) if g is not None}
         self.sealed_mode = 0o444 if self.groups else 0o400
-        os.umask(0)  # every file gets its mode explicitly
+        self._leftovers: set[tuple[str | bytes, int]] = set()
+        # The modes below must hold whatever the caller's umask is, and nothing that the service
+        # or Python makes may be open for others to write.
+        os.umask(0o022)
         signal.signal(signal.SIGIO, signal.SIG_IGN)  # sent when an open meets one of our leases
         self.root = _claim(self.path)
         found = directory.read_description(self.path)
@@ -50,10 +62,7 @@ class Files:
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Busy(
-                f"another service is running on {quoted(self.path)}; use it, stop it with "
-                "`tensorlib stop`, or give --store another directory"
-            ) from None
+            raise already_served(self.path) from None
         admit(self.root, self.groups)
         self.objects, self.names, self.stubs, self.queues, self.damaged = map(
             self._folder, _FOLDERS
@@ -88,8 +97,8 @@ class Files:
                 os.path.samestat(os.stat(os.path.join(self.path, name)), os.fstat(fd))
                 for name, fd in (("names", self.names), ("objects", self.objects))
             )
-        except OSError:
-            return False
+        except OSError as error:
+            return error.errno in (*TRANSIENT, *NO_ROOM)
 
     def free_bytes(self) -> int:
         volume = os.fstatvfs(self.root)
@@ -98,8 +107,9 @@ class Files:
         return volume.f_bavail * volume.f_frsize if volume.f_blocks else 1 << 62
 
     def create(self, oid: str, mode: int = DRAFT_MODE, folder: int | None = None) -> int:
-        flags = _WRITE | os.O_CREAT | os.O_EXCL
-        return os.open(oid, flags, mode, dir_fd=self.objects if folder is None else folder)
+        folder = self.objects if folder is None else folder
+        self._clear(oid, folder)
+        return os.open(oid, _WRITE | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
 
     def open_read(self, oid: str, folder: int | None = None) -> int:
         return os.open(oid, _READ, dir_fd=self.objects if folder is None else folder)
@@ -112,12 +122,14 @@ class Files:
         try:
             return self.open_draft(oid)
         finally:
-            os.chmod(oid, self.sealed_mode, dir_fd=self.objects)
+            with suppress(OSError):  # the bit is the owner's alone, and the next start clears it
+                os.chmod(oid, self.sealed_mode, dir_fd=self.objects)
 
     def rename(self, old: str, new: str) -> None:
         os.rename(old, new, src_dir_fd=self.objects, dst_dir_fd=self.objects)
 
     def link(self, source: str | bytes, folder: int, entry: str | bytes, into: int) -> None:
+        self._clear(entry, into)
         os.link(source, entry, src_dir_fd=folder, dst_dir_fd=into)
 
     def link_over(self, source: str | bytes, folder: int, entry: str | bytes, into: int) -> None:
@@ -126,7 +138,7 @@ class Files:
         try:
             os.rename("staging", entry, src_dir_fd=self.root, dst_dir_fd=into)
         except OSError:
-            self.remove("staging", self.root)
+            self.discard("staging", self.root)
             raise
 
     def remove(self, entry: str | bytes, folder: int) -> None:
@@ -134,6 +146,24 @@ class Files:
             os.unlink(entry, dir_fd=folder)
         except FileNotFoundError:
             pass
+
+    def discard(self, entry: str | bytes, folder: int) -> None:
+        """``remove`` for cleaning up, which must not fail its request: it is tried again later."""
+        try:
+            self.remove(entry, folder)
+        except OSError:
+            self._leftovers.add((entry, folder))
+
+    def sweep(self) -> None:
+        for leftover in list(self._leftovers):
+            with suppress(OSError):
+                self._clear(*leftover)
+
+    def _clear(self, entry: str | bytes, folder: int) -> None:
+        """Before an entry is made, so that a later sweep cannot take it for the leftover."""
+        if self._leftovers and (entry, folder) in self._leftovers:
+            self.remove(entry, folder)
+            self._leftovers.remove((entry, folder))
 
     def is_held(self, oid: str, *, by_writer: bool = False) -> bool | None:
         """Whether any process has the file open or mapped. None where leases cannot tell."""

@@ -1,7 +1,7 @@
-"""The version counter, and the memory that makes a retried request take effect once.
+"""The version counter, and the record of the commit that is under way.
 
-A commit and its reply happen in one step of the event loop, so a crash can leave only the last
-commit unacknowledged. Each run of the service therefore needs one slot, which it overwrites
+A commit and its receipt are written in one step of the event loop, so a crash can leave only the
+last commit without one. Each run of the service therefore needs one slot, which it overwrites
 before every commit. The next run looks at the directory, and records whether that commit landed.
 """
 
@@ -10,9 +10,8 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tensorlib._client.protocol import NO_TOKEN
 from tensorlib._shm.fill import write_all
-
-NO_TOKEN = bytes(16)
 
 # What the commit does to its object.
 ADDS = 1
@@ -63,5 +62,5 @@ class Journal:
         return self.version
 
     def recall(self, token: bytes) -> tuple[str, int] | None:
-        """The object and version of a request that took effect before a crash."""
+        """The object and version of a request that was the last to take effect in its run."""
         return self._landed.get(token)

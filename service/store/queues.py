@@ -1,16 +1,21 @@
 """Queues. An item is a link named by its version, and a maxsize is an empty file."""
 
+import logging
 import os
-from collections import deque
+from collections import Counter, deque
 
+from tensorlib._client.protocol import NO_TOKEN
 from tensorlib._errors import QueueEmpty, QueueFull
 from tensorlib._text import file_name, quoted
 
 from .journal import REMOVES, Journal
+from .pacing import Pacer
 from .reclaim import Reclaimer
 from .record import Record
 from .space import Space
 from .waiters import Waiters
+
+log = logging.getLogger("tensorlib")
 
 
 def entry_name(queue: str, suffix: str) -> bytes:
@@ -28,9 +33,11 @@ class Queues:
         self._waiters = waiters
         self._reclaimer = reclaimer
         self._items: dict[str, deque[Record]] = {}
+        self._count = 0
+        self._reserved: Counter[str] = Counter()  # places whose items are being written
 
     def __len__(self) -> int:
-        return sum(map(len, self._items.values()))
+        return self._count
 
     def length(self, name: str) -> int:
         return len(self._items.get(name, ()))
@@ -50,7 +57,7 @@ class Queues:
         self._waiters.wake(("place", name))
 
     def has_place(self, name: str) -> bool:
-        return not 0 < self.maxsizes.get(name, 0) <= self.length(name)
+        return not 0 < self.maxsizes.get(name, 0) <= self.length(name) + self._reserved[name]
 
     async def wait_for_place(self, name: str, timeout: float | None) -> None:
         if not await self._waiters.until(("place", name), lambda: self.has_place(name), timeout):
@@ -59,15 +66,29 @@ class Queues:
                 "wait longer, or check that its consumers are running"
             )
 
+    def reserve_place(self, name: str) -> None:
+        self._reserved[name] += 1
+
+    def release_place(self, name: str) -> None:
+        self._reserved[name] -= 1
+        if not self._reserved[name]:
+            del self._reserved[name]
+        self._waiters.wake(("place", name))
+
     def append(self, name: str, record: Record) -> None:
+        self._link(name, record)
+        self.enter(name, record)
+
+    def _link(self, name: str, record: Record) -> None:
         files = self._files
         files.link(record.id, files.objects, entry_name(name, str(record.version)), files.queues)
-        self.enter(name, record)
-        self._waiters.wake(("item", name))
 
-    def enter(self, name: str, record: Record) -> None:
+    def enter(self, name: str, record: Record, position: int | None = None) -> None:
         self._space.move(record, "queued")
-        self._items.setdefault(name, deque()).append(record)
+        items = self._items.setdefault(name, deque())
+        items.insert(len(items) if position is None else position, record)
+        self._count += 1
+        self._waiters.wake(("item", name))
 
     async def take(self, name: str, token: bytes, timeout: float | None) -> tuple[Record, int]:
         """Remove the oldest item, and give it with the descriptor that now holds it."""
@@ -75,25 +96,43 @@ class Queues:
             raise QueueEmpty(f"no item came into the queue {quoted(name)} in time")
         record = self._items[name][0]
         fd = self._files.open_read(record.id)
-        self._pop(name, token)
+        try:
+            self._pop(name, token)
+        except OSError:
+            os.close(fd)
+            raise
         return record, fd
 
     def put_back(self, name: str, record: Record) -> None:
-        """Undo a take whose reply could not be sent."""
-        self.append(name, record)
-        self._items[name].rotate(1)
+        """Undo a take whose item did not reach its consumer. It may pass the maxsize."""
+        try:
+            self._link(name, record)
+        except OSError as error:
+            log.error(
+                "an item is back in the queue %s, but will not outlive the service (%s)",
+                quoted(name),
+                error.strerror,
+            )
+        record.pins = None
         self._reclaimer.revive(record, "queued")
+        items = self._items.get(name, ())
+        later = (i for i, item in enumerate(items) if item.version > record.version)
+        self.enter(name, record, next(later, None))
 
     def _pop(self, name: str, token: bytes) -> None:
         items = self._items[name]
         self._journal.begin(REMOVES, items[0].id, token)
         self._files.remove(entry_name(name, str(items[0].version)), self._files.queues)
         self._reclaimer.retire(items.popleft(), "shared")
+        self._count -= 1
         if not items:
             del self._items[name]
         self._waiters.wake(("place", name))
 
-    def delete(self, name: str) -> None:
-        while name in self._items:
-            self._pop(name, bytes(16))
+    async def delete(self, name: str) -> None:
+        """Drop the items that are there now."""
+        newest, pace = self._journal.version, Pacer()
+        while name in self._items and self._items[name][0].version <= newest:
+            self._pop(name, NO_TOKEN)
+            await pace()
         self.set_maxsize(name, 0)

@@ -7,12 +7,12 @@ import time
 from itertools import count, islice
 
 from .leases import lease
+from .pacing import SLICE, Pacer
 from .record import Record, State
 from .space import Space
 
 _FIRST_DELAY = 0.002
 _PROBES_A_SECOND = 200  # at rest, however many files are held
-_BATCH = 128
 
 
 class Reclaimer:
@@ -42,10 +42,10 @@ class Reclaimer:
         self._waiting.pop(record, None)
         self._space.move(record, state)
 
-    def pin(self, record: Record, token: bytes) -> None:
+    def pin(self, record: Record, token: bytes, at_least: float = 0) -> None:
         _is_pinned(record)
         record.pins = record.pins or {}
-        record.pins[token] = time.monotonic() + self.grace
+        record.pins[token] = time.monotonic() + max(self.grace, at_least)
 
     def unpin(self, record: Record, token: bytes) -> None:
         if record.pins:
@@ -65,7 +65,11 @@ class Reclaimer:
             return True
         except OSError:  # out of descriptors, for now
             return False
-        if self._files.leases and not lease(fd):
+        try:
+            held = self._files.leases and not lease(fd)
+        except OSError:  # out of kernel memory, for now
+            held = True
+        if held:
             os.close(fd)
             return False
         del self._waiting[record]
@@ -81,18 +85,17 @@ class Reclaimer:
                 return
 
     async def probe_all(self) -> None:
-        for i, record in enumerate(list(self._waiting), 1):
+        pace = Pacer()
+        for record in list(self._waiting):
             self.probe(record)
-            if i % _BATCH == 0:
-                await asyncio.sleep(0)
+            await pace()
 
     def _probe_fresh(self) -> None:
-        batch = self._fresh[-_BATCH:]
-        del self._fresh[-_BATCH:]
+        end = time.monotonic() + SLICE
+        while self._fresh and time.monotonic() < end:
+            self._probe_or_defer(self._fresh.pop())
         if self._fresh:
             self._loop.call_soon(self._probe_fresh)
-        for record in batch:
-            self._probe_or_defer(record)
 
     def _probe_or_defer(self, record: Record) -> None:
         if self.probe(record):
@@ -114,7 +117,7 @@ class Reclaimer:
     def _probe_due(self) -> None:
         now = time.monotonic()
         try:
-            for _ in range(_BATCH):
+            while time.monotonic() < now + SLICE:
                 # Probes that are nearly due go now, so that many files share one wake-up.
                 if (
                     not self._schedule

@@ -2,48 +2,34 @@
 
 from typing import Literal, TypeAlias
 
+import msgspec
+
 from tensorlib._shm.objectfile import SPILLED, Header
 
 State: TypeAlias = Literal["drafts", "stored", "queued", "shared", "retired", "pooled", "freed"]
 
 
-class Record:
-    __slots__ = (
-        "delay",
-        "disk_size",
-        "due",
-        "end",
-        "expires",
-        "flags",
-        "huge",
-        "id",
-        "name",
-        "open",
-        "pins",
-        "reusable",
-        "size",
-        "spilling",
-        "state",
-        "version",
-    )
+class Record(msgspec.Struct, eq=False, gc=False):
+    """Hidden from the garbage collector, whose full passes would grow with the store."""
 
-    def __init__(self, oid: str, size: int, end: int) -> None:
-        self.id = oid
-        self.size = size  # whole pages: what it counts against the capacity
-        self.end = end  # the file is zero from here on
-        self.state: State = "drafts"
-        self.open = True  # neither sealed nor aborted
-        self.huge = False
-        self.reusable = False
-        self.name = ""
-        self.version = 0
-        self.expires = 0.0
-        self.flags = 0
-        self.disk_size = 0
-        self.spilling = False
-        self.pins: dict[bytes, float] | None = None  # deadlines, earliest first
-        self.due = 0.0  # of the next probe, or of leaving the pool
-        self.delay = 0.0
+    id: str
+    size: int  # whole pages: what it counts against the capacity
+    end: int  # the file is zero from here on
+    state: State = "drafts"
+    open: bool = True  # neither sealed nor aborted
+    huge: bool = False
+    reusable: bool = False
+    name: str = ""
+    version: int = 0
+    expires: float = 0.0
+    flags: int = 0
+    disk_size: int = 0
+    spilling: bool = False
+    pins: dict[bytes, float] | None = None  # deadlines, by token
+    due: float = 0.0  # of the next probe, or of leaving the pool
+    delay: float = 0.0
+    used: int = 0  # its place in the order of use
+    place: str | None = None  # the queue in which this draft has a place reserved
 
     @property
     def spilled(self) -> bool:
@@ -55,3 +41,7 @@ class Record:
         self.version = header.version
         self.expires = header.expires
         self.flags = header.flags
+
+    def reopen(self) -> None:
+        """Undo ``adopt``, for a draft whose commit failed."""
+        self.open, self.name, self.version, self.expires, self.flags = True, "", 0, 0.0, 0

@@ -3,7 +3,8 @@
 import logging
 import os
 import stat
-from typing import NamedTuple
+
+import msgspec
 
 from tensorlib._errors import Damaged, TensorlibError
 from tensorlib._shm.objectfile import (
@@ -13,6 +14,7 @@ from tensorlib._shm.objectfile import (
     SPILLED,
     Header,
     NewerFormat,
+    data_start,
     pack_draft,
     read_header,
 )
@@ -26,9 +28,13 @@ from .record import Record
 log = logging.getLogger("tensorlib")
 
 
-class Found(NamedTuple):
-    header: Header | None
-    stat: os.stat_result
+class Found(msgspec.Struct, gc=False):
+    """What is kept of one file. That leaves out its manifest, which can be 16 MiB."""
+
+    mode: int
+    size: int
+    header: Header | None = None
+    manifest_size: int = 0
     problem: str | None = None
 
 
@@ -60,18 +66,23 @@ class Recovery:
 
     def _read(self, entry: os.DirEntry[str], folder: int) -> Found:
         status = entry.stat(follow_symlinks=False)
-        if not stat.S_ISREG(status.st_mode):
-            return Found(None, status, "it is not a regular file")
+        found = Found(status.st_mode, status.st_size)
+        if not stat.S_ISREG(found.mode):
+            found.problem = "it is not a regular file"
+            return found
         try:
             fd = self._files.open_read(entry.name, folder)
             try:
-                return Found(read_header(fd, status.st_size), status)
+                found.header = read_header(fd, found.size)
             finally:
                 os.close(fd)
         except NewerFormat as error:
             raise NewerFormat(f"{quoted(entry.name)} in the store: {error}") from None
         except (Damaged, PermissionError) as error:
-            return Found(None, status, str(error))
+            found.problem = str(error)
+        if found.header:
+            found.manifest_size, found.header.manifest = len(found.header.manifest), b""
+        return found
 
     def repair(self, journal: Journal) -> None:
         files = self._files
@@ -120,7 +131,7 @@ class Recovery:
         )
         if there.get(header.id) is not found:
             files.link_over(entry, folder, header.id, home)
-        if stat.S_IMODE(found.stat.st_mode) != files.sealed_mode:
+        if stat.S_IMODE(found.mode) != files.sealed_mode:
             os.chmod(entry, files.sealed_mode, dir_fd=folder)
         return record
 
@@ -149,14 +160,14 @@ class Recovery:
         """The crash came between header and link: it is a draft, whose writer will retry."""
         fd = self._files.open_sealed_for_writing(oid)
         try:
-            os.pwrite(fd, pack_draft(header.name, len(header.manifest), header.data_size), 0)
+            os.pwrite(fd, pack_draft(header.name, found.manifest_size, header.data_size), 0)
         finally:
             os.close(fd)
-        self._objects[oid] = found._replace(header=None)
+        self._objects[oid] = msgspec.structs.replace(found, header=None)
 
     def _loose(self, oid: str, found: Found) -> None:
         files, header = self._files, found.header
-        if not stat.S_ISREG(found.stat.st_mode):
+        if not stat.S_ISREG(found.mode):
             self._set_aside(oid, files.objects, "it is not a regular file")
         elif found.problem or (header and (header.id != oid or header.flags & SPILLED)):
             files.remove(oid, files.objects)  # half made, pooled, or the twin of one set aside
@@ -169,10 +180,10 @@ class Recovery:
 
 def _record(oid: str, found: Found) -> Record:
     """Never reusable: its path may have gone out over HTTP before the restart."""
-    record = Record(oid, pages.file_size(found.stat.st_size, False), found.stat.st_size)
+    record = Record(oid, pages.file_size(found.size, False), found.size)
     if header := found.header:
         record.adopt(header)
-        record.end = header.data_start + header.data_size
+        record.end = data_start(len(header.name), found.manifest_size) + header.data_size
         record.disk_size = record.end if record.spilled else 0
     return record
 

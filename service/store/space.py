@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections import Counter
+from contextlib import suppress
 
 from tensorlib._limits import MIB
 from tensorlib._shm.fill import write_all
@@ -14,7 +15,9 @@ from .files import Files, new_id
 from .machine import Budget
 from .record import Record, State
 
-_ON_THE_LOOP = 2 * MIB - 1  # the most that is reserved or freed without a thread
+# The most that is done without a thread. A request reserves one file, but may free many.
+_RESERVED_ON_THE_LOOP = 2 * MIB - 1
+_FREED_ON_THE_LOOP = MIB // 4
 _POOL_FILES = 64
 _POOL_SECONDS = 3.0
 
@@ -74,7 +77,7 @@ class Space:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reserving.add(done)
         try:
-            if size <= _ON_THE_LOOP:
+            if size <= _RESERVED_ON_THE_LOOP:
                 pages.reserve(fd, size, False)
             else:
                 record.huge = await background.in_thread(pages.reserve, fd, size, self.huge)
@@ -102,8 +105,12 @@ class Space:
         fd = self.files.open_draft(record.id)
         self._pool.remove(record)
         self.move(record, "drafts")
-        if end < record.end:
-            write_all(fd, bytes(record.end - end), end)
+        try:
+            if end < record.end:
+                write_all(fd, bytes(record.end - end), end)
+        except OSError:
+            self.free(record, fd)
+            raise
         record.end, record.open = end, True
         self.reuses += 1
         return record, fd
@@ -120,8 +127,11 @@ class Space:
             # From here no old path leads to the file, so a late reader's check must fail.
             self.files.rename(record.id, pooled.id)
             os.fchmod(fd, DRAFT_MODE)
-        finally:
-            os.close(fd)
+        except OSError:
+            self.files.discard(pooled.id, self.files.objects)
+            self.free(record, fd)
+            return
+        os.close(fd)
         self.forget(record)
         self._pool.append(self.add(pooled, "pooled"))
         while len(self._pool) > _POOL_FILES or self.bytes["pooled"] > self.capacity // 2:
@@ -133,19 +143,17 @@ class Space:
 
     def free(self, record: Record, fd: int | None = None) -> None:
         """Unlink a file, which is safe even if it is mapped. Takes over ``fd``."""
-        if fd is None and record.size > _ON_THE_LOOP:
-            try:
+        if fd is None and record.size > _FREED_ON_THE_LOOP:
+            with suppress(OSError):  # the unlink then frees it, on the loop
                 fd = self.files.open_read(record.id)
-            except FileNotFoundError:
-                fd = None
-        self.files.remove(record.id, self.files.objects)
+        self.files.discard(record.id, self.files.objects)
         self.forget(record)
         if fd is not None:
             self.close_last(fd, record.size)
 
     def close_last(self, fd: int, size: int) -> None:
         """Close an unlinked file. That frees its pages, which count as used until it is done."""
-        if size <= _ON_THE_LOOP:
+        if size <= _FREED_ON_THE_LOOP:
             os.close(fd)
             return
         dying = self.add(Record(new_id(), size, size), "retired")

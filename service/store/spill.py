@@ -2,18 +2,18 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from zlib import crc32
-
-import msgspec
 
 from tensorlib._errors import AccessDenied, Damaged
 from tensorlib._limits import MIB
 from tensorlib._shm.fill import write_all
-from tensorlib._shm.objectfile import SPILLED, Header, read_header
+from tensorlib._shm.objectfile import SPILLED, read_header
 from tensorlib._text import file_name, quoted
 
 from . import background, pages
+from .failures import NO_ROOM, TRANSIENT
 from .leases import lease
 from .record import Record
 from .space import Space
@@ -63,78 +63,74 @@ class Spill:
 
     def _remove(self, oid: str) -> None:
         # The path is free at once, should it be spilled again; the slow part is the last close.
+        fd = None
         with suppress(OSError):
             fd = os.open(self._file(oid), os.O_PATH | os.O_NOFOLLOW)
-            try:
-                os.unlink(self._file(oid))
-            finally:
-                background.start(os.close, fd)
+        self._files.discard(self._file(oid), self._files.root)
+        if fd is not None:
+            background.start(os.close, fd)
 
-    async def write(self, record: Record) -> bool:
-        """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing."""
+    async def write(self, record: Record, on_spilled: Callable[[Record], None]) -> bool:
+        """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing.
+
+        ``on_spilled`` is called while the record still has its size in memory.
+        """
         files, size = self._files, record.size
         if files.is_held(record.id):  # taken since it was chosen, perhaps for writing
             return False
         fd = files.open_read(record.id)
         record.spilling = True  # cleared by whoever is given write access
         try:
-            checksum = await background.in_thread(self._to_disk, fd, record)
-            header = read_header(fd, size)
-            unheld = (
-                record.state == "stored" and record.spilling and (not files.leases or lease(fd))
-            )
-            if header and unheld:
-                flags = header.flags | SPILLED
-                self._stub(
-                    record, msgspec.structs.replace(header, flags=flags, data_checksum=checksum)
-                )
+            out = files.create(self._file(record.id), 0o600, files.root)
+            checksum = await background.in_thread(_to_disk, fd, out, record.end)
+            if record.state == "stored":
+                stub_size = await self._stub(record, fd, checksum)
+                if self._switch(record, fd):
+                    on_spilled(record)
+                    record.flags |= SPILLED
+                    record.disk_size = record.end
+                    self.bytes += record.disk_size
+                    self._space.resize(record, pages.file_size(stub_size, False))
         finally:
             record.spilling = False
             if record.spilled:
                 self._space.close_last(fd, size)
             else:
                 os.close(fd)
+                files.discard(record.id, files.stubs)
                 self._remove(record.id)
         return record.spilled
 
-    def _to_disk(self, fd: int, record: Record) -> int:
-        out = os.open(self._file(record.id), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    async def _stub(self, record: Record, fd: int, checksum: int) -> int:
+        """Write the header alone into a file that has no name yet. Gives its size."""
+        stub = self._files.create(record.id, self._files.sealed_mode, self._files.stubs)
         try:
-            checksum = copy_file(fd, out, record.end)
-            os.fsync(out)  # a full or failing disk may say so only now
-            os.posix_fadvise(out, 0, 0, os.POSIX_FADV_DONTNEED)
-        finally:
-            os.close(out)
-        return checksum
-
-    def _stub(self, record: Record, header: Header) -> None:
-        files, packed = self._files, header.pack()
-        stub = files.create(record.id, files.sealed_mode, files.stubs)
-        try:
-            write_all(stub, packed, 0)
-            files.link_over(record.id, files.stubs, file_name(record.name), files.names)
-        except OSError:
-            files.remove(record.id, files.stubs)
-            raise
+            return await background.in_thread(_write_stub, fd, stub, checksum)
         finally:
             os.close(stub)
-        files.remove(record.id, files.objects)
-        record.flags |= SPILLED
-        record.disk_size = record.end
-        self.bytes += record.disk_size
-        self._space.resize(record, pages.file_size(len(packed), False))
+
+    def _switch(self, record: Record, fd: int) -> bool:
+        """Give the name to the stub, if nobody has taken or changed the object."""
+        files = self._files
+        if not (record.state == "stored" and record.spilling and (not files.leases or lease(fd))):
+            return False
+        files.link_over(record.id, files.stubs, file_name(record.name), files.names)
+        files.discard(record.id, files.objects)
+        return True
 
     async def read(self, record: Record, fd: int) -> None:
         """Fill a reserved file from disk, and check every byte."""
         stub = self._files.open_read(record.id, self._files.stubs)
         try:
-            header = read_header(stub, 0)
+            header = await background.in_thread(read_header, stub, 0)
         finally:
             os.close(stub)
         try:
             checksum = await background.in_thread(self._from_disk, record, fd)
             problem = None if header and checksum == header.data_checksum else "fails its checksum"
         except OSError as error:
+            if error.errno in (*TRANSIENT, *NO_ROOM):
+                raise
             problem = f"cannot be read ({error.strerror})"
         if problem:
             raise Damaged(
@@ -148,11 +144,32 @@ class Spill:
 
     def discard(self, record: Record) -> None:
         """Remove the stub and the disk file of an object that was restored or lost its name."""
-        self._files.remove(record.id, self._files.stubs)
+        self._files.discard(record.id, self._files.stubs)
         self.bytes -= record.disk_size
         record.disk_size = 0
         record.flags &= ~SPILLED
         self._remove(record.id)
+
+
+def _to_disk(fd: int, out: int, size: int) -> int:
+    """Takes over ``out``, whose close may be slow too."""
+    try:
+        checksum = copy_file(fd, out, size)
+        os.fsync(out)  # a full or failing disk may say so only now
+        os.posix_fadvise(out, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(out)
+    return checksum
+
+
+def _write_stub(fd: int, stub: int, checksum: int) -> int:
+    header = read_header(fd, os.fstat(fd).st_size)
+    if header is None:
+        raise Damaged("its header was erased")
+    header.flags |= SPILLED
+    header.data_checksum = checksum
+    write_all(stub, packed := header.pack(), 0)
+    return len(packed)
 
 
 def copy_file(source: int, target: int, size: int) -> int:

@@ -1,25 +1,30 @@
 """Requests that wait for something to change."""
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
 from tensorlib import _limits
 from tensorlib._errors import Busy
 
 
-def _resolve(future: asyncio.Future[None]) -> None:
-    if not future.done():
-        future.set_result(None)
-
-
 class Waiters:
+    """Those who wait on one key stand in a line, and must all wait for the same condition.
+
+    A change wakes only the first, who wakes the next as it leaves. So it costs the same however
+    many wait, and other requests are served between the turns of a long line.
+    """
+
     def __init__(self) -> None:
-        self._futures: dict[Hashable, dict[asyncio.Future[None], None]] = {}
+        self._lines: dict[Hashable, OrderedDict[asyncio.Event, None]] = {}
         self._count = 0
 
     def wake(self, key: Hashable) -> None:
-        for future in self._futures.get(key, ()):
-            _resolve(future)
+        if line := self._lines.get(key):
+            next(iter(line)).set()
+
+    def is_awaited(self, key: Hashable) -> bool:
+        return key in self._lines
 
     async def until(
         self, key: Hashable, ready: Callable[[], object], timeout: float | None
@@ -31,31 +36,33 @@ class Waiters:
             return False
         if self._count >= _limits.WAITERS:
             raise Busy(f"{_limits.WAITERS} requests are already waiting; try again later")
+        woken, late = asyncio.Event(), False
+
+        def time_out() -> None:
+            nonlocal late
+            late = True
+            woken.set()
+
+        # uvloop's timers count whole milliseconds, and may fire up to one early.
         loop = asyncio.get_running_loop()
-        deadline = None if timeout is None else loop.time() + timeout
+        timer = None if timeout is None else loop.call_later(timeout + 0.001, time_out)
+        line = self._lines.setdefault(key, OrderedDict())
+        line[woken] = None
         self._count += 1
         try:
-            while not ready():
-                if deadline is not None and loop.time() >= deadline:
-                    return False
-                await self._sleep(key, loop, deadline)
-            return True
-        finally:
-            self._count -= 1
-
-    async def _sleep(
-        self, key: Hashable, loop: asyncio.AbstractEventLoop, deadline: float | None
-    ) -> None:
-        future: asyncio.Future[None] = loop.create_future()
-        futures = self._futures.setdefault(key, {})
-        futures[future] = None
-        # uvloop's timers count whole milliseconds, and one that fires early would spin.
-        timer = None if deadline is None else loop.call_at(deadline + 0.001, _resolve, future)
-        try:
-            await future
+            while not late:
+                await woken.wait()
+                woken.clear()
+                if ready():
+                    return True
+            return False
         finally:
             if timer:
                 timer.cancel()
-            del futures[future]
-            if not futures:
-                del self._futures[key]
+            self._count -= 1
+            was_first = next(iter(line)) is woken
+            del line[woken]
+            if not line:
+                del self._lines[key]
+            elif was_first:
+                self.wake(key)

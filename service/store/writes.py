@@ -1,25 +1,26 @@
 """The life of a new object: create, seal or abort; or all in one step for a small one."""
 
 import asyncio
+import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import contextmanager, suppress
 
-from tensorlib._client.protocol import Target
+from tensorlib._client.protocol import NO_TOKEN, Target
 from tensorlib._errors import Busy, InvalidInput, NotFound, StoreFull
-from tensorlib._manifest import decode_manifest
 from tensorlib._shm import objectfile
 from tensorlib._shm.fill import write_all
 from tensorlib._shm.objectfile import PREFIX_SIZE, SMALL, Header, data_start
 from tensorlib._text import file_name, quoted
 
-from . import background, pages
-from .allocator import NO_ROOM, Allocator
+from . import background, manifests, pages
+from .allocator import Allocator
 from .catalogue import Catalogue
+from .failures import NO_ROOM
 from .files import new_id
-from .journal import ADDS, NO_TOKEN, SHARES, Journal
+from .journal import ADDS, SHARES, Journal
+from .manifests import Checked
 from .queues import Queues
 from .reclaim import Reclaimer
 from .record import Record
@@ -28,13 +29,6 @@ from .spill import copy_file
 
 # Pauses while another process lets go of a draft; a quarter of a second in all.
 _PAUSES = (0.001, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.13)
-
-_decode_once = lru_cache(maxsize=256)(decode_manifest)
-
-
-def _check_manifest(manifest: bytes, data_size: int) -> None:
-    """A stream of frames or batches sends the same few short manifests again and again."""
-    (_decode_once if len(manifest) <= 256 else decode_manifest)(manifest, data_size)
 
 
 class Writes:
@@ -72,11 +66,12 @@ class Writes:
         self, target: Target, manifest_size: int, data_size: int, body: bytes, token: bytes
     ) -> Record:
         """Write and commit a small object in one step."""
-        name, manifest = self.check(target), body[:manifest_size]
+        manifest = body[:manifest_size]
+        await manifests.check(manifest, data_size)
+        name = self.check(target)
         end = data_start(len(name), manifest_size) + data_size
         if not manifest_size <= len(body) <= end - PREFIX_SIZE - len(name) or end > SMALL:
             raise InvalidInput("the request's sizes do not match its body")
-        _check_manifest(manifest, data_size)
         record = Record(new_id(), pages.file_size(end, False), end)
         short = self._space.over(record.size) > 0
         for _ in range(3):
@@ -102,7 +97,7 @@ class Writes:
                 self._space.free(record)
                 if error.errno not in NO_ROOM:
                     raise
-                short = True
+                record, short = Record(new_id(), record.size, end), True
         raise self._allocator.refusal(record.size)
 
     def _has_place(self, target: Target) -> bool:
@@ -112,9 +107,24 @@ class Writes:
         self, target: Target, manifest_size: int, data_size: int, *, zeroed: bool = False
     ) -> tuple[Record, int]:
         """A draft, and a writable descriptor that must be closed before it is sealed."""
+        if (queue := target.queue) is None:
+            return await self._create(target, manifest_size, data_size, zeroed)
+        # The place comes first, so that producers who wait take no memory.
+        self.check(target)
+        await self._queues.wait_for_place(queue, target.timeout)
+        self._queues.reserve_place(queue)
+        try:
+            record, fd = await self._create(target, manifest_size, data_size, zeroed)
+        except BaseException:
+            self._queues.release_place(queue)
+            raise
+        record.place = queue
+        return record, fd
+
+    async def _create(
+        self, target: Target, manifest_size: int, data_size: int, zeroed: bool
+    ) -> tuple[Record, int]:
         name = self.check(target)
-        if target.queue is not None and target.timeout == 0:
-            await self._queues.wait_for_place(target.queue, 0)
         try:
             with self._sparing(target):
                 return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
@@ -144,7 +154,11 @@ class Writes:
     ) -> tuple[Record, int]:
         end = data_start(len(name), manifest_size) + data_size
         record, fd = await self._allocator.allocate(end, zeroed=zeroed)
-        os.pwrite(fd, objectfile.pack_draft(name, manifest_size, data_size), 0)
+        try:
+            os.pwrite(fd, objectfile.pack_draft(name, manifest_size, data_size), 0)
+        except OSError:
+            self._space.free(record, fd)
+            raise
         return record, fd
 
     def draft(self, oid: str) -> Record:
@@ -159,8 +173,26 @@ class Writes:
 
     def abandon(self, record: Record) -> None:
         """Its writer is gone. While the draft is held, the writer may yet return to seal it."""
+        self._release_place(record)
         if record.open and record.state == "drafts":
             self._reclaimer.retire(record)
+
+    def _release_place(self, draft: Record) -> None:
+        if draft.place is not None:
+            self._queues.release_place(draft.place)
+            draft.place = None
+
+    async def _wait_for_place(self, draft: Record, target: Target) -> None:
+        if target.queue is not None and target.queue != draft.place:
+            await self._queues.wait_for_place(target.queue, target.timeout)
+        self._still_open(draft)
+
+    async def _checked(self, draft: Record) -> Checked:
+        fd = self._files.open_read(draft.id)
+        try:
+            return await manifests.check_draft(fd, draft.size)
+        finally:
+            os.close(fd)
 
     async def seal(
         self, record: Record, target: Target, token: bytes = NO_TOKEN, *, lent: bool = False
@@ -170,26 +202,31 @@ class Writes:
         ``lent`` says that the user had the draft's memory, and may have passed it on.
         """
         self._still_open(record)
+        checked = await self._checked(record)
         for pause in (*_PAUSES, None):
-            if target.queue is not None:
-                await self._queues.wait_for_place(target.queue, target.timeout)
-            self._still_open(record)
+            await self._wait_for_place(record, target)
             written = self._files.is_held(record.id, by_writer=True)
             if not written and (written is False or not lent):
-                return self._seal_file(record, record, target, token)
+                return self._seal_file(record, checked, target, token)
             if pause is None or written is None:
                 break
             self.check(target)  # so that a seal that must fail is not first waited for or copied
             await asyncio.sleep(pause)
         copy = await self._copy(record)
         try:
-            if target.queue is not None:
-                await self._queues.wait_for_place(target.queue, target.timeout)
-            self._still_open(record)
-            return self._seal_file(copy, record, target, token)
+            await self._wait_for_place(record, target)
+            self.check(target)
+            self._exchange(copy, record)  # the draft's id is in handles already
+            try:
+                self._seal_file(copy, checked, target, token)
+            except BaseException:
+                self._exchange(record, copy)
+                raise
         except BaseException:
             self.abort(copy)
             raise
+        self.abort(record)
+        return copy
 
     def _still_open(self, record: Record) -> None:
         if self.draft(record.id).state != "drafts":
@@ -215,44 +252,47 @@ class Writes:
             os.close(source)
         return copy
 
-    def _seal_file(self, record: Record, draft: Record, target: Target, token: bytes) -> Record:
+    def _seal_file(self, record: Record, checked: Checked, target: Target, token: bytes) -> Record:
         name = self.check(target)
+        if checked.name != name:
+            raise InvalidInput("a draft is sealed under the name that it was created with")
         fd = self._files.open_draft(record.id)
         try:
-            header = objectfile.read_draft(fd, draft.id, record.size)
-            if header.name != name:
-                raise InvalidInput("a draft is sealed under the name that it was created with")
-            _check_manifest(header.manifest, header.data_size)
-            if record is not draft:
-                self._exchange(record, draft)
-            self._begin(record, target, header, token)
-            os.fchmod(fd, self._files.sealed_mode)
-            # The manifest is in place, and one short write cannot be torn by a kill.
-            os.pwrite(fd, header.pack()[:PREFIX_SIZE], 0)
-            try:
-                return self._commit(record, target, header)
-            except OSError as error:
-                os.pwrite(
-                    fd, objectfile.pack_draft(name, len(header.manifest), header.data_size), 0
-                )
+            header = self._begin(
+                record, target, Header("", 0, name, b"", checked.data_size, 0), token
+            )
+            self._write_header(fd, header, checked)
+            self._commit(record, target, header)
+        except OSError as error:
+            record.reopen()
+            with suppress(OSError):
                 os.fchmod(fd, objectfile.DRAFT_MODE)
-                record.open = True
-                if error.errno in NO_ROOM:
-                    raise self._allocator.refusal(0, "the tmpfs has no free inode") from None
-                raise
+                os.pwrite(
+                    fd, objectfile.pack_draft(name, checked.manifest_size, checked.data_size), 0
+                )
+            if error.errno == errno.ENOSPC:
+                raise self._allocator.refusal(0, "the tmpfs has no free inode") from None
+            raise
         finally:
             os.close(fd)
+        self._release_place(record)
+        return record
 
-    def keep_copy(self, draft: Record, oid: str, version: int) -> Record:
+    def _write_header(self, fd: int, header: Header, checked: Checked) -> None:
+        os.fchmod(fd, self._files.sealed_mode)
+        # The manifest is in place, and one short write cannot be torn by a kill.
+        os.pwrite(fd, header.pack_prefix(checked.manifest_size, checked.extend), 0)
+
+    async def keep_copy(self, draft: Record, oid: str, version: int) -> None:
         """Seal another machine's object under its own id and version. It stays until evicted."""
+        checked = await self._checked(draft)
+        if oid in self._space.records:  # a third machine's copy of the same view came first
+            return
+        flags = objectfile.CACHED | objectfile.EVICTABLE
+        header = Header(oid, version, checked.name, b"", checked.data_size, time.time(), 0, flags)
         fd = self._files.open_draft(draft.id)
         try:
-            header = objectfile.read_draft(fd, oid, draft.size)
-            _check_manifest(header.manifest, header.data_size)
-            header.version, header.created = version, time.time()
-            header.flags = objectfile.CACHED | objectfile.EVICTABLE
-            os.fchmod(fd, self._files.sealed_mode)
-            os.pwrite(fd, header.pack()[:PREFIX_SIZE], 0)
+            self._write_header(fd, header, checked)
         finally:
             os.close(fd)
         self._files.rename(draft.id, oid)
@@ -260,17 +300,19 @@ class Writes:
         draft.id = oid
         draft.adopt(header)
         self._catalogue.enter(draft)
-        return draft
 
-    def _exchange(self, copy: Record, draft: Record) -> None:
-        """Give the copy the draft's id, which is in handles already."""
-        oid, spare, records = draft.id, new_id(), self._space.records
-        self._files.rename(oid, spare)
-        self._files.rename(copy.id, oid)
-        del records[copy.id]
-        copy.id, draft.id = oid, spare
-        records[oid], records[spare] = copy, draft
-        self.abort(draft)
+    def _exchange(self, heir: Record, owner: Record) -> None:
+        """Give one file the id of another, which gets a new one. The id always has a file."""
+        files, oid, spare, records = self._files, owner.id, new_id(), self._space.records
+        files.link(oid, files.objects, spare, files.objects)
+        try:
+            files.rename(heir.id, oid)
+        except OSError:
+            files.discard(spare, files.objects)
+            raise
+        del records[heir.id]
+        heir.id, owner.id = oid, spare
+        records[oid], records[spare] = heir, owner
 
     def _begin(self, record: Record, target: Target, header: Header, token: bytes) -> Header:
         shared = target.name is None and target.queue is None

@@ -2,29 +2,42 @@
 
 import fcntl
 import os
+import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._errors import AccessDenied, InvalidInput, ServiceUnavailable
 from .._shm.directory import check_default_owner, read_description, resolve_path
 from .._text import parse_size, quoted
-from .arguments import seconds
-from .link import PATIENCE, Connection, Link, Lost, forget
+from .arguments import deadline_after, seconds
+from .connection import PATIENCE, Connection, Lost
+from .link import Link, forget
 from .store import Store
 
 _SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve")
 
 
 def connect(
-    path: str | os.PathLike[str] | None = None, *, start: bool = False, timeout: float = PATIENCE
+    path: str | os.PathLike[str] | None = None,
+    *,
+    start: bool = False,
+    timeout: float = PATIENCE,
+    wait: float | None = 0,
+    copy_on_write: bool = True,
 ) -> Store:
     """The store at ``path``, else at $TENSORLIB_STORE, else at /dev/shm/tensorlib-<uid>.
 
-    ``start`` starts a service if none runs; it outlives this process. ``timeout`` is how long a
-    write waits for a service that is away.
+    ``start`` starts a service if none runs; it outlives this process. ``wait`` is how many seconds
+    to wait for the store to appear, or None for ever. ``timeout`` is how long a later call waits
+    for a service that is away or stopped.
+
+    ``copy_on_write=False`` maps sealed tensors read-only, for a process under mlockall,
+    RLIMIT_DATA or strict overcommit. A write that ignores the read-only flag, as torch's do, then
+    ends the process with SIGSEGV.
     """
-    patience = seconds(timeout)
+    patience, end = seconds(timeout), deadline_after(wait)
     if isinstance(path, str) and path.startswith(("http://", "https://")):
         raise InvalidInput(
             f"connect takes a store's directory on this machine, not the URL {quoted(path)}; "
@@ -34,12 +47,26 @@ def connect(
     check_default_owner(path)
     if start:
         start_service(path, "--no-http")
-    if read_description(path) is None:
-        raise ServiceUnavailable(
-            f"there is no store at {quoted(path)}; run `tensorlib serve` or pass start=True. "
-            "In a container, mount the service's volume and set TENSORLIB_STORE to it"
-        )
-    return Store(Link(path, patience))
+    while not _exists(path, last_try=(late := time.monotonic() >= end)):
+        if late:
+            waited = f" after {float(wait):g} s" if wait else ""
+            raise ServiceUnavailable(
+                f"there is no store at {quoted(path)}{waited}; "
+                "run `tensorlib serve`, or pass start=True or wait=seconds. "
+                "In a container, mount the service's volume and set TENSORLIB_STORE to it"
+            )
+        time.sleep(0.02)
+    check_default_owner(path)  # it may have been made meanwhile
+    return Store(Link(path, patience, bool(copy_on_write)))
+
+
+def _exists(path: str, last_try: bool) -> bool:
+    try:
+        return read_description(path) is not None
+    except AccessDenied:
+        if last_try:
+            raise
+        return False  # a new store is closed to other users until its service admits them
 
 
 def is_served(path: str) -> bool:
@@ -106,6 +133,7 @@ def temporary_store(
     finally:
         if os.getpid() == owner:  # not in a forked child that leaves the block
             service.terminate()
+            service.send_signal(signal.SIGCONT)  # a stopped process would never act on that
             service.wait()
             shutil.rmtree(path, ignore_errors=True)
             forget(path)

@@ -1,7 +1,8 @@
 """The control protocol: one request and one reply at a time on a SOCK_SEQPACKET socket.
 
 A request is the protocol's version in one byte, then a tagged MessagePack array. A reply is a
-status byte, then MessagePack, and may carry descriptors. Fields are only ever appended.
+status byte, then MessagePack, and may carry descriptors. Fields are only ever appended, and a
+service ignores those that it does not know.
 """
 
 from functools import cache
@@ -21,6 +22,7 @@ PAGE_ITEMS = 256  # names or events in one reply
 
 # Random, and the same on every retry, so that a request takes effect once.
 Token = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+NO_TOKEN = bytes(16)
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 ManifestSize = Annotated[int, msgspec.Meta(ge=1, le=HEADER_BYTES)]
@@ -149,16 +151,25 @@ class OpenQueue(Request, tag=16):
 
     name: str
     maxsize: Count | None
+    token: Token = NO_TOKEN
 
 
 class Take(Request, tag=17):
+    """Remove a queue's oldest item, and reply with a descriptor that holds it.
+
+    With ``confirm`` the service keeps the item until ``Confirm`` or ``PutBack``, or for the grace
+    time, and replies True to say that it does.
+    """
+
     token: Token
     name: str
     timeout: Seconds | None
+    confirm: bool = False
 
 
 class DeleteQueue(Request, tag=18):
     name: str
+    token: Token = NO_TOKEN
 
 
 class OpenDraft(Request, tag=19):
@@ -183,6 +194,19 @@ class Pull(Request, tag=22):
     token: Token
     target: Target
     url: str
+    name: str
+
+
+class Confirm(Request, tag=23):
+    """The consumer has the item of this ``Take``. It is the one message with no reply."""
+
+    token: Token
+
+
+class PutBack(Request, tag=24):
+    """The consumer could not accept the item of this ``Take``, so it goes back to the head."""
+
+    token: Token
     name: str
 
 

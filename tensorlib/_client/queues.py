@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from .._errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
 from .._shm.payload import plan
 from . import protocol
 from .arguments import count, deadline_after, plain_name
-from .link import Connection, Link, link_to, seconds_left
+from .connection import Connection, seconds_left
+from .link import Link, link_to
 from .reading import from_reply
-from .writing import patient, store_payload
+from .writing import store_payload
+
+_KEPT = bool | None  # None from a service of release 1
 
 
 class Queue:
@@ -39,16 +44,28 @@ class Queue:
         store_payload(self._link, plan(value, metadata), target, lambda *_: None, deadline)
 
     def get(self, *, timeout: float | None = None) -> Any:
-        """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty."""
+        """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty.
+
+        If the call fails or is interrupted, the item stays at the head of the queue.
+        """
         deadline, token = deadline_after(timeout), os.urandom(16)
 
         def exchange(connection: Connection) -> Any:
-            connection.call(
-                protocol.Take(token, self._name, seconds_left(deadline)), None, deadline
-            )
-            return from_reply(self._link, connection).root()
+            request = protocol.Take(token, self._name, seconds_left(deadline), confirm=True)
+            kept = connection.call(request, _KEPT, deadline)
+            item = from_reply(self._link, connection).root()
+            if kept:
+                connection.notify(protocol.Confirm(token))
+            return item
 
-        return self._link.run(exchange, patient(self._link, deadline))
+        try:
+            return self._link.run(exchange, self._link.outlasting(deadline))
+        except (QueueEmpty, ServiceUnavailable, Damaged):  # a damaged item would block the rest
+            raise
+        except BaseException:
+            with suppress(TensorlibError, OSError):
+                self._link.call_if_up(protocol.PutBack(token, self._name))
+            raise
 
     def qsize(self) -> int:
         size: int = self._link.call(protocol.OpenQueue(self._name, None), int)
@@ -56,21 +73,21 @@ class Queue:
 
     def delete(self) -> None:
         """Drop the waiting items and the maxsize."""
-        self._link.call(protocol.DeleteQueue(self._name))
+        self._link.call(protocol.DeleteQueue(self._name, os.urandom(16)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._link.directory.path, self._name)
+        return _unpickle, (self._link.directory.path, self._name, *self._link.settings)
 
     def __repr__(self) -> str:
         return f"Queue({self._name!r})"
 
 
-def _unpickle(path: str, name: str) -> Queue:
-    return Queue(link_to(path), name)
+def _unpickle(path: str, name: str, *settings: Any) -> Queue:
+    return Queue(link_to(path, *settings), name)
 
 
 def open_queue(link: Link, name: str, maxsize: int | None) -> Queue:
     name = plain_name(name)
     if maxsize is not None:
-        link.call(protocol.OpenQueue(name, count(maxsize, "maxsize")), int)
+        link.call(protocol.OpenQueue(name, count(maxsize, "maxsize"), os.urandom(16)), int)
     return Queue(link, name)

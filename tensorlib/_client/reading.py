@@ -1,6 +1,7 @@
 """Opening stored objects, by name or by handle, and what their tensors can do afterwards."""
 
 import os
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -19,12 +20,22 @@ from .._handle import Handle, parse_handle, view_copy_id
 from .._layout import Layout, fields
 from .._manifest import descend, members
 from .._shm.directory import check_default_owner, has_expired, is_at, read_description, resolve_path
-from .._shm.objectfile import CACHED, DRAFT_MODE, MUTABLE, SPILLED, Header, read_draft, read_header
+from .._shm.objectfile import (
+    CACHED,
+    DRAFT_MODE,
+    EVICTABLE,
+    MUTABLE,
+    SPILLED,
+    Header,
+    read_draft,
+    read_header,
+)
 from .._shm.stored import Stored, narrow
 from .._tensor import Source, Tensor, make_tensor
 from .._text import file_name, quoted
 from . import protocol
-from .link import Connection, Link, known_stores, link_to
+from .connection import PATIENCE, Connection
+from .link import Link, known_stores, link_to
 
 
 class Attached(Stored):
@@ -38,7 +49,7 @@ class Attached(Stored):
         Stored.__init__(self, link.directory, fd, header, found.st_size, writable)
         self.link = link
         self.inode = found.st_ino
-        self.path = link.directory.names + header.name.replace(b"/", b"\x1f")
+        self.path = link.directory.path_of(header.name)
 
     def root(self) -> Any:
         return self.value(self.manifest.tree)
@@ -96,7 +107,9 @@ class Attached(Stored):
             token = os.urandom(16)
             with suppress(ServiceUnavailable, NotFound):  # a stopped service frees nothing
                 self.link.call_if_up(protocol.Pin(self.header.id, token))
-        return _unpickle_source, (str(self.whole()), writable, token)
+        # Left out by default, so that workers of release 1 can unpickle it.
+        read_only = () if self.directory.copy_on_write else (False,)
+        return _unpickle_source, (str(self.whole()), writable, token, *read_only)
 
 
 class Deferred(Source):
@@ -143,11 +156,13 @@ def _reduce(source: Source, value: Any) -> tuple[Any, ...]:
     return _unpickle_tensor, (source, value._member, value.dtype.name, *fields(value.layout))
 
 
-def _unpickle_source(text: str, writable: bool, token: bytes | None) -> Source:
+def _unpickle_source(
+    text: str, writable: bool, token: bytes | None, copy_on_write: bool = True
+) -> Source:
     # An error here would kill a pool's result thread and hang its caller.
     whole = parse_handle(text)
     try:
-        source = _find(whole, writable and bool(whole.version), None)
+        source = _find(whole, writable and bool(whole.version), None, copy_on_write)
     except (TensorlibError, OSError):
         source = None
     if source is None:
@@ -172,10 +187,15 @@ def not_found(link: Link, name: str, waited: float | None = 0) -> TensorlibError
     return NotFound(f"no tensor is named {quoted(name)} in {quoted(path)} {hint}")
 
 
-def open_name(link: Link, name: str, writable: bool = False) -> Attached | None:
-    """The current version of a name, if there is one."""
+def open_name(
+    link: Link, name: str, writable: bool = False, timeout: float | None = None
+) -> Attached | None:
+    """The current version of a name, if there is one.
+
+    A timeout above 0 replaces the client's, in case the service is needed and is stopped.
+    """
     path = link.directory.names + file_name(name)
-    while opened := link.directory.open(path):
+    while opened := link.directory.open(path, timeout):
         fd, header, found = opened
         try:
             if header is None:
@@ -185,7 +205,7 @@ def open_name(link: Link, name: str, writable: bool = False) -> Attached | None:
             if not (writable or header.flags & SPILLED):
                 return Attached(link, fd, header, found)
             with suppress(NotFound):  # replaced or deleted meanwhile: look again
-                return _open_by_service(link, header, writable)
+                return _open_by_service(link, header, writable, timeout)
             if is_at(found.st_ino, path):
                 return None
         finally:
@@ -193,25 +213,33 @@ def open_name(link: Link, name: str, writable: bool = False) -> Attached | None:
     return None
 
 
-def from_reply(link: Link, connection: Connection, writable: bool = False) -> Attached:
-    """Map the sealed object whose descriptor came with the last reply."""
-    fd = connection.fds[-1]
-    found = os.fstat(fd)
+def sealed_header(fd: int, found: os.stat_result) -> Header:
     header = read_header(fd, found.st_size)
     if header is None:
         raise Damaged("the service handed over an object that is not sealed")
-    return Attached(link, fd, header, found, writable)
+    return header
 
 
-def _open_by_service(link: Link, header: Header, writable: bool) -> Attached:
+def from_reply(link: Link, connection: Connection, writable: bool = False) -> Attached:
+    """Map the sealed object whose descriptor came with the last reply."""
+    fd = connection.fd()
+    found = os.fstat(fd)
+    return Attached(link, fd, sealed_header(fd, found), found, writable)
+
+
+def _open_by_service(
+    link: Link, header: Header, writable: bool, timeout: float | None = None
+) -> Attached:
     if writable and not header.flags & MUTABLE:
         raise InvalidInput(
             f"{quoted(header.name.decode(errors='replace') or header.id)} is immutable; "
             "put it with mutable=True, or write to a .copy()"
         )
+    request = (protocol.OpenWritable if writable else protocol.Restore)(header.id)
+    deadline = time.monotonic() + timeout if timeout else None
 
     def exchange(connection: Connection) -> Attached:
-        connection.call((protocol.OpenWritable if writable else protocol.Restore)(header.id), None)
+        connection.call(request, None, deadline)
         return from_reply(link, connection, writable)
 
     return link.run(exchange)
@@ -220,7 +248,7 @@ def _open_by_service(link: Link, header: Header, writable: bool) -> Attached:
 def _open_draft(link: Link, handle: Handle) -> Attached:
     def exchange(connection: Connection) -> Attached:
         connection.call(protocol.OpenDraft(handle.id), None)
-        fd = connection.fds[0]
+        fd = connection.fd()
         found = os.fstat(fd)
         return Attached(link, fd, read_draft(fd, handle.id, found.st_size), found, writable=True)
 
@@ -251,18 +279,24 @@ def open_id(link: Link, handle: Handle, writable: bool) -> Attached | None:
                 return None
             if writable or header.flags & SPILLED:
                 return _open_by_service(link, header, writable)
+            if header.flags & EVICTABLE and header.name:
+                directory.mark_read(header.name)
             return Attached(link, fd, header, found)
         finally:
             os.close(fd)
     return None
 
 
-def _find(handle: Handle, writable: bool, link: Link | None) -> Attached | None:
+def _find(
+    handle: Handle, writable: bool, link: Link | None, copy_on_write: bool = True
+) -> Attached | None:
     if link is not None:
         return open_id(link, handle, writable)
     # A container may have the store mounted at another path. Ids are unique everywhere.
     for path in dict.fromkeys((handle.store, *known_stores(), resolve_path(None))):
-        if _is_store(path) and (source := open_id(link_to(path), handle, writable)):
+        if _is_store(path) and (
+            source := open_id(link_to(path, PATIENCE, copy_on_write), handle, writable)
+        ):
             return source
     return None
 

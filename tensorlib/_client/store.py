@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -18,6 +19,7 @@ from .._errors import (
     NotFound,
     ServiceUnavailable,
     TensorlibError,
+    VersionConflict,
 )
 from .._handle import Handle
 from .._layout import Integers, Layout
@@ -28,13 +30,14 @@ from .._shm.stored import handle_of
 from .._text import file_name, name_of_file, parse_size, quoted
 from . import protocol
 from .arguments import count, deadline_after, make_target, plain_name, plain_text
+from .connection import Connection, seconds_left
 from .info import Info, describe
-from .link import Connection, Link, link_to, seconds_left
+from .link import Link, link_to
 from .protocol import Sealed, Stats, Target
 from .queues import Queue, open_queue
 from .reading import attach_in, from_reply, not_found, open_name
 from .watch import Watch
-from .writing import Draft, patient, store_payload
+from .writing import Draft, store_payload
 
 
 class Store:
@@ -46,7 +49,7 @@ class Store:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        link_to(link.directory.path)  # so that handles from other mounts of it attach
+        link_to(self.path, *link.settings)  # so that handles from other mounts of it attach
 
     @property
     def path(self) -> str:
@@ -74,9 +77,11 @@ class Store:
 
         return store_payload(self._link, payload, target, finish)
 
-    def _put_and_hold(self, payload: Payload, target: Target, writable: bool = False) -> Any:
-        target.hold = True
-        held = store_payload(self._link, payload, target, lambda c, _: from_reply(self._link, c))
+    def _put_and_hold(
+        self, payload: Payload, target: Target, writable: bool, deadline: float | None = None
+    ) -> Any:
+        link, target.hold = self._link, True
+        held = store_payload(link, payload, target, lambda c, _: from_reply(link, c), deadline)
         return self.attach(held.root().handle, writable=True) if writable else held.root()
 
     def create(
@@ -90,6 +95,14 @@ class Store:
     ) -> Draft:
         """A draft of zeros, to fill in place. Takes the options of ``put``."""
         layout = shape if isinstance(shape, Layout) else Layout(shape)
+        if layout.order == "non-contiguous":
+            warnings.warn(
+                f"a stored tensor is compact, so this draft is row-major, and does not have the "
+                f"strides {layout.strides}; pass a shape or Layout.column_major(shape), and take "
+                "a view of the draft",
+                RuntimeWarning,
+                stacklevel=2,
+            )
         zeros = Region(native(resolve(dtype)), layout.shape, 0, layout.order == "column-major")
         return Draft(self._link, plan(zeros, metadata), make_target(name, **options))
 
@@ -101,13 +114,13 @@ class Store:
 
     def get(self, name: str, *, timeout: float | None = 0, writable: bool = False) -> Any:
         """The current Tensor or Bundle, with no copy. Waits ``timeout`` seconds, or forever."""
-        source = open_name(self._link, name, writable)
+        source = open_name(self._link, name, writable, timeout)
         if source is None:
             end = deadline_after(timeout)
             while source is None and time.monotonic() < end:
                 with suppress(ServiceUnavailable):
                     self._link.run(lambda c: c.call(_wait(name, end), None, end), end)
-                source = self._open_after_wait(name, writable)
+                source = self._open_after_wait(name, writable, timeout and _rest(end))
             if source is None:
                 raise not_found(self._link, name, timeout)
         return source.root()
@@ -120,15 +133,16 @@ class Store:
 
         end = deadline_after(timeout)
         # On a thread, as a spilled tensor takes a while to come back.
-        while not (source := await asyncio.to_thread(self._open_after_wait, name, writable)):
+        attempt = partial(self._open_after_wait, name, writable)
+        while not (source := await asyncio.to_thread(attempt, timeout and _rest(end))):
             if time.monotonic() >= end:
                 raise not_found(self._link, name, timeout)
             with suppress(ServiceUnavailable):
                 await self._link.call_async(lambda: _wait(name, end), None, end)
         return source.root()
 
-    def _open_after_wait(self, name: str, writable: bool) -> Any:
-        source = open_name(self._link, name, writable)
+    def _open_after_wait(self, name: str, writable: bool, timeout: float | None) -> Any:
+        source = open_name(self._link, name, writable, timeout)
         if source is None and not os.path.isdir(self._link.directory.names):
             raise not_found(self._link, name)
         return source
@@ -151,26 +165,37 @@ class Store:
 
         Of those who race, one at a time calls ``load``; if it raises or dies, the next does.
         ``load`` may instead store the name itself, as ``Store.load`` does, and return the handle.
+        ``if_version`` above 0 raises VersionConflict unless the name is at that version.
         """
         target = make_target(name, **options)
         if writable and not target.mutable:
             raise InvalidInput("writable=True needs mutable=True")
-        target.replace, target.if_version = False, None
+        expected, target.replace, target.if_version = target.if_version, False, None
         end = deadline_after(timeout)
-        while not (source := open_name(self._link, name, writable)):
+        while True:
+            source = open_name(self._link, name, writable, timeout and _rest(end))
+            if expected and not (source and source.version == expected):
+                found = f"is at version {source.version}" if source else "does not exist"
+                raise VersionConflict(
+                    f"{quoted(name)} {found}, and version {expected} was expected; "
+                    "get it again, or leave out if_version"
+                )
+            if source:
+                return source.root()
             turn = Link(self.path, self._link.patience)  # the turn ends with its connection
             try:
-                if not turn.run(partial(_take_turn, name, end), patient(turn, end)):
+                if not turn.run(partial(_take_turn, name, end), turn.outlasting(end)):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
                 if name not in self:
                     value = load()
                     if isinstance(value, Handle) and value.name == name:
                         return self.get(name, writable=writable)
-                    with suppress(AlreadyExists):
-                        return self._put_and_hold(plan(value, metadata), target, writable)
+                    payload, deadline = plan(value, metadata), None if timeout is None else end
+                    # Not found: it was replaced before a lost reply could be sent again.
+                    with suppress(AlreadyExists, NotFound):
+                        return self._put_and_hold(payload, target, writable, deadline)
             finally:
                 turn.close()
-        return source.root()
 
     def queue(self, name: str, maxsize: int | None = None) -> Queue:
         """The queue of that name. ``maxsize`` sets its limit for everyone; 0 is no limit."""
@@ -263,8 +288,7 @@ class Store:
         return sorted(names)
 
     def stats(self) -> Stats:
-        end = time.monotonic() + self._link.patience  # a stopped service must not hang a monitor
-        stats: Stats = self._link.run(lambda c: c.call(protocol.GetStats(), Stats, end), end)
+        stats: Stats = self._link.call(protocol.GetStats(), Stats)
         return stats
 
     def watch(self, prefix: str = "", timeout: float | None = None) -> Watch:
@@ -282,10 +306,15 @@ class Store:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.path, self._link.patience)
+        return _unpickle, (self.path, *self._link.settings)
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
+
+
+def _rest(deadline: float) -> float:
+    """What is left of a timeout. It stays above 0, which would stand for the client's timeout."""
+    return max(deadline - time.monotonic(), 1e-9)
 
 
 def _wait(name: str, deadline: float) -> protocol.Wait:
@@ -298,5 +327,5 @@ def _take_turn(name: str, deadline: float, connection: Connection) -> bool:
     )
 
 
-def _unpickle(path: str, patience: float) -> Store:
-    return Store(Link(path, patience))
+def _unpickle(path: str, *settings: Any) -> Store:
+    return Store(Link(path, *settings))

@@ -8,7 +8,8 @@ from contextlib import suppress
 
 from . import protocol
 from .arguments import deadline_after, plain_text
-from .link import Connection, Link, seconds_left
+from .connection import Connection, seconds_left
+from .link import Link
 from .protocol import Event, EventPage
 
 
@@ -41,12 +42,12 @@ class Watch:
     """The events since ``Store.watch`` was called, for ``for`` or ``async for``."""
 
     def __init__(self, link: Link, prefix: str, timeout: float | None) -> None:
-        deadline_after(timeout)
+        end = None if timeout is None else deadline_after(timeout)
         self._link = _OwnLink(link.directory.path, link.patience)
         self._prefix = prefix = plain_text(prefix, "a prefix")
         self._timeout = timeout
         self._ready: deque[Event] = deque()
-        self._cursor: str = link.call(protocol.Events(prefix, None, 0), EventPage).cursor
+        self._cursor: str = link.call(protocol.Events(prefix, None, 0), EventPage, end).cursor
 
     def _request(self, deadline: float) -> protocol.Events:
         return protocol.Events(self._prefix, self._cursor, seconds_left(deadline))

@@ -15,14 +15,15 @@ import msgspec
 from .._errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
 from .._handle import Handle
 from .._shm.fill import fill, inline_body, write_frame
-from .._shm.objectfile import PREFIX_SIZE, SMALL, Header, read_header
+from .._shm.objectfile import PREFIX_SIZE, SMALL, Header
 from .._shm.payload import Payload
 from .._tensor import Tensor
 from .._text import quoted
 from . import protocol
-from .link import Connection, Link, Lost, seconds_left
+from .connection import Connection, Lost, seconds_left
+from .link import Link
 from .protocol import Created, Sealed, Target
-from .reading import Attached
+from .reading import Attached, sealed_header
 
 T = TypeVar("T")
 
@@ -34,7 +35,7 @@ def store_payload(
     finish: Callable[[Connection, Sealed], T],
     deadline: float | None = None,
 ) -> T:
-    """Put a payload. ``deadline`` bounds the wait for a place in a queue."""
+    """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
     token = os.urandom(16)
     name_size = len(target.name.encode()) if target.name else 0
     sizes = len(payload.manifest), payload.data_size
@@ -44,7 +45,7 @@ def store_payload(
     def call(connection: Connection, request: protocol.Request, reply: Any) -> Any:
         if deadline is not None:
             target.timeout = seconds_left(deadline)
-        return connection.call(request, reply)
+        return connection.call(request, reply, deadline)
 
     def exchange(connection: Connection) -> T:
         if body is not None:
@@ -55,22 +56,17 @@ def store_payload(
         if created.done:
             return finish(connection, created.done)
         try:
-            fill(connection.fds[0], payload, name_size, created.size, created.huge)
+            fill(connection.fd(), payload, name_size, created.size, created.huge)
             connection.close_fds()
             sealed = call(connection, protocol.Seal(token, target, created.id), Sealed)
         except TensorlibError:
             connection.close_fds()
             with suppress(Lost):
-                connection.call(protocol.Abort(created.id), None)
+                connection.call(protocol.Abort(created.id), None, deadline)
             raise
         return finish(connection, sealed)
 
-    return link.run(exchange, None if deadline is None else patient(link, deadline))
-
-
-def patient(link: Link, deadline: float) -> float | None:
-    """When to give up on a lost service: at the deadline, but no sooner than usual."""
-    return deadline if deadline > time.monotonic() + link.patience else None
+    return link.run(exchange, link.outlasting(deadline))
 
 
 class Draft:
@@ -89,7 +85,11 @@ class Draft:
         self._open = True
         # The draft has a link of its own: the service aborts it when that connection ends.
         self._own = Link(link.directory.path, link.patience)
-        self._source, self._reader = self._own.run(lambda c: self._create(c, payload))
+        try:
+            self._source, self._reader = self._own.run(lambda c: self._create(c, payload))
+        except BaseException:
+            self._own.close()
+            raise
         self._tensor = self._source.tensor(0)
 
     def _create(self, connection: Connection, payload: Payload) -> tuple[Attached, _Descriptor]:
@@ -97,7 +97,7 @@ class Draft:
         request = protocol.Create(self._token, self._target, *sizes, draft=True)
         created = connection.call(request, Created)
         name = (self._target.name or "").encode()
-        fd = connection.fds[0]
+        fd, _ = connection.fd(), connection.fd(1)
         write_frame(fd, payload, len(name))
         header = Header(created.id, 0, name, payload.manifest, payload.data_size, time.time())
         source = Attached(self._link, fd, header, os.fstat(fd), writable=True)
@@ -123,9 +123,10 @@ class Draft:
             self._close()
             raise
         except BaseException as error:
-            if isinstance(error, TensorlibError) and not isinstance(error, ServiceUnavailable):
-                self._own.run(self._reopen)
-            else:
+            refused = isinstance(error, TensorlibError) and not isinstance(
+                error, ServiceUnavailable
+            )
+            if not (refused and self._reopen()):
                 error.add_note("The draft takes no more writes; call seal() again to publish it.")
             raise
         self._close()
@@ -143,17 +144,26 @@ class Draft:
         target = msgspec.structs.replace(self._target, hold=True)
         request = protocol.Seal(self._token, target, self._source.header.id, draft=True)
         sealed: Sealed = connection.call(request, Sealed)
-        fd = connection.fds[0]
+        fd = connection.fd()
         found = os.fstat(fd)
+        header = sealed_header(fd, found)
         if found.st_ino != self._source.inode:
             self._remap(fd, shared=False)
-        self._source.header = read_header(fd, found.st_size) or self._source.header
-        self._source.inode = found.st_ino
+        self._source.header, self._source.inode = header, found.st_ino
         return sealed
 
-    def _reopen(self, connection: Connection) -> None:
-        connection.call(protocol.OpenDraft(self._source.header.id), None)
-        self._remap(connection.fds[0], shared=True)
+    def _reopen(self) -> bool:
+        """Make the draft writable again. That fails if it was sealed after all."""
+
+        def exchange(connection: Connection) -> None:
+            connection.call(protocol.OpenDraft(self._source.header.id), None)
+            self._remap(connection.fd(), shared=True)
+
+        try:
+            self._own.run(exchange)
+        except (TensorlibError, OSError):
+            return False
+        return True
 
     def _remap(self, fd: int, *, shared: bool) -> None:
         # Arrays that were already handed out keep their address and their writable flag,
@@ -167,7 +177,7 @@ class Draft:
         """Discard the draft. Arrays taken from it stay valid. Does nothing once it is sealed."""
         if not self._open or self._pid != os.getpid():
             return
-        with suppress(ServiceUnavailable):
+        with suppress(TensorlibError, OSError):  # closing the connection aborts it too
             self._own.call_if_up(protocol.Abort(self._source.header.id))
         self._close()
 

@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import time
+from contextlib import suppress
 
 import msgspec
 
@@ -78,10 +79,11 @@ def read_description(path: str) -> Description | None:
 class Directory:
     """The paths of one store, and the safe way to open its files."""
 
-    __slots__ = ("names", "objects", "path", "stubs")
+    __slots__ = ("copy_on_write", "names", "objects", "path", "stubs")
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, copy_on_write: bool = True) -> None:
         self.path = path
+        self.copy_on_write = copy_on_write  # else sealed objects are mapped read-only
         root = os.fsencode(path)
         self.names = root + b"/names/"
         self.objects = root + b"/objects/"
@@ -91,7 +93,18 @@ class Directory:
         description = read_description(self.path)
         return description.origin if description else None
 
-    def open(self, path: bytes) -> tuple[int, Header | None, os.stat_result] | None:
+    def path_of(self, name: bytes) -> bytes:
+        """The link of a name as a header has it."""
+        return self.names + name.replace(b"/", b"\x1f")
+
+    def mark_read(self, name: bytes) -> None:
+        """Open a name's link, which is how the service learns that it is in use."""
+        with suppress(OSError):
+            os.close(os.open(self.path_of(name), _READ))
+
+    def open(
+        self, path: bytes, timeout: float | None = None
+    ) -> tuple[int, Header | None, os.stat_result] | None:
         """Open a file and read its header; None if there is no file. The caller closes it."""
         deadline, denials = 0.0, 0
         while True:
@@ -105,7 +118,8 @@ class Directory:
                 raise _denied(self.path) from None
             except BlockingIOError:
                 # The service holds a lease for microseconds, unless it was stopped just then.
-                deadline = deadline or time.monotonic() + _LEASE_PATIENCE
+                wait = min(timeout + 1, _LEASE_PATIENCE) if timeout else _LEASE_PATIENCE
+                deadline = deadline or time.monotonic() + wait
                 if time.monotonic() > deadline:
                     raise Busy(
                         "the service holds a lease on this tensor and does not let go; "

@@ -50,26 +50,27 @@ def _map(address: int, size: int, protection: int, flags: int, fd: int) -> int:
     if code == errno.ENOMEM:
         raise LimitExceeded(
             f"cannot map {format_size(size)}: this process is at vm.max_map_count or at its "
-            "limit on address space; hold fewer tensors, or put many in one bundle"
+            "limit on address space; hold fewer tensors, or put many in one bundle. Under "
+            "ulimit -d or strict overcommit, use connect(copy_on_write=False)"
         )
     raise OSError(code, os.strerror(code))
 
 
-def map_file(fd: int, size: int, flags: int) -> int:
+def map_file(fd: int, size: int, flags: int, protection: int = _READ_WRITE) -> int:
     """Map a file. A large one goes on a huge-page boundary, or it would get small pages."""
     if size < HUGE_PAGE:
-        return _map(0, size, _READ_WRITE, flags, fd)
+        return _map(0, size, protection, flags, fd)
     size += -size % PAGE
     # Without MAP_FIXED an address is only a hint, so it does no harm if it was taken meanwhile.
     if hint := _vacated.pop(size, 0):
-        address = _map(hint, size, _READ_WRITE, flags, fd)
+        address = _map(hint, size, protection, flags, fd)
         if not address % HUGE_PAGE:
             return address
         _munmap(address, size)
     area = _map(0, size + HUGE_PAGE, 0, PRIVATE | mmap.MAP_ANONYMOUS, -1)
     lead = -area % HUGE_PAGE
     try:
-        address = _map(area + lead, size, _READ_WRITE, flags | _MAP_FIXED, fd)
+        address = _map(area + lead, size, protection, flags | _MAP_FIXED, fd)
     except BaseException:
         _munmap(area, size + HUGE_PAGE)
         raise
@@ -112,16 +113,25 @@ def nearly_exhausted() -> bool:
 
 
 class Mapping:
-    """Owns one mapping. The arrays made from it keep it alive, and the last one unmaps it."""
+    """Owns one mapping. The arrays made from it keep it alive, and the last one unmaps it.
 
-    __slots__ = ("address", "size")
+    One that is not shared is copy-on-write, or else read-only. The kernel counts the first kind
+    as this process's own memory under RLIMIT_DATA and strict overcommit, and mlockall copies it.
+    """
+
+    __slots__ = ("_private", "address", "size")
 
     live: ClassVar[set[int]] = set()
 
-    def __init__(self, fd: int, size: int, *, shared: bool = False) -> None:
+    def __init__(
+        self, fd: int, size: int, *, shared: bool = False, copy_on_write: bool = True
+    ) -> None:
         self.address = 0
         self.size = size
-        self.address = map_file(fd, size, SHARED if shared else PRIVATE)
+        self._private = _READ_WRITE if copy_on_write else mmap.PROT_READ
+        self.address = (
+            map_file(fd, size, SHARED) if shared else map_file(fd, size, PRIVATE, self._private)
+        )
         self.live.add(self.address)
 
     def array(self, *, writable: bool) -> Array:
@@ -129,7 +139,8 @@ class Mapping:
 
     def replace(self, fd: int, *, shared: bool) -> None:
         """Map a file over this mapping in one step, so that existing arrays stay valid."""
-        _map(self.address, self.size, _READ_WRITE, (SHARED if shared else PRIVATE) | _MAP_FIXED, fd)
+        protection, flags = (_READ_WRITE, SHARED) if shared else (self._private, PRIVATE)
+        _map(self.address, self.size, protection, flags | _MAP_FIXED, fd)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         # This runs on any thread and inside garbage collection, so it takes no lock.

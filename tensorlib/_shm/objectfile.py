@@ -2,6 +2,8 @@
 
 import os
 import struct
+from collections.abc import Callable
+from functools import partial
 from zlib import crc32
 
 import msgspec
@@ -58,19 +60,23 @@ class Header(msgspec.Struct, gc=False):
             raise Damaged(f"object {self.id} cannot be read: {error}") from None
 
     def pack(self) -> bytes:
+        prefix = self.pack_prefix(len(self.manifest), partial(crc32, self.manifest))
+        return prefix + self.name + self.manifest
+
+    def pack_prefix(self, manifest_size: int, extend: Callable[[int], int]) -> bytes:
+        """All before the name. ``extend`` continues a CRC-32 over the manifest."""
         fields = _FIELDS.pack(
             bytes.fromhex(self.id),
             self.version,
             self.data_size,
             self.created,
             self.expires,
-            len(self.manifest),
+            manifest_size,
             len(self.name),
             self.flags,
             self.data_checksum,
         )
-        body = fields + self.name + self.manifest
-        return _LEAD.pack(MAGIC, FORMAT, crc32(body)) + body
+        return _LEAD.pack(MAGIC, FORMAT, extend(crc32(fields + self.name))) + fields
 
 
 def data_start(name_size: int, manifest_size: int) -> int:
@@ -83,14 +89,20 @@ def pack_draft(name: bytes, manifest_size: int, data_size: int) -> bytes:
     return bytes(_LEAD.size) + fields + name
 
 
-def read_draft(fd: int, oid: str, file_size: int) -> Header:
-    """The header that an open draft will have, at version 0."""
+def draft_sizes(fd: int, file_size: int) -> tuple[int, int, int]:
+    """The sizes of an open draft's name, manifest and data."""
     fields = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size))
     data_size, manifest_size, name_size = fields[2], fields[5], fields[6]
     if manifest_size > _limits.HEADER_BYTES or (
         data_start(name_size, manifest_size) + data_size > file_size
     ):
         raise Damaged("the draft's header was overwritten")
+    return name_size, manifest_size, data_size
+
+
+def read_draft(fd: int, oid: str, file_size: int) -> Header:
+    """The header that an open draft will have, at version 0."""
+    name_size, manifest_size, data_size = draft_sizes(fd, file_size)
     raw = os.pread(fd, name_size + manifest_size, PREFIX_SIZE)
     return Header(oid, 0, raw[:name_size], raw[name_size:], data_size, 0.0)
 

@@ -23,7 +23,6 @@ class Stored(Contents):
     """One mapping of one object. It keeps no descriptor: the mapping is what holds the file."""
 
     __slots__ = ("directory", "header", "mapping")
-    copy_on_write = True
 
     def __init__(
         self, directory: Directory, fd: int, header: Header, size: int, writable: bool = False
@@ -34,7 +33,9 @@ class Stored(Contents):
         self.start = header.data_start
         self.mapping: mapping.Mapping | None = None
         if not mapping.nearly_exhausted():
-            self.mapping = mapping.Mapping(fd, size, shared=writable)
+            self.mapping = mapping.Mapping(
+                fd, size, shared=writable, copy_on_write=directory.copy_on_write
+            )
             self.memory = self.mapping.array(writable=writable)
         elif size <= _READ_INSTEAD and not writable and not header.flags & MUTABLE:
             self.memory = np.frombuffer(bytearray(os.pread(fd, size, 0)), np.uint8)
@@ -44,6 +45,10 @@ class Stored(Contents):
                 f"this process holds {len(mapping.Mapping.live)} tensors, close to the kernel's "
                 "limit on mappings (vm.max_map_count); put many tensors in one bundle"
             )
+
+    @property
+    def copy_on_write(self) -> bool:  # type: ignore[override]
+        return self.directory.copy_on_write
 
     @property
     def name(self) -> str | None:

@@ -1,0 +1,74 @@
+"""Checking the manifest that a client wrote, without holding up other requests."""
+
+import os
+from functools import lru_cache
+from typing import NamedTuple
+from zlib import crc32
+
+from tensorlib._limits import KIB
+from tensorlib._manifest import decode_manifest
+from tensorlib._shm import objectfile
+
+from . import background, workers
+
+# Decoding takes up to half a microsecond a byte, and the GIL for part of that.
+_ON_THE_LOOP = 8 * KIB
+_ON_A_THREAD = 256 * KIB
+_ONE = 1 << 31  # the polynomial 1, in CRC-32's order of bits
+_POLYNOMIAL = 0xEDB88320
+
+_decode_once = lru_cache(maxsize=256)(decode_manifest)
+
+
+class Checked(NamedTuple):
+    """What a draft's header needs of a manifest, which may be too long to read again."""
+
+    name: bytes
+    manifest_size: int
+    data_size: int
+    short: bytes  # the manifest, if it is short
+    checksum: int = 0  # of a long one
+    shift: int = 0  # the polynomial by which a long one multiplies the checksum before it
+
+    def extend(self, checksum: int) -> int:
+        """``crc32(manifest, checksum)``."""
+        if self.short:
+            return crc32(self.short, checksum)
+        result, term = self.checksum, self.shift
+        for bit in range(32):
+            if checksum & _ONE >> bit:
+                result ^= term
+            term = term >> 1 ^ _POLYNOMIAL * (term & 1)
+        return result
+
+
+def _check(manifest: bytes, data_size: int) -> None:
+    """A stream of frames or batches sends the same few short manifests again and again."""
+    (_decode_once if len(manifest) <= 256 else decode_manifest)(manifest, data_size)
+
+
+async def check(manifest: bytes, data_size: int) -> None:
+    """For one that came in a control message."""
+    if len(manifest) <= _ON_THE_LOOP:
+        _check(manifest, data_size)
+    else:
+        await background.in_thread(_check, manifest, data_size)
+
+
+def _read(fd: int, name_size: int, manifest_size: int, data_size: int) -> Checked:
+    raw = os.pread(fd, name_size + manifest_size, objectfile.PREFIX_SIZE)
+    name, manifest = raw[:name_size], raw[name_size:]
+    _check(manifest, data_size)
+    if manifest_size <= _ON_THE_LOOP:
+        return Checked(name, manifest_size, data_size, manifest)
+    checksum = crc32(manifest)
+    return Checked(name, manifest_size, data_size, b"", checksum, crc32(manifest, _ONE) ^ checksum)
+
+
+async def check_draft(fd: int, file_size: int) -> Checked:
+    sizes = objectfile.draft_sizes(fd, file_size)
+    if sizes[1] <= _ON_THE_LOOP:
+        return _read(fd, *sizes)
+    if sizes[1] <= _ON_A_THREAD:
+        return await background.in_thread(_read, fd, *sizes)
+    return await workers.run(_read, *sizes, fds=[fd], brief=sizes[1] <= workers.BRIEF_BYTES)
