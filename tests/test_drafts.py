@@ -194,3 +194,9 @@ def test_a_seal_whose_reply_was_interrupted_can_be_repeated(store, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         draft.seal()
     assert draft.seal() == store.get("a").handle
+
+
+def test_strides_that_cannot_be_stored_are_not_dropped_in_silence(store):
+    with pytest.warns(RuntimeWarning, match=r"strides \(8, 2\)") as caught:
+        draft = store.create("a", tl.Layout((3, 8))[:, ::2], "uint8")
+    assert (caught[0].filename, draft.tensor.layout) == (__file__, tl.Layout((3, 4)))

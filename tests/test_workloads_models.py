@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
+import uvloop
 from support import eventually, python
 
 import tensorlib as tl
+
+on_each_loop = pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 
 RACER = """
     def load():
@@ -64,6 +67,16 @@ def test_a_loader_that_raises_gives_up_its_turn(store):
         store.get_or_put("m", lambda: 1 / 0)
     assert store.get_or_put("m", lambda: [1], timeout=5, metadata={"a": 1}).metadata == {"a": 1}
     assert store.get_or_put("m", pytest.fail).tolist() == [1]
+
+
+def test_get_or_put_honours_if_version(store):
+    with pytest.raises(tl.VersionConflict, match="does not exist"):
+        store.get_or_put("m", pytest.fail, if_version=1)
+    version = store.get_or_put("m", lambda: [1], if_version=0).version
+    for expected in (0, version):
+        assert store.get_or_put("m", pytest.fail, if_version=expected).version == version
+    with pytest.raises(tl.VersionConflict, match=f"is at version {version}"):
+        store.get_or_put("m", pytest.fail, if_version=version + 1)
 
 
 def test_a_plain_put_during_the_load_wins(store):
@@ -133,7 +146,8 @@ def test_a_watcher_is_told_of_what_it_missed_in_a_restart(serve):
 
 
 @pytest.mark.parametrize("served", [True, False])
-def test_closing_a_watch_ends_its_waiting_thread_or_task(serve, served):
+@on_each_loop
+def test_closing_a_watch_ends_its_waiting_thread_or_task(serve, served, run):
     service = serve()
     store = service.connect()
 
@@ -143,7 +157,7 @@ def test_closing_a_watch_ends_its_waiting_thread_or_task(serve, served):
     with ThreadPoolExecutor() as pool, store.watch() as first, store.watch() as second:
         if not served:
             service.kill()
-        jobs = [pool.submit(list, first), pool.submit(asyncio.run, follow(second))]
+        jobs = [pool.submit(list, first), pool.submit(run, follow(second))]
         assert not wait(jobs, 0.2).done
     assert [job.result() for job in jobs] == [[], []]
     assert list(first) == []
@@ -162,7 +176,8 @@ def test_racers_can_share_one_mutable_tensor(store):
         store.get_or_put("other", pytest.fail, writable=True)
 
 
-def test_async_waits_leave_the_loop_and_its_threads_free(store):
+@on_each_loop
+def test_async_waits_leave_the_loop_and_its_threads_free(store, run):
     async def main():
         watch = store.watch("m", timeout=30)
 
@@ -178,10 +193,11 @@ def test_async_waits_leave_the_loop_and_its_threads_free(store):
         handle = await asyncio.to_thread(store.put, "m", [7])
         assert {found.version for found in await asyncio.gather(*waits)} == {handle.version}
 
-    asyncio.run(main())
+    run(main())
 
 
-def test_async_waits_time_out_and_can_be_cancelled(store):
+@on_each_loop
+def test_async_waits_time_out_and_can_be_cancelled(store, run):
     async def main():
         with pytest.raises(tl.NotFound):
             await store.get_async("m", timeout=0.05)
@@ -194,7 +210,7 @@ def test_async_waits_time_out_and_can_be_cancelled(store):
         assert (await store.get_async("m")).tolist() == [7]
         assert (await anext(watch)).name == "m"
 
-    asyncio.run(main())
+    run(main())
 
 
 def test_a_replaced_model_is_freed_once_the_last_worker_moves_on(serve):
