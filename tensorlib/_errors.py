@@ -1,6 +1,7 @@
 """Every error is a TensorlibError and also the built-in exception that fits."""
 
 import queue
+from typing import Self
 
 
 class TensorlibError(Exception):
@@ -25,6 +26,10 @@ class VersionConflict(TensorlibError, RuntimeError):
 
 class StoreFull(TensorlibError, MemoryError):
     """The store has no room, even after reclaiming all that it may."""
+
+    def __new__(cls, *args: object) -> Self:
+        # Dask unpickles errors by calling this, and MemoryError's own refuses the class.
+        return Exception.__new__(cls, *args)
 
 
 class Busy(TensorlibError, TimeoutError):

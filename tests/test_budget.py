@@ -4,11 +4,14 @@ import errno
 import json
 import os
 import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import COMMAND, GIB, MIB, python
+from support import COMMAND, GIB, MIB, eventually, python
 from test_memory import cgroup  # noqa: F401
 
 import tensorlib as tl
@@ -185,6 +188,33 @@ def test_beside_a_large_neighbour_the_store_refuses_and_nobody_is_killed(inside,
     fill(store, "more/")
     assert store.stats().stored > 230 * MIB
     assert service.process.poll() is None
+
+
+GATED = """if True:
+    import os, time
+    from tensorlib_service.cli import main
+    from tensorlib_service.store import pages
+    def reserve(*args, real=pages.reserve):
+        while not os.path.exists(os.environ["GATE"]):
+            time.sleep(0.01)
+        return real(*args)
+    pages.reserve = reserve
+    main()
+"""
+
+
+def test_pages_that_are_promised_count_before_the_kernel_gives_them(inside, serve, tmp_path):
+    env = os.environ | {"GATE": str(tmp_path / "gate")}
+    service = serve(command=[sys.executable, "-c", GATED], env=env, **inside)
+    store = service.connect(timeout=60)
+    with neighbour(inside), ThreadPoolExecutor() as threads:
+        drafts = [threads.submit(store.create, name, 72 * MIB, "u1") for name in "abc"]
+        try:
+            eventually(lambda: store.stats().drafts)
+            time.sleep(0.3)  # for the others to ask; they must be refused whenever they do
+        finally:
+            (tmp_path / "gate").touch()
+        assert sum(isinstance(draft.exception(), tl.StoreFull) for draft in drafts) == 2
 
 
 def test_doctor_names_the_neighbour(inside, shm_path):

@@ -99,6 +99,13 @@ def test_off_linux_the_import_says_so_before_anything_else_fails(platform):
     assert f"ImportError: tensorlib needs Linux, and this is {platform}; run it in" in said
 
 
+def test_off_linux_the_command_says_so_in_one_line():
+    code = "import sys, tensorlib_service.cli as cli; sys.platform = 'darwin'; cli.main()"
+    result = subprocess.run([sys.executable, "-c", code, "ls"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.stderr.startswith("error: tensorlib needs Linux")
+
+
 def test_systemd_has_no_complaint_about_the_units(tmp_path):
     if not shutil.which("systemd-analyze"):
         unavailable("systemd-analyze is not installed")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from released import DATA, PICKLED_STORE, needs_its_numpy
-from support import MIB, Service, need
+from support import MIB, Service, need, run_python
 
 import tensorlib as tl
 from tensorlib._client.link import forget
@@ -133,6 +133,17 @@ def test_errors():
     for name, error in errors.items():
         assert all(isinstance(error, kind) for kind in private.get(name) or [getattr(tl, name)])
         assert (type(error).__name__, str(error)) == (name, "the cause; the remedy")
+
+
+def test_errors_cross_processes_as_dask_pickles_them():
+    need("tblib")
+    code = """
+        import pickle, tblib.pickling_support
+        errors = pickle.loads(open("errors.pickle", "rb").read())
+        tblib.pickling_support.install()
+        print({str(error) for error in pickle.loads(pickle.dumps(errors)).values()})
+    """
+    assert run_python(code) == "{'the cause; the remedy'}"
 
 
 def test_a_dask_plugin(monkeypatch):

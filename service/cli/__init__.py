@@ -1,5 +1,6 @@
 """The tensorlib command. Commands import what they need when they run, so that --help is quick."""
 
+import importlib
 import io
 import os
 import sys
@@ -62,6 +63,11 @@ def _fail(text: str, status: int) -> NoReturn:
 
 
 def main() -> None:
+    if sys.platform != "linux":
+        try:
+            importlib.import_module("tensorlib")  # which has the remedy
+        except ImportError as error:
+            _fail(str(error), 1)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy only copies here
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -33,7 +33,7 @@ class Space:
         self.reuses = 0
         self.budget = budget
         self._pool: list[Record] = []  # oldest first
-        self._reserving: set[asyncio.Future[None]] = set()
+        self._reserving: dict[asyncio.Future[None], tuple[int, int]] = {}  # descriptor, size
         self._freeing: set[asyncio.Future[None]] = set()
 
     def add(self, record: Record, state: State) -> Record:
@@ -61,7 +61,10 @@ class Space:
 
     def over(self, size: int) -> int:
         """By how much a new file would pass the capacity or the memory limit."""
-        shortfall = self.budget.shortfall(size, self.used, len(self.records))
+        reserving = 0
+        for fd, promised in self._reserving.values():
+            reserving += max(0, promised - os.fstat(fd).st_blocks * 512)
+        shortfall = self.budget.shortfall(size, self.used, len(self.records), reserving)
         return max(self.used + size - self.capacity, shortfall)
 
     def missing(self, size: int) -> int:
@@ -75,7 +78,7 @@ class Space:
         fd = self.files.create(record.id)
         self.add(record, "drafts")
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._reserving.add(done)
+        self._reserving[done] = fd, size
         try:
             if size <= _RESERVED_ON_THE_LOOP:
                 pages.reserve(fd, size, False)
@@ -85,7 +88,7 @@ class Space:
             self.free(record, fd)
             raise
         finally:
-            self._reserving.discard(done)
+            del self._reserving[done]
             done.set_result(None)
         return record, fd
 
