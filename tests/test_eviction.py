@@ -75,7 +75,9 @@ COUNTING = """if True:
 @pytest.fixture
 def full(serve):
     """A store that 500 evictables fill, a count of the looks at them, and the switch for slow."""
-    service = serve("--capacity", 4 * KIB * 1000, "--no-huge-pages", command=[sys.executable, "-c", COUNTING])
+    service = serve(
+        "--capacity", 4 * KIB * 1000, "--no-huge-pages", command=[sys.executable, "-c", COUNTING]
+    )
     store, folder = service.connect(), Path(service.path).parent
     store.put("durable", pattern(4 * KIB * 499))
     for i in range(500):
