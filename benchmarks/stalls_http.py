@@ -54,8 +54,13 @@ def many_values():
     return {"values": [f"{i:014}" for i in range(VALUES - 1)]}
 
 
-def many_columns():
-    return {f"c{i}": row for i, row in enumerate(np.zeros((MEMBERS, 4), np.float32))}
+def many_columns(count=MEMBERS):
+    return {f"c{i}": row for i, row in enumerate(np.zeros((count, 4), np.float32))}
+
+
+def fewer_columns():
+    """A helper process takes about a minute to read 100,000 columns."""
+    return many_columns(10_000)
 
 
 def large():
@@ -145,9 +150,9 @@ CASES = {
     "npz in, 100k members": put(encoded(many_members, "npz")),
     "npz in, 256 MiB deflated": put(_deflated),
     "Arrow out, 100k columns": get("/v1/data/a?format=arrow", many_columns),
-    "Arrow in, 100k columns": put(encoded(many_columns, "arrow")),
+    "Arrow in, 10k columns": put(encoded(fewer_columns, "arrow")),
     "Parquet out, 100k columns": get("/v1/data/a?format=parquet", many_columns),
-    "Parquet in, 100k columns": put(encoded(many_columns, "parquet")),
+    "Parquet in, 10k columns": put(encoded(fewer_columns, "parquet")),
     "npy out, 256 MiB": get("/v1/data/a", large),
     "npy in, 256 MiB": put(encoded(large, "npy")),
     "raw out, 256 MiB transposed": get("/v1/data/a?format=raw", lambda: large().T),

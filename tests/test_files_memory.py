@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 from file_support import tensors
 from support import MIB, memory_of, run_python
+from test_http_large import children
 
 from tensorlib._formats import files
 
@@ -74,6 +75,9 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
         assert np.array_equal(found.reshape(array.shape), array)
         store.delete("t")
 
+    def private_memory():
+        return sum(memory_of(pid, "RssAnon") for pid in (service.pid, *children(service)))
+
     try:
         by_load = int(run_python(LOAD, service.path, path))
         by_load -= SIZE if kind in ("npy", "safetensors") else 0  # these map the stored copy
@@ -81,12 +85,12 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
         with service.http(timeout=800) as http, path.open("rb") as file:
             http.get("/v1/stats")
             # Sampled, as the service's own peak includes its mapping of the stored copy.
-            private = [memory_of(service.pid, "RssAnon")]
+            private = [private_memory()]
             with ThreadPoolExecutor(1) as pool:
                 body = iter(lambda: file.read(MIB), b"")
                 upload = pool.submit(http.put, "/v1/tensors/t", content=body)
                 while not wait([upload], 0.002).done:
-                    private.append(memory_of(service.pid, "RssAnon"))
+                    private.append(private_memory())
             upload.result().raise_for_status()
         by_http = max(private) - private[0]
         check()

@@ -275,3 +275,13 @@ def test_a_version_replaced_in_flight_still_arrives_whole(there, here, relay):
         relay.resume.set()
     np.testing.assert_array_equal(copy.result(), array)
     eventually(lambda: not there.stats().retired)
+
+
+def test_a_header_too_large_for_the_event_loop_crosses(cluster, here, there):
+    value = {f"layer.{i}": np.arange(i, i + 40) for i in range(3000)} | {"big": BIG}
+    bundle = there.attach(there.put("many", value))
+    np.testing.assert_array_equal(here.attach(bundle["big"][::3, 1].handle), BIG[::3, 1])
+    for handle in (bundle.handle, here.pull(cluster[1].url, "many")):
+        copy = here.attach(handle).numpy()
+        assert list(copy) == list(value)
+        assert all(np.array_equal(copy[key], value[key]) for key in value)

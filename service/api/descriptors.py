@@ -21,7 +21,6 @@ from tensorlib._manifest import (
     descend,
     dotted,
     leaves,
-    members,
     unpack_tree,
 )
 from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header, read_header
@@ -194,14 +193,20 @@ def descriptor(chosen: Selection) -> Iterator[bytes]:
         return
     unplaced = {"order": None, "byte_offset": None, "byte_strides": None}
     yield _encode(body | unplaced)[:-1] + b',"members":['
-    tree = descend(manifest.tree, handle._path)
-    for i, (path, node) in enumerate(members(tree)):
+    tree, separator, has_values = descend(manifest.tree, handle._path), b"", False
+    for path, node in leaves(tree, handle._path):
+        if type(node) is not int:
+            has_values = True
+            continue
         entry = manifest.entries[node]
-        facts = {"name": dotted((*handle._path, *path)), "dtype": entry.dtype}
+        facts = {"name": dotted(path), "dtype": entry.dtype}
         sizes = {"shape": entry.shape, "nbytes": entry.nbytes}
-        yield b"," * bool(i) + _encode(facts | sizes | _placement(header, entry, entry.layout))
+        yield separator + _encode(facts | sizes | _placement(header, entry, entry.layout))
+        separator = b","
     yield b'],"values":{'
-    values = (leaf for leaf in leaves(tree, handle._path) if type(leaf[1]) is not int)
-    for i, (path, node) in enumerate(values):
-        yield b"," * bool(i) + _encode({dotted(path): plain(unpack_tree(node, int))})[1:-1]
+    separator = b""
+    for path, node in leaves(tree, handle._path) if has_values else ():
+        if type(node) is not int:
+            yield separator + _encode({dotted(path): plain(unpack_tree(node, int))})[1:-1]
+            separator = b","
     yield b"}}"
