@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 from support import MIB, python
 
 import tensorlib as tl
-from tensorlib._dtype import KINDS, numpy_dtype
+from tensorlib._dtype import KINDS, NUMPY_AXES, numpy_dtype
 from tensorlib_service.api import previews, sampling
 
 
@@ -65,6 +65,8 @@ def test_statistics_match_numpy():
     "shape", [(1 << 40,), (1 << 20, 1 << 20), (2,) * 40, (1,) * 62 + (9, 1 << 30)]
 )
 def test_the_work_is_bounded_whatever_the_size(shape):
+    if len(shape) > NUMPY_AXES:
+        pytest.skip("this NumPy allows fewer axes")
     tracemalloc.start()
     found = sampling.preview(np.broadcast_to(np.float32(7), shape), 256)
     peak = tracemalloc.get_traced_memory()[1]
