@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from support import MIB, python
+from support import MIB, eventually, python
 
 import tensorlib as tl
 from tensorlib._dtype import KINDS, NUMPY_AXES, numpy_dtype
@@ -119,7 +119,7 @@ def test_a_preview_leaves_nothing_mapped(store, http, shared_service):
     handle = store.put("x", np.ones((1024, 1024), "float32"))
     for _ in range(5):
         assert preview(http, "x", slice="::-1, 5:")["shape"] == [1024, 1019]
-        assert store.info("x").held is False
+        eventually(lambda: store.info("x").held is False)  # the reply may come first
     assert handle.id not in Path(f"/proc/{shared_service.pid}/maps").read_text()
 
 
