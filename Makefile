@@ -12,9 +12,11 @@ test: $(VENV)/.test
 	$(BIN)/pytest $(ARGS)
 
 # Slow, and with little that depends on the version of a library.
-SLOW := access crashes soak
-test-lowest: $(VENV)-lowest/.ready
-	$(VENV)-lowest/bin/pytest -n 2 --dist loadfile $(SLOW:%=--ignore-glob='tests/test_%.py') $(ARGS)
+SLOW := access budget cli_doctor crashes credentials deployment examples failures files_fuzz \
+	files_memory fuzz guarantees memory model peers_* resources retries soak workloads_*
+test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
+	TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest -n 2 --dist loadfile \
+		$(SLOW:%=--ignore-glob='tests/test_%.py') $(ARGS)
 
 test-container: $(VENV)/.test
 	$(BIN)/pytest -m container tests/test_container*.py $(ARGS)
@@ -51,7 +53,7 @@ $(VENV)/.test: $(VENV)/.base
 $(VENV)-lowest/.ready: pyproject.toml constraints-lowest.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
 	awk -F== '!seen[$$1]++' constraints-lowest.txt constraints.txt >$(@D)/constraints.txt
-	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/constraints.txt \
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt \
 		--editable '.[dask,test]' pytest-xdist
 	touch $@
 
