@@ -54,7 +54,8 @@ class Fuse:
     def install(self, patch=setattr, applies=lambda: True):
         def failing(name, function):
             def call(*args, **options):
-                if applies() and (code := self.step(name)):
+                wraps = "fileno" in options  # a socket made from a descriptor is no system call
+                if not wraps and applies() and (code := self.step(name)):
                     raise OSError(code, os.strerror(code))
                 return function(*args, **options)
 

@@ -172,7 +172,7 @@ def on_disk(store):
     """What a restart would find: the version under each name, and the queue's items."""
     names = sorted(os.listdir(f"{store.path}/names"))
     items = [entry for entry in os.listdir(f"{store.path}/queues") if "max=" not in entry]
-    return {name: store.info(name).version for name in names if name in store}, sorted(items)
+    return {name: found.version for name in names if (found := store._header(name))}, sorted(items)
 
 
 def take_everything(store):
@@ -199,15 +199,14 @@ def assert_nothing_leaked(service, store):
                 gc.collect()
         stats = store.stats()
         files = [
-            entry
-            for folder in ("objects", "stubs")
-            for entry in Path(service.path, folder).iterdir()
+            *Path(service.path).glob("objects/*"),
+            *Path(service.path).glob("stubs/*"),
+            *Path(service.path).glob("staging"),
+            *Path(service.spill_dir).glob("*/*"),
         ]
         return not (stats.used or stats.spilled or files)
 
     eventually(is_clean, 30)
-    assert not [p for p in Path(service.spill_dir).rglob("*") if p.is_file()]
-    assert not Path(service.path, "staging").exists()
     assert "Traceback" not in service.log, service.log
 
 

@@ -83,6 +83,7 @@ def test_a_failed_system_call_loses_and_leaks_nothing(
     scenario, side, service, origin, tmp_path, monkeypatch
 ):
     store = service.connect(timeout=60)
+    scenarios.take_everything(store)  # in case the test before this one failed
     if side == "service":
         fuse = Fuse(Path(service.path).with_name("fuse"))
         attempt = Attempt(store, fuse, tl.TensorlibError)

@@ -176,7 +176,7 @@ def test_read_only_mappings_are_neither_charged_nor_copied(serve, limit):
     if limit == MLOCKALL:
         assert growth("tl.connect(sys.argv[1]).get('a')") >= 256
     else:
-        with pytest.raises(AssertionError, match="MemoryError|copy_on_write=False"):
+        with pytest.raises(AssertionError, match=r"MemoryError|copy_on_write=False"):
             growth("tl.connect(sys.argv[1]).get('a')")
 
 

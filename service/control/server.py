@@ -95,7 +95,7 @@ class ControlServer:
             return
         except OSError as error:
             log.error("cannot accept a connection: %s", failures.explain(error) or error.strerror)
-            return self._pause(0.2)
+            return self._pause(0.1)
         try:
             connection.setblocking(False)
             operations = Operations(self.engine, self._loading, self._stop)

@@ -1,12 +1,11 @@
 """The way to a store's service: connections that are pooled, and exchanges that are retried."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._errors import ServiceUnavailable, TensorlibError
-from .._shm.directory import Directory
+from .._shm.directory import Directory, is_folder
 from .._text import quoted
 from . import protocol
 from .connection import PATIENCE, Connection, Lost, Silent
@@ -117,7 +116,7 @@ class Link:
             ) from None
         if not tries:  # a pooled connection may only be stale
             return 0
-        if not os.path.isdir(self.directory.names):
+        if not is_folder(self.directory.names):
             raise ServiceUnavailable(
                 f"the store {quoted(path)} is gone, with its tensors; start a service on it again"
             ) from None

@@ -19,7 +19,14 @@ from .._errors import (
 from .._handle import Handle, parse_handle, view_copy_id
 from .._layout import Layout, fields
 from .._manifest import descend, members
-from .._shm.directory import check_default_owner, has_expired, is_at, read_description, resolve_path
+from .._shm.directory import (
+    check_default_owner,
+    has_expired,
+    is_at,
+    is_folder,
+    read_description,
+    resolve_path,
+)
 from .._shm.objectfile import (
     CACHED,
     DRAFT_MODE,
@@ -181,7 +188,7 @@ def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any
 
 def not_found(link: Link, name: str, waited: float | None = 0) -> TensorlibError:
     path = link.directory.path
-    if not os.path.isdir(link.directory.names):
+    if not is_folder(link.directory.names):
         return ServiceUnavailable(f"the store {quoted(path)} is gone, with its tensors")
     hint = f"after {waited:g} s" if waited else "(pass timeout= to wait for it)"
     return NotFound(f"no tensor is named {quoted(name)} in {quoted(path)} {hint}")
@@ -302,7 +309,7 @@ def _find(
 
 
 def _is_store(path: str) -> bool:
-    if not (os.path.isabs(path) and os.path.isdir(path)):
+    if not (os.path.isabs(path) and is_folder(path)):
         return False
     check_default_owner(path)
     return read_description(path) is not None
@@ -327,7 +334,7 @@ def attach_in(link: Link | None, reference: object, writable: bool) -> Any:
         return source.select(handle)
     if handle.origin is not None:
         return _from_origin(link, handle, writable)
-    if link is None and not os.path.isdir(handle.store):
+    if link is None and not is_folder(handle.store):
         raise NotFound(
             f"the tensor is in the store {quoted(handle.store)}, which does not exist here; "
             "mount that volume, and set TENSORLIB_STORE if its path differs"

@@ -23,7 +23,7 @@ from .._errors import (
 )
 from .._handle import Handle
 from .._layout import Integers, Layout
-from .._shm.directory import has_expired
+from .._shm.directory import has_expired, is_folder
 from .._shm.objectfile import Header
 from .._shm.payload import Payload, Region, plan
 from .._shm.stored import handle_of
@@ -143,7 +143,7 @@ class Store:
 
     def _open_after_wait(self, name: str, writable: bool, timeout: float | None) -> Any:
         source = open_name(self._link, name, writable, timeout)
-        if source is None and not os.path.isdir(self._link.directory.names):
+        if source is None and not is_folder(self._link.directory.names):
             raise not_found(self._link, name)
         return source
 
@@ -278,7 +278,7 @@ class Store:
                 if len(page) < protocol.PAGE_ITEMS:
                     return names
         except ServiceUnavailable:
-            if not os.path.isdir(self._link.directory.names):
+            if not is_folder(self._link.directory.names):
                 raise
         names = []
         for name in map(name_of_file, os.listdir(self._link.directory.names)):

@@ -17,6 +17,7 @@ DESCRIPTION = "store.json"
 SOCKET = "control.sock"
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+_NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
 _LEASE_PATIENCE = 5.0
 
 
@@ -159,6 +160,18 @@ def is_at(inode: int, path: bytes) -> bool:
     try:
         return os.stat(path).st_ino == inode
     except FileNotFoundError:
+        return False
+
+
+def is_folder(path: str | bytes) -> bool:
+    """Unlike ``os.path.isdir``, it does not take a passing failure to mean that a store is gone."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)
+    except OSError as error:
+        if error.errno in _NO_SUCH_PATH:
+            return False
+        raise
+    except ValueError:  # a null byte
         return False
 
 

@@ -1,0 +1,203 @@
+"""The longest that a small put takes beside each of the heaviest requests.
+
+A case takes a system, sets it up, and gives a function that makes the request. That runs in
+another process, while this one puts 64 bytes every millisecond.
+"""
+
+import argparse
+import gc
+import os
+import re
+import resource
+import tempfile
+import time
+
+import numpy as np
+
+import tensorlib as tl
+from tensorlib._client import protocol
+from tensorlib._client.connection import Connection
+from tensorlib._shm.payload import plan
+
+from . import stalls_http
+from .service import FORK
+from .stalls_http import many_members, many_values
+from .systems import Tensorlib
+from .work import GIB, KIB, MIB, data, timed
+
+TARGET_MS = 20
+OBJECTS = 200_000
+WAITERS = 2000
+
+
+def restart(system, *options):
+    system.process.kill()
+    system.process.wait()
+    system.options += options
+    system.start()
+
+
+def refused(call, error):
+    def request():
+        try:
+            call()
+        except error:
+            return
+        raise AssertionError("it was not refused")
+
+    return request
+
+
+def put(value):
+    def set_up(system):
+        # Laid out beforehand, as that is the client's work and would only compete for a core.
+        payload = plan(value())
+        return lambda: system.store._put(payload, protocol.Target("a"))
+
+    return set_up
+
+
+def full_cache(system):
+    """Evictable objects fill the store, so that the small puts must evict too."""
+    restart(system, "--capacity", OBJECTS * 4 * KIB)
+    for i in range(OBJECTS):
+        system.store.put(f"e/{i}", 0, evictable=True)
+
+
+def refused_by_a_cache(system):
+    """One held object is in the way, which takes a look at every other to find out."""
+    full_cache(system)
+    system.store.put("held", data(MIB), evictable=True)
+    system.callback([system.store.get("held")].clear)
+    size = OBJECTS * 4 * KIB - 512 * KIB
+    return refused(lambda: system.store.create("a", size, "uint8"), tl.StoreFull)
+
+
+def evict_a_cache(system):
+    full_cache(system)
+    return lambda: system.store.create("a", OBJECTS * 4 * KIB - 16 * MIB, "uint8").abort()
+
+
+def expire_and_list(system):
+    end = time.time() + OBJECTS / 2000
+    for i in range(OBJECTS):
+        system.store.put(f"e/{i}", 0, ttl=end - time.time())
+
+    def request():
+        assert len(system.store.list("e/")) == OBJECTS
+        time.sleep(max(0, end + 0.1 - time.time()))
+        assert not system.store.list("e/")
+
+    time.sleep(max(0, end - 3 - time.time()))
+    return request
+
+
+def delete_a_queue(system):
+    queue = system.store.queue("q")
+    for _ in range(OBJECTS):
+        queue.put(0)
+    return queue.delete
+
+
+def waiters(request_of):
+    def set_up(system):
+        cursor = Connection(system.path).call(protocol.Events("", None, 0), protocol.EventPage)
+
+        def request():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * WAITERS, 2 * WAITERS))
+            connections = [Connection(system.path) for _ in range(WAITERS)]
+            for connection in connections:
+                connection.send(request_of(cursor.cursor))
+            system.store.stats()
+            system.store.put("a", 0)
+            for connection in connections:
+                connection.socket.setblocking(True)
+                connection.receive(object)
+
+        return request
+
+    return set_up
+
+
+def spill_and_restore(value):
+    def set_up(system):
+        disk = system.enter_context(tempfile.TemporaryDirectory())
+        restart(system, "--capacity", GIB, "--spill-dir", disk)
+        system.store.put("a", value())
+
+        def request():
+            system.store.create("b", GIB - 32 * MIB, "uint8").abort()
+            assert system.store.info("a").spilled
+            Connection(system.path).call(protocol.Restore(system.store.info("a").handle.id), None)
+
+        return request
+
+    return set_up
+
+
+def large_draft(system):
+    def request():
+        system.store.create("a", 2 * GIB, "uint8").seal()
+        system.store.delete("a")
+        while system.store.stats().used > MIB:
+            time.sleep(0.1)
+
+    return request
+
+
+CASES = {
+    "nothing, for the machine's own noise": lambda system: lambda: time.sleep(10),
+    "create, seal and free 2 GiB": large_draft,
+    "put, 100k members": put(many_members),
+    "put, 1M values": put(many_values),
+    "put, 250k lists": put(lambda: {"a": [[]] * 250_000}),
+    "put, 90k lists in one message": put(lambda: {"a": [[]] * 90_000}),
+    "put refused by 200k evictables": refused_by_a_cache,
+    "put that evicts 200k": evict_a_cache,
+    "list 200k names, which then expire at once": expire_and_list,
+    "delete a queue of 200k": delete_a_queue,
+    "wake 2,000 gets": waiters(lambda _: protocol.Wait("a", None)),
+    "wake 2,000 watchers": waiters(lambda cursor: protocol.Events("a", cursor, None)),
+    "spill and restore 512 MiB": spill_and_restore(lambda: data(512 * MIB)),
+    "spill and restore, 1M values": spill_and_restore(
+        lambda: many_values() | {"x": data(64 * MIB)}
+    ),
+} | stalls_http.CASES
+
+
+def measure(set_up):
+    """The times of the small puts, in milliseconds."""
+    with Tensorlib(http=True) as system:
+        request, small, times = set_up(system), data(64), []
+        stalls_http._request(system, "/healthz")()  # the service has finished starting
+        system.store.put("probe", small)
+        other = FORK.Process(target=request)
+        other.start()
+        gc.disable()  # a collection here is not the service's doing
+        while other.is_alive() or not times:
+            times.append(timed(lambda: system.store.put("probe", small, evictable=True)))
+            time.sleep(0.001)
+        gc.enable()
+        other.join()
+        assert other.exitcode == 0
+    return 1000 * np.array(times)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a pattern for the cases to run")
+    only = parser.parse_args().only
+    for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
+        del os.environ[variable]
+    print(
+        f"| Beside | Puts | Median | 99% | Longest (≤ {TARGET_MS} ms) |\n|---|---:|---:|---:|---:|"
+    )
+    for label, set_up in CASES.items():
+        if re.search(only, label):
+            times = measure(set_up)
+            figures = " | ".join(f"{ms:.1f} ms" for ms in np.percentile(times, (50, 99, 100)))
+            missed = ", **missed**" if times.max() > TARGET_MS else ""
+            print(f"| {label} | {len(times):,} | {figures}{missed} |", flush=True)
+
+
+main()
