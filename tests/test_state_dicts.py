@@ -12,6 +12,7 @@ from support import comparable
 
 import tensorlib as tl
 from tensorlib import _limits
+from tensorlib._formats.structure import flatten
 from tensorlib._shm.payload import plan
 
 VERSIONS = {"": {"version": 1}, "norm": {"version": 2, "spectral_norm": {"weight.version": 1}}}
@@ -54,6 +55,26 @@ def test_it_is_kept_at_any_depth_on_every_way_through_the_store(store):
     inner = run["model"]
     for bundle in (tl.attach(str(inner.handle)), store.share(inner), store.share(state_dict())):
         assert (list(bundle), bundle.numpy()._metadata) == (["w"], VERSIONS)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "safetensors.index.json", "npz", "parquet"])
+def test_it_is_kept_in_a_file(store, tmp_path, suffix):
+    path = tmp_path / f"saved.{suffix}"
+
+    def saved_and_loaded(value):
+        store.put("saved", value)
+        store.save("saved", path)
+        loaded = store.attach(store.load("loaded", path))
+        assert loaded.metadata == {}
+        return loaded.numpy()
+
+    check(saved_and_loaded(checkpoint()))
+    assert saved_and_loaded(state_dict())._metadata == VERSIONS
+
+
+def test_its_place_in_a_files_note_is_frozen():
+    _, texts = flatten(state_dict({"": {"version": 2}}), {})
+    assert texts == {"tensorlib": '{"module_metadata": {"[]": {"": {"version": 2}}}}'}
 
 
 def test_each_result_has_its_own(store):

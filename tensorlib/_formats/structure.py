@@ -14,7 +14,7 @@ import numpy as np
 from .._dtype import Array
 from .._errors import InvalidInput, NotFound, UnsupportedType
 from .._limits import MIB
-from .._manifest import Path, dotted, leaves
+from .._manifest import Path, dotted, leaves, module_metadata_of, path_key, restore_state_dicts
 from .._shm.fill import flat_bytes, pieces
 from .._text import quoted
 
@@ -72,6 +72,16 @@ def _note(node: Any, path: Path) -> Iterator[str]:
         yield f'{{"value": {json.dumps(node)}}}'
 
 
+def _state_dicts(node: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    """The place and the ``_metadata`` of each state dict in a value."""
+    if isinstance(node, dict) and (found := module_metadata_of(node)) is not None:
+        yield path_key(path), found
+    if isinstance(node, (dict, list)):
+        for key, item in node.items() if isinstance(node, dict) else enumerate(node):
+            if isinstance(item, (dict, list)):
+                yield from _state_dicts(item, (*path, key))
+
+
 def _name(path: Path) -> str:
     return dotted(path) if path else "tensor"
 
@@ -86,6 +96,8 @@ def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dic
             arrays[name] = leaf
     texts = {key: item for key, item in metadata.items() if isinstance(item, str) and key != NOTE}
     fields = [f'"metadata": {json.dumps(metadata)}'] if metadata else []
+    if module_metadata := dict(_state_dicts(value, ())):
+        fields.append(f'"module_metadata": {json.dumps(module_metadata)}')
     if not isinstance(value, dict) or any(arrays.get(k, ...) is not v for k, v in value.items()):
         words = _note(value, ())
         batches = iter(lambda: "".join(itertools.islice(words, 4096)), "")
@@ -114,9 +126,11 @@ def unflatten(
     try:
         note = json.loads(metadata.pop(NOTE, "{}"))
         metadata.update(note.get("metadata", {}))
-        if columns is None and next(iter(note["tree"])) in ("dict", "tensor"):
+        if columns is None and "tree" in note and next(iter(note["tree"])) in ("dict", "tensor"):
             nested = build(note["tree"])
             value = value if unused else nested
+        if isinstance(value, dict) and "module_metadata" in note:
+            value = restore_state_dicts(value, note["module_metadata"], dict)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, StopIteration):
         pass
     return value, metadata
