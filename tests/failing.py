@@ -76,6 +76,8 @@ class Fuse:
 if __name__ == "__main__":
     import tensorlib_service.peers.transfer  # noqa: F401  (an import must not be what fails)
     from tensorlib_service.cli import main
+    from tensorlib_service.store import writes
 
+    writes._PAUSES = (0.001,)  # before a draft is sealed as a copy, hundreds of times
     Fuse(Path(sys.argv[sys.argv.index("--store") + 1]).with_name("fuse")).install()
     main()

@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from peer_support import LOOPBACK, node
+from scenarios import far_tensor
 from support import KIB, MIB, eventually, need_root, pattern
 
 import tensorlib as tl
@@ -44,6 +46,17 @@ def test_a_tensor_that_is_read_outlasts_those_that_are_not(serve, how, read_only
         else:
             reader.get("hot")
     assert store.list() == [*(f"cold/{i}" for i in range(35, 50)), "hot"]
+
+
+def test_a_copy_from_another_machine_that_is_read_stays():
+    with far_tensor() as handle, node("--capacity", "1MiB", "--peer", LOOPBACK) as service:
+        store = service.connect()
+        store.attach(handle)
+        copy = Path(service.path, "objects", handle.id)
+        for i in range(30):
+            store.put(str(i), ITEM, evictable=True)
+            assert copy.exists()
+            store.attach(handle)
 
 
 def test_the_least_recently_read_is_spilled(serve, tmp_path):

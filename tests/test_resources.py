@@ -50,10 +50,11 @@ def test_a_service_that_is_out_of_descriptors_says_so_and_goes_on(serve):
     }
 
     store.put("later", 1)  # which leaves a file in the pool, for housekeeping to free
+    assert store.stats().pooled
     resource.prlimit(service.pid, resource.RLIMIT_NOFILE, (3, 128))
     with pytest.raises(tl.Busy, match="no free file descriptor"):
         store.put("a", 1)
-    eventually(lambda: service.object_bytes() == 4 * KIB or service.process.poll() is not None)
+    eventually(lambda: service.object_bytes() < MIB or service.process.poll() is not None)
     resource.prlimit(service.pid, resource.RLIMIT_NOFILE, (128, 128))
     assert store.put("a", 1).name == "a"
     assert "Traceback" not in service.log

@@ -47,7 +47,7 @@ class Proxy:
 
     def cut(self, which=None, moment=None, meanwhile=lambda: None):
         """Cut the request of this number, or the first of this type."""
-        self.seen, self.was_cut = [], False
+        self.seen, self.was_cut, self.late_close = [], False, None
         self._which, self._moment, self._meanwhile = which, moment, meanwhile
 
     def _accept(self):
@@ -85,7 +85,8 @@ class Proxy:
         if self._moment != "before":
             service.send(message)
         if self._moment == "during":
-            threading.Timer(0.02, service.dup().close).start()
+            self.late_close = threading.Timer(0.02, service.dup().close)
+            self.late_close.start()
         elif self._moment != "before" and has_reply:
             select.select([service], [], [])
             if self._moment == "after":
@@ -123,6 +124,8 @@ def test_every_request_of_every_operation_is_cut_at_every_moment(proxied):
         with direct.watch(timeout=0) as watch:
             proxy.cut(*cut)
             script(client, once, origin)
+            if proxy.late_close:
+                proxy.late_close.join()
             events = [(event.kind, event.name) for event in watch]
         found = events, scenarios.take_everything(direct)
         client.close()

@@ -23,7 +23,7 @@ from tensorlib._manifest import (
     leaves,
     unpack_tree,
 )
-from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header, read_header
+from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header, read_header, read_manifest_size
 from tensorlib._shm.stored import handle_of, with_view
 from tensorlib._text import quoted
 
@@ -33,7 +33,6 @@ from ..store.record import Record
 # The event loop handles a header within both bounds in a few milliseconds.
 _QUICK_BYTES = 16 * KIB
 _QUICK_NODES = 300
-_MANIFEST_SIZE_AT = 64  # in an object file
 
 _encode = msgspec.json.Encoder().encode
 
@@ -66,10 +65,6 @@ def open_header(engine: Engine, record: Record) -> int:
     return engine.files.open_read(record.id, engine.files.stubs if record.spilled else None)
 
 
-def manifest_size(fd: int) -> int:
-    return int.from_bytes(os.pread(fd, 4, _MANIFEST_SIZE_AT), "little")
-
-
 def header_in(fd: int, size: int) -> Header:
     header = read_header(fd, size)
     if header is None:
@@ -81,7 +76,7 @@ def quick_header(engine: Engine, record: Record) -> Header | None:
     """An object's header; None if it is too large for the event loop."""
     fd = open_header(engine, record)
     try:
-        if manifest_size(fd) > _QUICK_BYTES:
+        if read_manifest_size(fd) > _QUICK_BYTES:
             return None
         header = header_in(fd, record.size)
     finally:

@@ -12,14 +12,14 @@ from tensorlib._limits import KIB, MIB
 from tensorlib._manifest import descend, members
 from tensorlib._shm.directory import Directory
 from tensorlib._shm.mapping import Mapping
-from tensorlib._shm.objectfile import Header
+from tensorlib._shm.objectfile import Header, read_manifest_size
 from tensorlib._shm.stored import Stored
 
 from ..store import workers
 from ..store.engine import Engine
 from ..store.record import Record
 from . import contents, streaming
-from .descriptors import Selection, View, manifest_size, quick_header, select
+from .descriptors import Selection, View, quick_header, select
 from .exchange import engine_of
 from .relay import Relay
 
@@ -94,13 +94,13 @@ def produce(
         file = stack.enter_context(FileIO(engine.files.open_read(record.id)))
         size = os.fstat(file.fileno()).st_size
         if header is None:
-            brief = brief and manifest_size(file.fileno()) <= workers.BRIEF_BYTES
+            brief = brief and read_manifest_size(file.fileno()) <= workers.BRIEF_BYTES
             relay = Relay(engine.spill.path if engine.spill else None, brief, streaming.piece_size)
-            mapped = Mapping(file.fileno(), size)
+            mapped = Mapping(file.fileno(), size, copy_on_write=False)
             segments = relay.segments(file, mapped, headers, store, producer, args)
             stack.pop_all()
             return streaming.pieces(segments, headers, mapped, encrypted)
-        stored = Stored(Directory(store), file.fileno(), header, size)
+        stored = Stored(Directory(store, copy_on_write=False), file.fileno(), header, size)
     found, made = producer(stored, *args)
     headers.update(found)
     return streaming.pieces(streaming.each(made), headers, stored.mapping, encrypted)

@@ -48,6 +48,7 @@ async def resident(request: Request, wait: float = 0) -> Record:
     while (record := engine.named(name)).spilled:
         with suppress(NotFound):  # replaced meanwhile
             await engine.bring_back(record)
+    engine.catalogue.mark_read(record)
     return record
 
 

@@ -13,12 +13,13 @@ from fastapi import Request, Response
 
 from tensorlib._errors import Damaged
 from tensorlib._formats.structure import Segment
+from tensorlib._shm.objectfile import read_manifest_size
 
 from ..store import workers
 from ..store.engine import Engine
 from ..store.record import Record
 from . import contents, streaming
-from .descriptors import manifest_size, open_header, quick_header, select, summary, view_of
+from .descriptors import open_header, quick_header, select, summary, view_of
 from .exchange import engine_of
 
 _SEARCHED_AT_ONCE = 500
@@ -38,6 +39,7 @@ async def respond(request: Request, prefix: str, after: str, limit: int, search:
 
 async def _names(engine: Engine, prefix: str, after: str, count: int, wanted: str) -> list[str]:
     found: list[str] = []
+    await engine.catalogue.expire()  # else one step could pass any number of expired names
     while True:
         step = _SEARCHED_AT_ONCE if wanted else min(_SEARCHED_AT_ONCE, count - len(found))
         names = [record.name for record in islice(engine.catalogue.listing(prefix, after), step)]
@@ -68,7 +70,7 @@ async def _summary(engine: Engine, record: Record) -> dict[str, Any]:
         return summary(select(header, view_of(engine)))
     fd = open_header(engine, record)
     try:
-        brief = manifest_size(fd) <= workers.BRIEF_BYTES
+        brief = read_manifest_size(fd) <= workers.BRIEF_BYTES
         found = await workers.run(contents.summary, view_of(engine), fds=[fd], brief=brief)
     finally:
         os.close(fd)

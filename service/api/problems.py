@@ -1,8 +1,6 @@
 """Errors as RFC 9457 problem documents."""
 
-import errno
 import logging
-import os
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -17,6 +15,7 @@ from starlette.routing import Match
 import tensorlib as tl
 from tensorlib._text import quoted
 
+from ..store import failures
 from .schemas import Problem
 
 log = logging.getLogger("tensorlib")
@@ -35,13 +34,6 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (tl.UnsupportedType, 422),
     (tl.ServiceUnavailable, 503),
 )
-_SHORTAGES = {
-    errno.EMFILE: "raise its limit on open files",
-    errno.ENFILE: "raise the machine's limit on open files",
-    errno.EAGAIN: "raise its limit on processes",
-    errno.ENOMEM: "give it more memory beyond its --capacity",
-    errno.ENOSPC: "free or enlarge its file systems",
-}
 _MEANINGS = {
     400: "Malformed input",
     401: "No token, or a wrong one",
@@ -99,10 +91,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, ClientDisconnect):
         return problem(400, "the request was cut off")
     if not isinstance(error, tl.TensorlibError):
-        code = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", 0)
-        if remedy := _SHORTAGES.get(code):
-            detail = f"the service ran short ({os.strerror(code)}); try again, or {remedy}"
-            return problem(503, detail, "ServiceUnavailable")
+        if shortage := failures.explain(error):
+            return problem(503, str(shortage), "ServiceUnavailable")
         if isinstance(error, OSError):
             log.error("%s %s failed", request.method, quoted(request.scope["path"]), exc_info=error)
         return problem(500, "the service failed; its log has the details")

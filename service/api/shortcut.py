@@ -55,6 +55,7 @@ class Shortcut:
             if record.spilled or (header := quick_header(self._engine, record)) is None:
                 return None
             expose(record)
+            self._engine.catalogue.mark_read(record)
             view = view_of(self._engine, query.get("member"), query.get("slice"))
             body = b"".join(descriptor(select(header, view)))
         except (TensorlibError, OSError):

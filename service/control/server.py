@@ -164,7 +164,7 @@ class Session:
                 )
             if type(request) is protocol.Confirm:
                 return await self._operations.confirm(request)
-            if role >= WRITER and self._hang_up.poll(0):
+            if role == WRITER and self._hang_up.poll(0):
                 return self.close()  # its client has given up, or has sent it again elsewhere
             reply = protocol.OK + protocol.encode(await self._run(handler, request))
             if type(request) is protocol.Create and not request.draft:

@@ -8,6 +8,7 @@ from sortedcontainers import SortedDict, SortedList
 
 from tensorlib._client.protocol import NO_TOKEN, Event
 from tensorlib._errors import AlreadyExists, VersionConflict
+from tensorlib._shm.directory import Directory
 from tensorlib._shm.objectfile import CACHED, EVICTABLE
 from tensorlib._text import file_name, quoted
 
@@ -34,7 +35,7 @@ class Catalogue:
         self.evictable = Candidates()
         self.durable = Candidates()
         self._may_spill = may_spill
-        self._reads = Reads(space.files.names)
+        self._reads = Reads(space.files)
         self._space = space
         self._files = space.files
         self._journal = journal
@@ -104,21 +105,24 @@ class Catalogue:
 
     def add_candidate(self, record: Record) -> None:
         if record.flags & EVICTABLE or self._may_spill:
-            self._reads.start()
+            self._reads.watch(by_id=bool(record.flags & CACHED))
             self._candidates(record).add(record)
 
-    def touch(self, record: Record) -> None:
-        """Count an object as used just now."""
-        self._candidates(record).touch(record)
+    def mark_read(self, record: Record) -> None:
+        """Count a read that the service makes. It goes the way of the clients', to keep order."""
+        if record in self._candidates(record) and not record.flags & CACHED:
+            Directory(self._files.path).mark_read(record.name.encode())
 
     async def note_reads(self, batches: int) -> None:
         pace = Pacer()
         for _ in range(batches):
-            if not (names := self._reads.take()):
+            if not (reads := self._reads.take()):
                 return
-            for name in names:
-                if record := self._names.get(name):
-                    self.touch(record)
+            for by_id, key in reads:
+                record = (self._space.records if by_id else self._names).get(key)
+                # A listing reads headers by id too, but those of named objects alone.
+                if record and by_id == bool(record.flags & CACHED):
+                    self._candidates(record).touch(record)
             await pace()
 
     def remove(

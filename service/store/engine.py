@@ -6,7 +6,7 @@ import os
 
 from tensorlib._client.protocol import NO_TOKEN, Stats
 from tensorlib._errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._shm.objectfile import CACHED, MUTABLE, Header, read_header
+from tensorlib._shm.objectfile import CACHED, MUTABLE
 from tensorlib._text import file_name, quoted
 
 from ..settings import Settings
@@ -105,16 +105,6 @@ class Engine:
             raise NotFound(f"no tensor is named {quoted(name)}")
         return record
 
-    def header(self, record: Record) -> Header:
-        fd = self.files.open_read(record.id, self.files.stubs if record.spilled else None)
-        try:
-            header = read_header(fd, record.size)
-        finally:
-            os.close(fd)
-        if header is None:
-            raise Damaged(f"the header of {quoted(record.name)} was erased; put it again")
-        return header
-
     def is_held(self, record: Record) -> bool | None:
         return False if record.spilled else self.files.is_held(record.id)
 
@@ -128,7 +118,7 @@ class Engine:
         if writable and not record.flags & MUTABLE:
             raise InvalidInput("the object is immutable; put it with mutable=True")
         await self.bring_back(record)
-        self.catalogue.touch(record)
+        self.catalogue.mark_read(record)
         if not writable:
             return self.files.open_read(record.id)
         record.spilling = False

@@ -12,12 +12,13 @@ from sortedcontainers import SortedDict
 
 from tensorlib._text import name_of_file
 
+from .files import Files
 from .record import Record
 
 log = logging.getLogger("tensorlib")
 
-_IN_OPEN = 0x20
-_EVENT = struct.Struct("12xI")  # the length of the name that follows
+_IN_ACCESS, _IN_OPEN = 0x01, 0x20
+_EVENT = struct.Struct("4xI4xI")  # what happened, and the length of the entry's name
 
 
 class Candidates:
@@ -30,9 +31,6 @@ class Candidates:
 
     def __contains__(self, record: Record) -> bool:
         return self._by_time.get(record.used) is record
-
-    def __bool__(self) -> bool:
-        return bool(self._by_time)
 
     def add(self, record: Record) -> None:
         record.used = self._clock = self._clock + 1
@@ -60,42 +58,44 @@ class Candidates:
 
 
 class Reads:
-    """The names that clients have opened, as inotify tells them.
+    """What clients have read, as inotify tells it.
 
     A reader sends nothing, and may have the store on a read-only mount, where access times do
     not change. The kernel queues a bounded number of events, so heavy reading is sampled.
     """
 
-    def __init__(self, names: int) -> None:
-        self._names = names
+    def __init__(self, files: Files) -> None:
+        self._files = files
         self._fd = -1
+        self._watched: set[bool] = set()
 
-    def start(self) -> None:
+    def watch(self, by_id: bool) -> None:
         """It costs every ``get`` a little, so it waits until something depends on it."""
-        if self._fd >= 0:
+        if by_id in self._watched:
             return
+        # The service opens files by id all the time, to probe them, but it does not read them.
+        folder, mask = (self._files.objects, _IN_ACCESS) if by_id else (self._files.names, _IN_OPEN)
         libc = ctypes.CDLL(None, use_errno=True)
-        fd = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if fd >= 0 and libc.inotify_add_watch(fd, b"/proc/self/fd/%d" % self._names, _IN_OPEN) >= 0:
-            self._fd = fd
-            return
-        _warn_once(ctypes.get_errno())
-        if fd >= 0:
-            os.close(fd)
+        if self._fd < 0:
+            self._fd = libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._fd < 0 or libc.inotify_add_watch(self._fd, b"/proc/self/fd/%d" % folder, mask) < 0:
+            _warn_once(ctypes.get_errno())
+        else:
+            self._watched.add(by_id)
 
-    def take(self) -> list[str]:
-        """The next few hundred, oldest first."""
+    def take(self) -> list[tuple[bool, str]]:
+        """The next few hundred, oldest first: whether each is an id or a name, and which."""
         try:
             events = os.read(self._fd, 16384) if self._fd >= 0 else b""
         except BlockingIOError:
             return []
-        entries, position = [], 0
+        reads, position = [], 0
         while position < len(events):
-            start = position + _EVENT.size
-            position = start + _EVENT.unpack_from(events, position)[0]
-            entries.append(events[start:position])
-        newest_first = dict.fromkeys(reversed(entries))
-        return [name_of_file(entry.rstrip(b"\0")) for entry in reversed(newest_first)]
+            mask, length = _EVENT.unpack_from(events, position)
+            position += _EVENT.size + length
+            reads.append((mask == _IN_ACCESS, events[position - length : position]))
+        last_reads = reversed(dict.fromkeys(reversed(reads)))
+        return [(by_id, name_of_file(entry.rstrip(b"\0"))) for by_id, entry in last_reads]
 
 
 @cache

@@ -286,7 +286,7 @@ def open_id(link: Link, handle: Handle, writable: bool) -> Attached | None:
                 return None
             if writable or header.flags & SPILLED:
                 return _open_by_service(link, header, writable)
-            if header.flags & EVICTABLE and header.name:
+            if header.flags & (EVICTABLE | CACHED) == EVICTABLE:
                 directory.mark_read(header.name)
             return Attached(link, fd, header, found)
         finally:

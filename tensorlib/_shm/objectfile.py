@@ -89,6 +89,12 @@ def pack_draft(name: bytes, manifest_size: int, data_size: int) -> bytes:
     return bytes(_LEAD.size) + fields + name
 
 
+def read_manifest_size(fd: int) -> int:
+    """Unchecked; for deciding where to read the header."""
+    size: int = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0"))[5]
+    return size
+
+
 def draft_sizes(fd: int, file_size: int) -> tuple[int, int, int]:
     """The sizes of an open draft's name, manifest and data."""
     fields = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size))
