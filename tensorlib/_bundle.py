@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._dlpack import aligned_copy
-from ._dtype import Array, numpy_dtype
+from ._dtype import Array, check_axes, numpy_dtype
 from ._errors import CopyRequired, NotFound, UnsupportedType
 from ._manifest import (
     Manifest,
@@ -50,9 +50,13 @@ class Contents(Source):
         def array(member: int) -> Array:
             entry = entries[member]
             dtype = numpy_dtype(entry.dtype)
-            if entry.column_major:
-                return np.ndarray(entry.shape, dtype, buffer, start + entry.offset, order="F")
-            return np.ndarray(entry.shape, dtype, buffer, start + entry.offset)
+            try:
+                if entry.column_major:
+                    return np.ndarray(entry.shape, dtype, buffer, start + entry.offset, order="F")
+                return np.ndarray(entry.shape, dtype, buffer, start + entry.offset)
+            except ValueError:
+                check_axes(len(entry.shape))
+                raise
 
         return array
 

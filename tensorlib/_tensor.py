@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _dlpack
-from ._dtype import Array, DType, as_bits, kind_of, resolve
+from ._dtype import Array, DType, as_bits, check_axes, kind_of, resolve
 from ._errors import CopyRequired, InvalidInput, UnsupportedType
 from ._handle import Handle
 from ._index import Index, Shape, parse_index
@@ -186,12 +186,16 @@ class Tensor(Sourced, Operators):
                 self._loaded = self._source.load(self)
             return self._loaded.numpy(copy)
         layout, size = self._layout, self._dtype.itemsize
-        if 0 in layout._shape:
-            array: Array = np.ndarray(layout._shape, self._dtype, memory)
-        else:
-            start = self._start + layout._offset * size
-            strides = [stride * size for stride in layout._strides]
-            array = np.ndarray(layout._shape, self._dtype, as_buffer(memory), start, strides)
+        try:
+            if 0 in layout._shape:
+                array: Array = np.ndarray(layout._shape, self._dtype, memory)
+            else:
+                start = self._start + layout._offset * size
+                strides = [stride * size for stride in layout._strides]
+                array = np.ndarray(layout._shape, self._dtype, as_buffer(memory), start, strides)
+        except ValueError:
+            check_axes(layout.ndim)
+            raise
         return _dlpack.aligned_copy(array) if copy else array
 
     def torch(self, copy: bool | None = None) -> Any:
@@ -250,13 +254,14 @@ class Tensor(Sourced, Operators):
         if stream is not None or (dl_device is not None and tuple(dl_device) != _dlpack.CPU):
             raise CopyRequired("the tensor is in host memory; import it with no stream or device")
         versioned = max_version is not None and max_version[0] >= 1
+        flagged = versioned and _dlpack.EXPORTS_VERSIONED  # whether it can say "read-only"
         array = self.numpy()
         source = self._source if self._loaded is None else self._loaded._source
         obstacle = None
         if _dlpack.runs_backwards(array):
             # A producer cannot tell who is asking, and torch aborts on these.
             obstacle = "negative strides cannot be shared by DLPack, though .numpy() shares them"
-        elif not (versioned or array.flags.writeable or source.copy_on_write):
+        elif not (flagged or array.flags.writeable or source.copy_on_write):
             obstacle = "a legacy DLPack capsule cannot mark this memory as read-only"
         elif not versioned and array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
             # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
@@ -267,7 +272,7 @@ class Tensor(Sourced, Operators):
             if consumer == "torch" and array.flags.aligned and not _dlpack.runs_backwards(array):
                 obstacle = None
             elif consumer == "torch" or not (
-                consumer or versioned or (type(source) is Source and "torch" not in sys.modules)
+                consumer or flagged or (type(source) is Source and "torch" not in sys.modules)
             ):
                 raise CopyRequired(
                     f"{obstacle}, and writes to a copy would be lost; pass copy=True, or call "

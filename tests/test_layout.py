@@ -148,7 +148,15 @@ def reshapes(draw):
 @given(reshapes())
 def test_reshape_copies_never_and_fails_only_where_numpy_must_copy(case):
     array, tensor, shape = case
-    same(lambda: array.reshape(shape, copy=False), lambda: tensor.reshape(shape))
+
+    def in_place():
+        if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
+            return array.reshape(shape, copy=False)
+        if (result := array.reshape(shape)).size and not np.may_share_memory(result, array):
+            raise ValueError("NumPy had to copy")
+        return result
+
+    same(in_place, lambda: tensor.reshape(shape))
 
 
 @given(views(), st.data())

@@ -50,6 +50,8 @@ def outcome(use, x):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("use", [use.strip() for use in USES.replace("\n", ";").split(";")])
 def test_the_result_is_numpys(use):
+    if use in ("bytes(x)", "x**-1") and np.__version__.startswith("1."):
+        pytest.skip("NumPy 1 gives one result for a scalar and another for a 0-d array")
     pairs = [(array, tl.from_dlpack(array)) for array in ARRAYS]
     pairs += [(array[0], tensor[0]) for array, tensor in pairs if array.ndim == 1]
     results = [(outcome(use, array), outcome(use, tensor)) for array, tensor in pairs]

@@ -16,6 +16,10 @@ import tensorlib as tl
 from tensorlib import _dlpack
 from tensorlib._dtype import KINDS, numpy_dtype
 
+numpy_capsules = pytest.mark.skipif(
+    not _dlpack._IMPORTS_VERSIONED, reason="needs NumPy 2.2.5; see test_old_numpy.py"
+)
+
 
 def versioned(capsule):
     return _dlpack._Versioned.from_address(_dlpack._capsule_pointer(capsule, b"dltensor_versioned"))
@@ -44,7 +48,7 @@ def test_the_basics():
 def test_copy_and_the_array_protocol():
     array = np.arange(6)
     tensor = tl.from_dlpack(array)
-    assert address(np.asarray(tensor)) == address(np.asarray(tensor, copy=False)) == address(array)
+    assert address(np.asarray(tensor)) == address(tensor.__array__(copy=False)) == address(array)
     assert not np.shares_memory(np.array(tensor), array)
     assert np.asarray(tensor, dtype="f4").dtype == "f4"
     copy = tensor[::-1].copy()
@@ -125,7 +129,8 @@ def test_a_mmap_cannot_be_closed_under_a_tensor():
 def test_every_dtype_round_trips_with_no_copy(name, max_version):
     array = _dlpack.aligned_copy(np.ones((4, 64), numpy_dtype(name)))[1:, ::2]
     capsule = tl.from_dlpack(array).__dlpack__(max_version=max_version)
-    assert ("versioned" in repr(capsule)) == (max_version is not None and max_version[0] >= 1)
+    asked = max_version is not None and max_version[0] >= 1
+    assert ("versioned" in repr(capsule)) == (asked and _dlpack.EXPORTS_VERSIONED)
     back = tl.from_dlpack(capsule, dtype=name).numpy()
     assert (back.dtype, back.strides, address(back)) == (array.dtype, array.strides, address(array))
 
@@ -138,6 +143,7 @@ def test_0d_and_empty(shape, max_version):
     np.testing.assert_array_equal(back.numpy(), array, strict=True)
 
 
+@numpy_capsules
 def test_the_read_only_flag_goes_both_ways():
     tensor = tl.from_buffer(bytes(8), "uint8")
     assert not np.from_dlpack(tensor).flags.writeable
@@ -147,6 +153,7 @@ def test_the_read_only_flag_goes_both_ways():
         tensor.__dlpack__(copy=False)
 
 
+@numpy_capsules
 def test_copy_argument():
     array = np.arange(6)
     tensor = tl.from_dlpack(array)
@@ -170,6 +177,7 @@ def test_a_legacy_capsule_is_always_aligned():
         view.__dlpack__(copy=False)
 
 
+@numpy_capsules
 def test_null_strides_and_a_byte_offset():
     array = np.arange(12, dtype="i4")
     capsule = array[:6].reshape(2, 3).__dlpack__(max_version=(1, 0))
@@ -195,6 +203,7 @@ def test_a_capsule_is_consumed_once_and_a_refused_one_not_at_all():
         tl.from_dlpack(capsule)
 
 
+@numpy_capsules
 @pytest.mark.parametrize(
     ("field", "value", "reason"),
     [
@@ -211,6 +220,7 @@ def test_foreign_capsules_are_refused(field, value, reason):
         tl.from_dlpack(capsule)
 
 
+@numpy_capsules
 def test_another_major_version_is_refused():
     capsule = np.zeros(2).__dlpack__(max_version=(1, 0))
     versioned(capsule).major = 2
@@ -218,6 +228,7 @@ def test_another_major_version_is_refused():
         tl.from_dlpack(capsule)
 
 
+@numpy_capsules
 def test_a_producers_deleter_runs_once_after_the_last_view_on_any_thread():
     capsule = np.arange(4).__dlpack__(max_version=(1, 0))
     kind, calls = ctypes.PYFUNCTYPE(None, ctypes.c_void_p), []
@@ -256,6 +267,7 @@ def test_exports_that_are_alive_at_exit(store):
     assert run_python(code, store.path) == "done"
 
 
+@numpy_capsules
 def test_a_write_to_an_export_of_a_writable_view_is_never_lost(store):
     """In a process of its own, since what a legacy capsule gives depends on what is imported."""
     code = """

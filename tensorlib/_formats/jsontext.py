@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from .. import _limits
-from .._dtype import Array, DType, native, resolve
+from .._dtype import Array, DType, check_axes, native, resolve
 from .._errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._index import Shape
 from .._layout import Layout
@@ -86,6 +86,7 @@ def decode(
                     "make them agree, or give the data flat"
                 )
     Layout(found).check(array.nbytes, array.itemsize)
+    check_axes(len(found))
     return array.reshape(found), metadata
 
 
