@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-lowest test-container lint soak bench bench-cluster clean
+.PHONY: run test test-lowest test-container lint soak bench bench-stalls bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -32,6 +32,9 @@ soak: $(VENV)/.test
 
 bench: $(VENV)/.bench $(VENV)-peers/.ready
 	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python $(ARGS)
+
+bench-stalls: $(VENV)/.base
+	$(BIN)/python -m benchmarks.stalls $(ARGS)
 
 bench-cluster: $(VENV)/.base
 	$(PIP) --editable '.[dask]'

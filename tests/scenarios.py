@@ -187,16 +187,25 @@ def take_everything(store):
         arrays = value.numpy().values() if isinstance(value, tl.Bundle) else [value.numpy()]
         found.append((name, [array.tobytes() for array in arrays], value.metadata))
         store.delete(name)
+    if store.stats().stored:
+        eventually(lambda: flush(store))
     return found
+
+
+def flush(store):
+    """Evict the copies from peers, and drain the pool."""
+    try:
+        store.create("all", CAPACITY - 4 * KIB, "uint8").abort()
+    except tl.StoreFull:
+        gc.collect()
+        return False
+    return True
 
 
 def assert_nothing_leaked(service, store):
     def is_clean():
         if store.stats().used:
-            try:  # it evicts copies from peers, and drains the pool
-                store.create("all", CAPACITY - 4 * KIB, "uint8").abort()
-            except tl.StoreFull:
-                gc.collect()
+            flush(store)
         stats = store.stats()
         files = [
             *Path(service.path).glob("objects/*"),

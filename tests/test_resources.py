@@ -49,6 +49,7 @@ def test_a_service_that_is_out_of_descriptors_says_so_and_goes_on(serve):
         "the service has 64 connections; close some clients, or raise its ulimit -n"
     }
 
+    waits.clear()
     store.put("later", 1)  # which leaves a file in the pool, for housekeeping to free
     assert store.stats().pooled
     resource.prlimit(service.pid, resource.RLIMIT_NOFILE, (3, 128))
