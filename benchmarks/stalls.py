@@ -150,7 +150,7 @@ CASES = {
     "create, seal and free 2 GiB": large_draft,
     "put, 100k members": put(many_members),
     "put, 1M values": put(many_values),
-    "put, 250k lists": put(lambda: {"a": [[]] * 250_000}),
+    "put, 1M lists": put(lambda: {"a": [[]] * 999_999}),
     "put, 90k lists in one message": put(lambda: {"a": [[]] * 90_000}),
     "put refused by 200k evictables": refused_by_a_cache,
     "put that evicts 200k": evict_a_cache,

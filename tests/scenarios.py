@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import uvloop
 from peer_support import LOOPBACK, Relay, node
-from support import KIB, MIB, eventually, pattern
+from support import KIB, MIB, comparable, eventually, pattern
 
 import tensorlib as tl
 
@@ -183,9 +183,7 @@ def take_everything(store):
     found = [queue.get(timeout=0).numpy().tobytes() for _ in items]
     queue.delete()
     for name in names:
-        value = store.get(name)
-        arrays = value.numpy().values() if isinstance(value, tl.Bundle) else [value.numpy()]
-        found.append((name, [array.tobytes() for array in arrays], value.metadata))
+        found.append((name, comparable(store.get(name)), store.info(name).metadata))
         store.delete(name)
     if store.stats().stored:
         eventually(lambda: flush(store))

@@ -84,11 +84,11 @@ def test_cancelling_stops_a_job_and_brief_ones_pass_it(run):
             await asyncio.sleep(0)
         await asyncio.wait([endless])
         assert not is_alive(pid)
+        assert await queued == 2  # first, as a helper that is starting has every descriptor
         os.close(reader)
         with pytest.raises(BrokenPipeError):
             os.write(writer, b"x")
         os.close(writer)
-        assert await queued == 2
 
     run(main())
 

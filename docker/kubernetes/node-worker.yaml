@@ -24,7 +24,7 @@ spec:
           import os
           import numpy, tensorlib
 
-          store = tensorlib.connect()
+          store = tensorlib.connect(wait=60)
           if handle := os.environ.get("HANDLE"):
               tensor = store.attach(handle)
           else:

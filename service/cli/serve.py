@@ -44,7 +44,7 @@ def serve(
         int, _flag("port", "The port for HTTP; 0 picks one.", "N", min=0, max=65535)
     ] = 8470,
     spill_dir: Annotated[
-        str | None, _flag("spill-dir", "Move the oldest tensors here when full.", "DIR")
+        str | None, _flag("spill-dir", "When full, move the least used tensors here.", "DIR")
     ] = None,
     read_group: Annotated[
         str | None, _flag("read-group", "A Unix group that may read.", "GROUP")

@@ -13,7 +13,7 @@ from . import background, workers
 
 # Decoding takes up to half a microsecond a byte, and the GIL for part of that.
 _ON_THE_LOOP = 8 * KIB
-_ON_A_THREAD = 256 * KIB
+_ON_A_THREAD = objectfile.SMALL
 _ONE = 1 << 31  # the polynomial 1, in CRC-32's order of bits
 _POLYNOMIAL = 0xEDB88320
 

@@ -144,7 +144,10 @@ def _write(arrays: list[Array], schema: Any, kind: str) -> Iterator[bytes]:
     step = max(1, CHUNK // row_bytes)
     with writer:
         for first in range(0, len(arrays[0]), step):
-            columns = [arrow.export(a[first : first + step], None) for a in arrays]
+            # Parquet reads values twice, for their statistics too, and a mutable tensor may change.
+            columns = [
+                arrow.export(a[first : first + step], kind == "parquet" or None) for a in arrays
+            ]
             writer.write_batch(pa.record_batch(columns, schema=schema))
             yield sink.take()
     yield sink.take()
