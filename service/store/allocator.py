@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 
 from tensorlib._errors import StoreFull
 from tensorlib._shm.mapping import PAGE
@@ -89,7 +90,10 @@ class Allocator:
             chosen, missing = await self._choose(catalogue.evictable, missing, 0, pace)
             if missing > 0:
                 return missing
-            for record in chosen:
+            while chosen:
+                record = (
+                    chosen.popleft()
+                )  # freeing all the records at the end would be one long step
                 if not pace.has_yielded or (
                     record in catalogue.evictable and not self._space.files.is_held(record.id)
                 ):
@@ -107,9 +111,9 @@ class Allocator:
 
     async def _choose(
         self, candidates: Candidates, missing: int, kept: int, pace: Pacer
-    ) -> tuple[list[Record], int]:
+    ) -> tuple[deque[Record], int]:
         """The least recently used that free ``missing`` bytes, and what is then still missing."""
-        chosen, files = [], self._space.files
+        chosen, files = deque[Record](), self._space.files
         for record in candidates:
             if missing <= 0:
                 break
