@@ -16,10 +16,10 @@ SLOW := access budget cli_doctor crashes credentials deployment examples failure
 	files_memory fuzz guarantees memory model peers_* resources retries soak workloads_*
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
 	TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest -n 2 --dist loadfile \
-		$(SLOW:%=--ignore-glob='tests/test_%.py') $(ARGS)
+		$(SLOW:%=--ignore-glob='tests/*/test_%.py') $(ARGS)
 
 test-container: $(VENV)/.test
-	$(BIN)/pytest -m container tests/test_container*.py $(ARGS)
+	$(BIN)/pytest -m container tests/deployment $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ import numpy as np
 
 import tensorlib as tl
 from tensorlib._client.launch import is_served
-from tensorlib._text import format_size, parse_size
+from tensorlib._core.text import format_size, parse_size
 
 from . import nodes
 

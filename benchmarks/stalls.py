@@ -15,9 +15,9 @@ import time
 import numpy as np
 
 import tensorlib as tl
-from tensorlib._client import protocol
 from tensorlib._client.connection import Connection
-from tensorlib._shm.payload import plan
+from tensorlib._core import protocol
+from tensorlib._ingest import plan
 
 from . import stalls_http
 from .service import FORK
@@ -160,7 +160,7 @@ CASES = {
     "wake 2,000 watchers": waiters(lambda cursor: protocol.Events("a", cursor, None)),
     "spill and restore 512 MiB": spill_and_restore(lambda: data(512 * MIB)),
     "spill and restore, 1M values": spill_and_restore(
-        lambda: many_values() | {"x": data(64 * MIB)}
+        lambda: {"a": many_values()["values"][9:], "x": data(64 * MIB)}
     ),
 } | stalls_http.CASES
 

@@ -6,8 +6,8 @@ import secrets
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorlib._errors import AccessDenied, InvalidInput, NotFound
-from tensorlib._text import quoted
+from tensorlib._core.errors import AccessDenied, InvalidInput, NotFound
+from tensorlib._core.text import quoted
 
 _SOURCES = {False: ("TENSORLIB_TOKEN", "token"), True: ("TENSORLIB_READ_TOKEN", "read-token")}
 

@@ -8,16 +8,18 @@ if _sys.platform != "linux":
         "virtual machine, or under WSL 2"
     )
 
-from . import _interop  # noqa: F401  (registers the frameworks with Tensor)
+from . import (
+    _interop,  # noqa: F401  (registers the frameworks with Tensor)
+    _released,  # noqa: F401
+)
 from ._bundle import Bundle
 from ._client.info import Info
 from ._client.launch import connect, temporary_store
-from ._client.protocol import Event, Stats
-from ._client.queues import Queue
+from ._client.queue import Queue
 from ._client.reading import attach
 from ._client.store import Store
 from ._client.writing import Draft
-from ._errors import (
+from ._core.errors import (
     AccessDenied,
     AlreadyExists,
     Busy,
@@ -34,10 +36,11 @@ from ._errors import (
     UnsupportedType,
     VersionConflict,
 )
-from ._handle import Handle
-from ._index import parse_index
+from ._core.handle import Handle
+from ._core.index import parse_index
+from ._core.layout import Layout
+from ._core.protocol import Event, Stats
 from ._interop.values import from_dlpack
-from ._layout import Layout
 from ._tensor import Tensor, from_buffer
 
 __version__ = "0.1.0"
@@ -75,3 +78,7 @@ __all__ = [
     "parse_index",
     "temporary_store",
 ]
+
+# So that tracebacks, reprs and pickles name the public path.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ._dlpack import aligned_copy
-from ._dtype import Array, check_axes, numpy_dtype
-from ._errors import CopyRequired, NotFound, UnsupportedType
-from ._manifest import (
+from ._core.dtype import Array, check_axes, numpy_dtype
+from ._core.errors import CopyRequired, NotFound, UnsupportedType
+from ._core.manifest import (
     Manifest,
     Path,
     decode_metadata,
@@ -22,8 +21,9 @@ from ._manifest import (
     restore_state_dicts,
     unpack_tree,
 )
+from ._core.text import format_size, quoted
+from ._dlpack import aligned_copy
 from ._tensor import EXPORTERS, Source, Sourced, Tensor, as_buffer, make_tensor
-from ._text import format_size, quoted
 
 
 class Contents(Source):

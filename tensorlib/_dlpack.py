@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from . import _limits
-from ._dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
-from ._errors import CopyRequired, InvalidInput, UnsupportedType
+from ._core import limits
+from ._core.dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
+from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
+from ._core.memory import Alias, address_of
 
 CPU = (1, 0)
 ALIGNMENT = 64
@@ -74,23 +75,6 @@ if not _IMPORTS_VERSIONED:
     _python_api("Py_IncRef", None, _OBJECT)(_NAMES)
 
 
-class _Alias:
-    def __init__(self, owner: object, interface: dict[str, Any]) -> None:
-        self.owner = owner
-        self.__array_interface__ = interface
-
-
-def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array:
-    """A byte array over raw memory, which keeps ``owner`` alive."""
-    interface = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
-    return np.asarray(_Alias(owner, interface))
-
-
-def address_of(array: Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
-
-
 def aligned_copy(array: Array) -> Array:
     """A row-major copy on a 64-byte boundary, which every framework can share."""
     memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
@@ -120,7 +104,7 @@ def to_capsule(array: Array, *, versioned: bool, copied: bool = False) -> Any:
     interface["data"] = (address, False)
     if interface["strides"]:  # consumers refuse a negative stride even on an axis of length 1
         interface["strides"] = tuple(map(abs, interface["strides"]))
-    alias = np.asarray(_Alias(array, interface))
+    alias = np.asarray(Alias(array, interface))
     if versioned and EXPORTS_VERSIONED:
         capsule = alias.__dlpack__(max_version=(1, 0))
         managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
@@ -215,7 +199,7 @@ def _adopt(capsule: Any, dtype: DType) -> Array:
     pointer = _capsule_pointer(capsule, _UNUSED)
     managed = _Versioned.from_address(pointer)
     tensor = managed.tensor
-    if not 0 <= tensor.ndim <= _limits.RANK or (tensor.ndim and not tensor.shape):
+    if not 0 <= tensor.ndim <= limits.RANK or (tensor.ndim and not tensor.shape):
         raise InvalidInput(f"the DLPack tensor is malformed: it has {tensor.ndim} axes")
     read = (ctypes.c_int64 * tensor.ndim).from_address
     shape = tuple(read(tensor.shape or 0))
@@ -231,7 +215,7 @@ def _adopt(capsule: Any, dtype: DType) -> Array:
         "version": 3,
     }
     try:
-        array = np.asarray(_Alias(owner, interface)).view(dtype)
+        array = np.asarray(Alias(owner, interface)).view(dtype)
     except (ValueError, OverflowError) as error:
         raise InvalidInput(f"the DLPack tensor is malformed: {error}") from None
     _set_context(owner, _context(capsule))

@@ -10,9 +10,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ._dtype import Array
-from ._errors import InvalidInput, UnsupportedType
-from ._layout import Layout
+from ._core.dtype import Array
+from ._core.errors import InvalidInput, UnsupportedType
+from ._core.layout import Layout
 
 _Method: TypeAlias = Callable[[Any, Any], Any]
 

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from . import _dlpack
-from ._dtype import Array, DType, as_bits, check_axes, kind_of, resolve
-from ._errors import CopyRequired, InvalidInput, UnsupportedType
-from ._handle import Handle
-from ._index import Index, Shape, parse_index
-from ._layout import Integers, Layout, span, trusted
+from ._core.dtype import Array, DType, as_bits, check_axes, kind_of, resolve
+from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
+from ._core.handle import Handle
+from ._core.index import Index, Shape, parse_index
+from ._core.layout import Integers, Layout, span, trusted
+from ._core.memory import address_of, bytes_at
+from ._core.text import format_size
 from ._operators import Operators
-from ._text import format_size
 
 # Filled by the interop layer, which stands above this one.
 EXPORTERS: dict[str, Callable[[Array, bool | None], Any]] = {}
@@ -263,7 +264,7 @@ class Tensor(Sourced, Operators):
             obstacle = "negative strides cannot be shared by DLPack, though .numpy() shares them"
         elif not (flagged or array.flags.writeable or source.copy_on_write):
             obstacle = "a legacy DLPack capsule cannot mark this memory as read-only"
-        elif not versioned and array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
+        elif not versioned and array.size and address_of(array) % _dlpack.ALIGNMENT:
             # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
             obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
         if obstacle and array.flags.writeable and not copy:
@@ -342,8 +343,8 @@ def wrap(array: Array) -> Tensor:
     layout = trusted(array.shape, strides, -first)
     nbytes = (end - first) * size
     layout.check(nbytes, size)
-    address = _dlpack.address_of(array) + first * size
-    memory = _dlpack.bytes_at(address, nbytes, array, writable=array.flags.writeable)
+    address = address_of(array) + first * size
+    memory = bytes_at(address, nbytes, array, writable=array.flags.writeable)
     return make_tensor(Source(memory), 0, 0, array.dtype, layout)
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from ._client.launch import connect, is_served, start_service
 from ._client.store import Store
-from ._errors import InvalidInput, UnsupportedType
-from ._shm.directory import Directory, check_default_owner, resolve_path
-from ._shm.objectfile import MUTABLE
-from ._shm.stored import Stored
+from ._core.directory import Directory, check_default_owner, resolve_path
+from ._core.errors import InvalidInput, UnsupportedType
+from ._core.objectfile import MUTABLE
+from ._core.text import parse_size, quoted
+from ._stored import Stored
 from ._tensor import Tensor
-from ._text import parse_size, quoted
 
 try:
     import dask.array

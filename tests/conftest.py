@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import Service, eventually
 
-pytest_plugins = ["file_support", "framework_support", "peer_support"]
+pytest_plugins = ["support.files", "support.frameworks", "support.peers"]
 
 settings.register_profile(
     "seeded",

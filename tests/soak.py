@@ -37,7 +37,7 @@ def link_over(self, source, folder, entry, into):
     self.remove(entry, into)
     time.sleep(0.001)
     self.link(source, folder, entry, into)
-store.files.Files.link_over = link_over""",
+store.linux.files.Files.link_over = link_over""",
 }
 SABOTAGE = """
 import time, tensorlib_service.store.engine

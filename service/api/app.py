@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import Depends, FastAPI
 
 import tensorlib as tl
-from tensorlib import _limits
+from tensorlib._core import limits
 
 from ..store.engine import Engine
 from ..tokens import Tokens
@@ -60,7 +60,7 @@ class Server(uvicorn.Server):
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            limit_concurrency=_limits.CONNECTIONS,
+            limit_concurrency=limits.CONNECTIONS,
             timeout_graceful_shutdown=1,
             ssl_certfile=engine.settings.tls_cert,
             ssl_keyfile=engine.settings.tls_key,

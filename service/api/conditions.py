@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import Header, Request
 
-from tensorlib._errors import AlreadyExists, VersionConflict
-from tensorlib._text import quoted
+from tensorlib._core.errors import AlreadyExists, VersionConflict
+from tensorlib._core.text import quoted
 
 from ..store.record import Record
 

@@ -18,16 +18,16 @@ from typing import Any, cast
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from tensorlib import _limits
+from tensorlib._core import limits
 
 _HEAD_SECONDS = 30.0
 _IDLE_SECONDS = 5.0
 _DISCARD_STALLS = 10  # the rest of a refused upload is read for this many stall timeouts at most
-_DISCARD_MALFORMED_BYTES = 4 * _limits.MIB
-_TLS_RECORD_BYTES = 16 * _limits.KIB
+_DISCARD_MALFORMED_BYTES = 4 * limits.MIB
+_TLS_RECORD_BYTES = 16 * limits.KIB
 # The parser cannot be paused, so it is given pieces, and between two it can wait.
-_HEAD_PIECE_BYTES = 4 * _limits.KIB
-_BODY_PIECE_BYTES = 64 * _limits.KIB
+_HEAD_PIECE_BYTES = 4 * limits.KIB
+_BODY_PIECE_BYTES = 64 * limits.KIB
 _CHUNKS_PER_TURN = 1000
 _NOTHING = memoryview(b"")
 
@@ -122,7 +122,7 @@ class BoundedProtocol(HttpToolsProtocol):
                 self._decline_upgrade(data[offer.args[0] :])
             except httptools.HttpParserError:
                 self._refuse("Invalid HTTP request received.")
-            if self._unexplained > _limits.REQUEST_HEAD_BYTES and not self._malformed:
+            if self._unexplained > limits.REQUEST_HEAD_BYTES and not self._malformed:
                 self._refuse("The request's headers are too long.")
         if wire.unparsed:
             wire.pause_reading()

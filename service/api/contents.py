@@ -12,14 +12,14 @@ from urllib.parse import quote
 
 import msgspec
 
-from tensorlib._errors import InvalidInput
+from tensorlib._core.errors import InvalidInput
+from tensorlib._core.handle import Handle
+from tensorlib._core.manifest import members
+from tensorlib._core.objectfile import MUTABLE
+from tensorlib._core.text import quoted
 from tensorlib._formats import files
 from tensorlib._formats.structure import Segment
-from tensorlib._handle import Handle
-from tensorlib._manifest import members
-from tensorlib._shm.objectfile import MUTABLE
-from tensorlib._shm.stored import Stored
-from tensorlib._text import quoted
+from tensorlib._stored import Stored
 
 from ..peers import frame as frames
 from ..peers import sending

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorlib._bundle import tensor_bytes
-from tensorlib._errors import Damaged, InvalidInput, NotFound, TensorlibError
-from tensorlib._formats.jsontext import plain
-from tensorlib._handle import Handle
-from tensorlib._index import parse_index
-from tensorlib._layout import Layout
-from tensorlib._limits import KIB
-from tensorlib._manifest import (
+from tensorlib._core.errors import Damaged, InvalidInput, NotFound, TensorlibError
+from tensorlib._core.handle import Handle
+from tensorlib._core.index import parse_index
+from tensorlib._core.layout import Layout
+from tensorlib._core.limits import KIB
+from tensorlib._core.manifest import (
     Entry,
     Manifest,
     Path,
@@ -23,9 +22,10 @@ from tensorlib._manifest import (
     leaves,
     unpack_tree,
 )
-from tensorlib._shm.objectfile import EVICTABLE, MUTABLE, Header, read_header, read_manifest_size
-from tensorlib._shm.stored import handle_of, with_view
-from tensorlib._text import quoted
+from tensorlib._core.objectfile import EVICTABLE, MUTABLE, Header, read_header, read_manifest_size
+from tensorlib._core.text import quoted
+from tensorlib._formats.jsontext import plain
+from tensorlib._stored import handle_of, with_view
 
 from ..store.engine import Engine
 from ..store.record import Record

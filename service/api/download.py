@@ -7,13 +7,13 @@ from typing import Any
 
 from fastapi import Request, Response
 
+from tensorlib._core.directory import Directory
+from tensorlib._core.limits import KIB, MIB
+from tensorlib._core.manifest import descend, members
+from tensorlib._core.mapping import Mapping
+from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
-from tensorlib._limits import KIB, MIB
-from tensorlib._manifest import descend, members
-from tensorlib._shm.directory import Directory
-from tensorlib._shm.mapping import Mapping
-from tensorlib._shm.objectfile import Header, read_manifest_size
-from tensorlib._shm.stored import Stored
+from tensorlib._stored import Stored
 
 from ..store import workers
 from ..store.engine import Engine

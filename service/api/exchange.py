@@ -11,8 +11,8 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from tensorlib._errors import InvalidInput, NotFound
-from tensorlib._text import file_name
+from tensorlib._core.errors import InvalidInput, NotFound
+from tensorlib._core.text import file_name
 
 from ..store.engine import Engine
 from ..store.record import Record

@@ -4,12 +4,13 @@ import os
 import struct
 from typing import Any, NamedTuple
 
+from tensorlib._core.fill import fill, write_all, write_frame
+from tensorlib._core.index import Shape
+from tensorlib._core.manifest import decode_metadata
+from tensorlib._core.payload import Payload, Region
 from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.structure import unflatten
-from tensorlib._index import Shape
-from tensorlib._manifest import decode_metadata
-from tensorlib._shm.fill import fill, write_all, write_frame
-from tensorlib._shm.payload import Payload, Region, plan
+from tensorlib._ingest import plan
 
 from ..store import workers
 

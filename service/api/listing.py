@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 
-from tensorlib._errors import Damaged
+from tensorlib._core.errors import Damaged
+from tensorlib._core.objectfile import read_manifest_size
 from tensorlib._formats.structure import Segment
-from tensorlib._shm.objectfile import read_manifest_size
 
 from ..store import workers
 from ..store.engine import Engine

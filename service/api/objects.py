@@ -6,10 +6,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tensorlib._errors import InvalidInput, NotFound
-from tensorlib._handle import Handle, parse_handle
-from tensorlib._shm.objectfile import MUTABLE
-from tensorlib._text import quoted
+from tensorlib._core.errors import InvalidInput, NotFound
+from tensorlib._core.handle import Handle, parse_handle
+from tensorlib._core.objectfile import MUTABLE
+from tensorlib._core.text import quoted
 
 from ..peers import frame
 from ..store import background

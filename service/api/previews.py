@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from ..store import background
-from ..store.holders import holders_of
+from ..store.linux.holders import holders_of
 from . import contents
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of

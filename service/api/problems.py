@@ -13,9 +13,9 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Match
 
 import tensorlib as tl
-from tensorlib._text import quoted
+from tensorlib._core.text import quoted
 
-from ..store import failures
+from ..store.linux import failures
 from .schemas import Problem
 
 log = logging.getLogger("tensorlib")

@@ -16,14 +16,14 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from tensorlib._dlpack import address_of
-from tensorlib._dtype import as_bits
+from tensorlib._core.directory import Directory
+from tensorlib._core.dtype import as_bits
+from tensorlib._core.fill import flat_bytes, write_all
+from tensorlib._core.limits import KIB, MIB
+from tensorlib._core.mapping import Mapping
+from tensorlib._core.memory import address_of
 from tensorlib._formats.structure import Segment
-from tensorlib._limits import KIB, MIB
-from tensorlib._shm.directory import Directory
-from tensorlib._shm.fill import flat_bytes, write_all
-from tensorlib._shm.mapping import Mapping
-from tensorlib._shm.stored import Stored
+from tensorlib._stored import Stored
 
 from ..store import background, scratch, workers
 from .contents import Producer

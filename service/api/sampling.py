@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorlib._dtype import Array
+from tensorlib._core.dtype import Array
 
 EXACT_UP_TO = 1 << 18
 SAMPLE = 1 << 14  # each may cost a page fault

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tensorlib._errors import TensorlibError
+from tensorlib._core.errors import TensorlibError
 
 from ..store.engine import Engine
 from .descriptors import descriptor, expose, quick_header, select, view_of

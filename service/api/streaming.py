@@ -12,11 +12,11 @@ from typing import TypeAlias
 import numpy as np
 from fastapi import Request, Response
 
+from tensorlib._core import mapping
+from tensorlib._core.fill import flat_bytes
+from tensorlib._core.fill import pieces as cuts
+from tensorlib._core.limits import KIB, MIB
 from tensorlib._formats.structure import Segment
-from tensorlib._limits import KIB, MIB
-from tensorlib._shm import mapping
-from tensorlib._shm.fill import flat_bytes
-from tensorlib._shm.fill import pieces as cuts
 
 from ..store import background
 from .exchange import Streamed, while_connected

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from tensorlib._client.arguments import make_target
-from tensorlib._client.protocol import Target
-from tensorlib._errors import InvalidInput
-from tensorlib._index import Shape
-from tensorlib._layout import checked_shape
-from tensorlib._manifest import decode_metadata
-from tensorlib._text import quoted
+from tensorlib._core.errors import InvalidInput
+from tensorlib._core.index import Shape
+from tensorlib._core.layout import checked_shape
+from tensorlib._core.manifest import decode_metadata
+from tensorlib._core.protocol import Target
+from tensorlib._core.text import quoted
 
 from ..store.record import Record
 from . import contents, download, listing, schemas

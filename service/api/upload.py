@@ -11,14 +11,14 @@ import numpy as np
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from tensorlib._client.protocol import Target
-from tensorlib._dtype import resolve
-from tensorlib._errors import InvalidInput
+from tensorlib._core.dtype import resolve
+from tensorlib._core.errors import InvalidInput
+from tensorlib._core.fill import write_all
+from tensorlib._core.limits import JSON_BYTES, KIB
+from tensorlib._core.payload import Payload, Region
+from tensorlib._core.protocol import Target
 from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.detect import HEAD_BYTES, check_length, detect
-from tensorlib._limits import JSON_BYTES, KIB
-from tensorlib._shm.fill import write_all
-from tensorlib._shm.payload import Payload, Region
 
 from ..store import background, workers
 from ..store.engine import Engine

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from . import admin, changing, looking, serve
+from . import admin, reads, serve, writes
 
 app = typer.Typer(
     help="Share tensors between the processes of one machine, with no copy.",
@@ -20,16 +20,16 @@ app = typer.Typer(
 for _command in (
     serve.serve,
     admin.stop,
-    looking.ls,
-    looking.info,
-    looking.show,
-    changing.put,
-    changing.get,
-    changing.pull,
-    changing.rm,
-    changing.clear,
-    looking.watch,
-    looking.stats,
+    reads.ls,
+    reads.info,
+    reads.show,
+    writes.put,
+    writes.get,
+    writes.pull,
+    writes.rm,
+    writes.clear,
+    reads.watch,
+    reads.stats,
     admin.doctor,
     admin.console,
     serve.token,

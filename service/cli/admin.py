@@ -30,8 +30,8 @@ def stop(
 ) -> None:
     """Stop the service. Its tensors stay readable."""
     from tensorlib import Busy, ServiceUnavailable
-    from tensorlib._client import protocol
     from tensorlib._client.launch import is_served
+    from tensorlib._core import protocol
 
     from .client import connect
     from .output import print_json, safe
@@ -58,7 +58,7 @@ def stop(
 
 def doctor(as_json: Json = False, store: StorePath = None) -> None:
     """Check the machine and the store, and suggest remedies."""
-    from tensorlib._shm.directory import resolve_path
+    from tensorlib._core.directory import resolve_path
 
     from .checks import examine
     from .output import Cell, print_json, table
@@ -91,8 +91,8 @@ def console(
 
     from tensorlib import NotFound, ServiceUnavailable
     from tensorlib._client.launch import is_served
-    from tensorlib._shm.directory import read_description
-    from tensorlib._text import quoted
+    from tensorlib._core.directory import read_description
+    from tensorlib._core.text import quoted
 
     from ..tokens import find_token
     from .client import connect

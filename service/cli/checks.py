@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import tensorlib as tl
-from tensorlib._client import protocol
 from tensorlib._client.link import Link
-from tensorlib._limits import MIB
-from tensorlib._shm.directory import check_default_owner, read_description
-from tensorlib._shm.mapping import HUGE_PAGE
-from tensorlib._text import format_size, quoted
+from tensorlib._core import protocol
+from tensorlib._core.directory import check_default_owner, read_description
+from tensorlib._core.limits import MIB
+from tensorlib._core.mapping import HUGE_PAGE
+from tensorlib._core.text import format_size, quoted
 
 from ..control import credentials
-from ..store import machine, pages
-from ..store.leases import leases_work
+from ..store.linux import cgroups, pages
+from ..store.linux.leases import leases_work
 from ..tokens import file_of
 
 _DOCKER_SHM = 64 * MIB
@@ -111,7 +111,7 @@ def _permissions(store: str, folder: str) -> Finding:
 
 
 def _tmpfs(folder: str) -> Finding:
-    if (kind := machine.filesystem_of(folder)) != "tmpfs":
+    if (kind := cgroups.filesystem_of(folder)) != "tmpfs":
         detail = f"{quoted(folder)} is on {kind}, so tensors are written to disk and are slower"
         remedy = (
             "use a directory under /dev/shm, a tmpfs volume, or an emptyDir with medium: Memory"
@@ -136,14 +136,14 @@ def _tmpfs(folder: str) -> Finding:
 
 
 def _cgroup(folder: str, stats: tl.Stats | None) -> Finding:
-    if not machine.cgroups():
+    if not cgroups.cgroups():
         detail = "the cgroup file system is not mounted here, so a memory limit cannot be seen"
         remedy = "mount /sys/fs/cgroup, or set --capacity well below the limit"
         return Finding("cgroup", "warning", detail, remedy)
-    limit = machine.cgroup_limit()
+    limit = cgroups.cgroup_limit()
     if limit is None:
         return Finding("cgroup", "ok", "no memory limit on this process")
-    budget = machine.budget(folder, stats.capacity if stats else None)
+    budget = cgroups.budget(folder, stats.capacity if stats else None)
     detail = f"this process is limited to {format_size(limit)}"
     used, objects = (stats.used, stats.objects + stats.queue_items) if stats else (0, 0)
     room = max(0, -budget.shortfall(0, used, objects))
@@ -153,7 +153,7 @@ def _cgroup(folder: str, stats: tl.Stats | None) -> Finding:
     # The usual headroom under a limit that equals the tmpfs is no fault.
     volume = os.statvfs(folder)
     if not volume.f_blocks or limit < volume.f_blocks * volume.f_frsize:
-        most = machine.budget(folder, None).capacity
+        most = cgroups.budget(folder, None).capacity
         detail += f", so a service started here can store {format_size(most)}"
         remedy = "to store more, raise --memory, limits.memory or MemoryMax; clients need not"
         return Finding("cgroup", "warning", detail, remedy)

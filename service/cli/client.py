@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorlib as tl
-from tensorlib._client import protocol
 from tensorlib._client.info import describe
-from tensorlib._manifest import Manifest
-from tensorlib._shm.directory import check_default_owner, read_description, resolve_path
-from tensorlib._shm.stored import handle_of
-from tensorlib._text import quoted
+from tensorlib._core import protocol
+from tensorlib._core.directory import check_default_owner, read_description, resolve_path
+from tensorlib._core.manifest import Manifest
+from tensorlib._core.text import quoted
+from tensorlib._stored import handle_of
 
 from .output import note
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
-from tensorlib._index import Shape
+from tensorlib._core.index import Shape
 
 Cell = str | tuple[str, str]  # text, or text and its style
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from tensorlib._limits import MIB
+from tensorlib._core.limits import MIB
 
 from .output import safe
 

@@ -11,11 +11,11 @@ import numpy as np
 from msgspec.structs import asdict
 
 import tensorlib as tl
-from tensorlib._dtype import kind_of
-from tensorlib._manifest import Manifest, dotted, leaves, unpack_tree
-from tensorlib._text import format_size, quoted
+from tensorlib._core.dtype import kind_of
+from tensorlib._core.manifest import Manifest, dotted, leaves, unpack_tree
+from tensorlib._core.text import format_size, quoted
 
-from ..store.holders import Holder
+from ..store.linux.holders import Holder
 from .output import Cell, count, duration, facts, moment, note, print_json, shape_text, table
 
 _HELD: dict[bool | None, Cell] = {True: ("yes", "green"), False: ("no", "dim"), None: "?"}

@@ -88,12 +88,12 @@ def serve(
 
     on_ready = detached() if detach else None  # forks, so before any thread exists
 
-    from tensorlib._shm.directory import resolve_path
-    from tensorlib._text import parse_size
+    from tensorlib._core.directory import resolve_path
+    from tensorlib._core.text import parse_size
 
     from .. import logs
+    from ..main import run
     from ..settings import Settings
-    from .run import run
 
     logs.configure(log_format is LogFormat.json)
     settings = Settings(
@@ -125,7 +125,7 @@ def token(
     ] = False,
 ) -> None:
     """Print the token for the HTTP interface."""
-    from tensorlib._shm.directory import check_default_owner, resolve_path
+    from tensorlib._core.directory import check_default_owner, resolve_path
 
     from ..tokens import find_token
 

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from tensorlib._errors import InvalidInput
+from tensorlib._core.errors import InvalidInput
 
 from ..settings import Settings
 

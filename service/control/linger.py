@@ -7,7 +7,7 @@ import asyncio
 import os
 from time import perf_counter
 
-from tensorlib._shm.fill import BYTES_PER_THREAD
+from tensorlib._core.fill import BYTES_PER_THREAD
 
 _SECONDS = 0.0003
 _BYTES_A_SECOND = 8e9

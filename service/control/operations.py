@@ -6,10 +6,10 @@ from functools import cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from tensorlib._client import protocol as p
-from tensorlib._handle import parse_handle
-from tensorlib._shm.objectfile import SHARED
-from tensorlib._text import file_name
+from tensorlib._core import protocol as p
+from tensorlib._core.handle import parse_handle
+from tensorlib._core.objectfile import SHARED
+from tensorlib._core.text import file_name
 
 from ..store.engine import Engine
 from ..store.receipts import DONE, TAKEN, UNDONE

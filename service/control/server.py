@@ -17,14 +17,19 @@ from time import perf_counter
 
 import msgspec
 
-from tensorlib import _limits
-from tensorlib._client import protocol
 from tensorlib._client.connection import socket_address
-from tensorlib._errors import AccessDenied, Busy, InvalidInput, ServiceUnavailable, TensorlibError
-from tensorlib._shm.directory import SOCKET
+from tensorlib._core import limits, protocol
+from tensorlib._core.directory import SOCKET
+from tensorlib._core.errors import (
+    AccessDenied,
+    Busy,
+    InvalidInput,
+    ServiceUnavailable,
+    TensorlibError,
+)
 
-from ..store import failures
 from ..store.engine import Engine
+from ..store.linux import failures
 from . import eager
 from .credentials import OWNER, WRITER, role_of
 from .linger import Linger
@@ -62,7 +67,7 @@ class ControlServer:
         self.in_flight: dict[bytes, Session] = {}  # by the token of a request that is waiting
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.limit = min(
-            _limits.CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
+            limits.CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
         )
         self.linger = Linger(self.loop)
         self._stop = stop
@@ -74,7 +79,7 @@ class ControlServer:
             self._listener.bind(address)
         os.chmod(SOCKET, 0o666 if files.groups else 0o600, dir_fd=files.root)
         self._file = os.stat(SOCKET, dir_fd=files.root)
-        self._listener.listen(_limits.CONNECTIONS)
+        self._listener.listen(limits.CONNECTIONS)
         self._listener.setblocking(False)
         self._listen()
 
@@ -199,7 +204,7 @@ class Session:
 
     def _too_many(self) -> Busy:
         limit = self._server.limit
-        remedy = "" if limit == _limits.CONNECTIONS else ", or raise its ulimit -n"
+        remedy = "" if limit == limits.CONNECTIONS else ", or raise its ulimit -n"
         return Busy(f"the service has {limit} connections; close some clients{remedy}")
 
     def _explain(self, error: Exception) -> TensorlibError:

@@ -6,10 +6,10 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from tensorlib._client.protocol import Target
-from tensorlib._errors import InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._handle import Handle, view_copy_id
-from tensorlib._text import file_name, quoted
+from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable
+from tensorlib._core.handle import Handle, view_copy_id
+from tensorlib._core.protocol import Target
+from tensorlib._core.text import file_name, quoted
 
 from ..store import workers
 from ..store.engine import Engine

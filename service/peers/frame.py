@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 from zlib import crc32
 
-from tensorlib import _limits
-from tensorlib._errors import InvalidInput
-from tensorlib._text import file_name
+from tensorlib._core import limits
+from tensorlib._core.errors import InvalidInput
+from tensorlib._core.text import file_name
 
 MEDIA_TYPE = "application/vnd.tensorlib.object"
 
@@ -16,7 +16,7 @@ _FORMAT = 1
 _VIEW = 1
 _PREFIX = struct.Struct("<8sHH16sQQII")
 _CHECKSUM = struct.Struct("<I")
-_PIECE = 64 * _limits.KIB
+_PIECE = 64 * limits.KIB
 
 
 class Head(NamedTuple):
@@ -63,7 +63,7 @@ def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> 
         raise InvalidInput("it is not a tensorlib object")
     if revision != _FORMAT or flags & ~_VIEW:
         raise InvalidInput("it is in the format of a later release, so upgrade this service")
-    if name_size > _limits.NAME_BYTES or manifest_size > _limits.HEADER_BYTES or size >= 1 << 62:
+    if name_size > limits.NAME_BYTES or manifest_size > limits.HEADER_BYTES or size >= 1 << 62:
         raise InvalidInput("its sizes are past the limits")
     name = read(name_size)
     checksum = crc32(prefix + name)

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorlib._errors import AccessDenied, InvalidInput
-from tensorlib._text import quoted
+from tensorlib._core.errors import AccessDenied, InvalidInput
+from tensorlib._core.text import quoted
 
 from ..settings import Settings, is_loopback
 

@@ -4,12 +4,12 @@ import os
 
 import msgspec
 
-from tensorlib import _limits
-from tensorlib._errors import InvalidInput
-from tensorlib._handle import Handle
-from tensorlib._manifest import Manifest, decode_manifest, decode_metadata
-from tensorlib._shm.fill import write_frame
-from tensorlib._shm.payload import Payload
+from tensorlib._core import limits
+from tensorlib._core.errors import InvalidInput
+from tensorlib._core.fill import write_frame
+from tensorlib._core.handle import Handle
+from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata
+from tensorlib._core.payload import Payload
 
 from ..store import workers
 from .frame import Head
@@ -22,7 +22,7 @@ def checked(packed: bytes, head: Head, came_from: str | None, wanted: Handle | N
     if head.is_view and not (wanted and _is_view(manifest, wanted)):
         raise InvalidInput("it is not what the handle names")
     packed = msgspec.msgpack.encode(msgspec.structs.replace(manifest, origin=came_from))
-    if len(packed) > _limits.HEADER_BYTES:
+    if len(packed) > limits.HEADER_BYTES:
         raise InvalidInput("its header is too large")
     return packed
 

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from tensorlib._dtype import Array, as_bits
-from tensorlib._handle import Handle
-from tensorlib._manifest import Entry, Manifest
-from tensorlib._shm.objectfile import SMALL
-from tensorlib._shm.stored import Stored
+from tensorlib._core.dtype import Array, as_bits
+from tensorlib._core.handle import Handle
+from tensorlib._core.manifest import Entry, Manifest
+from tensorlib._core.objectfile import SMALL
+from tensorlib._stored import Stored
 from tensorlib._tensor import Tensor
 
 from .frame import Head

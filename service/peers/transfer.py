@@ -17,7 +17,7 @@ from zlib import crc32
 
 import msgspec
 
-from tensorlib._errors import (
+from tensorlib._core.errors import (
     AccessDenied,
     Busy,
     Damaged,
@@ -26,9 +26,9 @@ from tensorlib._errors import (
     ServiceUnavailable,
     TensorlibError,
 )
-from tensorlib._limits import KIB
-from tensorlib._shm.fill import write_all
-from tensorlib._text import format_size, quoted
+from tensorlib._core.fill import write_all
+from tensorlib._core.limits import KIB
+from tensorlib._core.text import format_size, quoted
 
 from ..store.scratch import Scratch
 from . import frame

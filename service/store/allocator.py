@@ -4,14 +4,14 @@ import asyncio
 import logging
 from collections import deque
 
-from tensorlib._errors import StoreFull
-from tensorlib._shm.mapping import PAGE
-from tensorlib._shm.objectfile import MUTABLE, SMALL
-from tensorlib._text import format_size, quoted
+from tensorlib._core.errors import StoreFull
+from tensorlib._core.mapping import PAGE
+from tensorlib._core.objectfile import MUTABLE, SMALL
+from tensorlib._core.text import format_size, quoted
 
-from . import pages
 from .catalogue import Catalogue
-from .failures import NO_ROOM, TRANSIENT
+from .linux import pages
+from .linux.failures import NO_ROOM, TRANSIENT
 from .pacing import Pacer
 from .recency import Candidates
 from .reclaim import Reclaimer

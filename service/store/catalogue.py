@@ -6,11 +6,11 @@ from typing import Literal
 
 from sortedcontainers import SortedDict, SortedList
 
-from tensorlib._client.protocol import NO_TOKEN, Event
-from tensorlib._errors import AlreadyExists, VersionConflict
-from tensorlib._shm.directory import Directory
-from tensorlib._shm.objectfile import CACHED, EVICTABLE
-from tensorlib._text import file_name, quoted
+from tensorlib._core.directory import Directory
+from tensorlib._core.errors import AlreadyExists, VersionConflict
+from tensorlib._core.objectfile import CACHED, EVICTABLE
+from tensorlib._core.protocol import NO_TOKEN, Event
+from tensorlib._core.text import file_name, quoted
 
 from .events import EventLog
 from .journal import REMOVES, Journal

@@ -4,17 +4,18 @@ import asyncio
 import logging
 import os
 
-from tensorlib._client.protocol import NO_TOKEN, Stats
-from tensorlib._errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._shm.objectfile import CACHED, MUTABLE
-from tensorlib._text import file_name, quoted
+from tensorlib._core.errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
+from tensorlib._core.objectfile import CACHED, MUTABLE
+from tensorlib._core.protocol import NO_TOKEN, Stats
+from tensorlib._core.text import file_name, quoted
 
 from ..settings import Settings
-from . import background, machine, pages
+from . import background
 from .allocator import Allocator
 from .catalogue import Catalogue
-from .files import Files
 from .journal import Journal
+from .linux import cgroups, pages
+from .linux.files import Files
 from .queues import Queues
 from .receipts import TAKEN, Receipts
 from .reclaim import Reclaimer
@@ -35,7 +36,7 @@ class Engine:
         self.settings = settings
         self.files = files = Files(settings)
         found = Recovery(files)
-        self.budget = machine.budget(files.path, settings.capacity)
+        self.budget = cgroups.budget(files.path, settings.capacity)
         huge = settings.huge_pages and pages.can_collapse(files.objects)
         self.space = space = Space(files, self.budget, huge)
         self.receipts = Receipts(files.root)

@@ -2,7 +2,7 @@
 
 import os
 
-from tensorlib._client.protocol import PAGE_ITEMS, Event
+from tensorlib._core.protocol import PAGE_ITEMS, Event
 
 from .waiters import Waiters
 

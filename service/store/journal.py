@@ -10,8 +10,8 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tensorlib._client.protocol import NO_TOKEN
-from tensorlib._shm.fill import write_all
+from tensorlib._core.fill import write_all
+from tensorlib._core.protocol import NO_TOKEN
 
 # What the commit does to its object.
 ADDS = 1

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
-from tensorlib._limits import KIB
-from tensorlib._manifest import decode_manifest
-from tensorlib._shm import objectfile
+from tensorlib._core import objectfile
+from tensorlib._core.limits import KIB
+from tensorlib._core.manifest import decode_manifest
 
 from . import background, workers
 

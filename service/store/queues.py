@@ -4,9 +4,9 @@ import logging
 import os
 from collections import Counter, deque
 
-from tensorlib._client.protocol import NO_TOKEN
-from tensorlib._errors import QueueEmpty, QueueFull
-from tensorlib._text import file_name, quoted
+from tensorlib._core.errors import QueueEmpty, QueueFull
+from tensorlib._core.protocol import NO_TOKEN
+from tensorlib._core.text import file_name, quoted
 
 from .journal import REMOVES, Journal
 from .pacing import Pacer

@@ -11,8 +11,8 @@ from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
 
-from tensorlib._client.protocol import NO_TOKEN
-from tensorlib._shm.objectfile import NewerFormat
+from tensorlib._core.objectfile import NewerFormat
+from tensorlib._core.protocol import NO_TOKEN
 
 FORMAT = 1
 KEPT = 4096

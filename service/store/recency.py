@@ -10,9 +10,9 @@ from itertools import islice
 
 from sortedcontainers import SortedDict
 
-from tensorlib._text import name_of_file
+from tensorlib._core.text import name_of_file
 
-from .files import Files
+from .linux.files import Files
 from .record import Record
 
 log = logging.getLogger("tensorlib")

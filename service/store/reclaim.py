@@ -6,7 +6,7 @@ import os
 import time
 from itertools import count, islice
 
-from .leases import lease
+from .linux.leases import lease
 from .pacing import SLICE, Pacer
 from .record import Record, State
 from .space import Space

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from tensorlib._shm.objectfile import SPILLED, Header
+from tensorlib._core.objectfile import SPILLED, Header
 
 State: TypeAlias = Literal["drafts", "stored", "queued", "shared", "retired", "pooled", "freed"]
 

@@ -6,8 +6,8 @@ import stat
 
 import msgspec
 
-from tensorlib._errors import Damaged, TensorlibError
-from tensorlib._shm.objectfile import (
+from tensorlib._core.errors import Damaged, TensorlibError
+from tensorlib._core.objectfile import (
     CACHED,
     DRAFT_MODE,
     SHARED,
@@ -18,11 +18,11 @@ from tensorlib._shm.objectfile import (
     pack_draft,
     read_header,
 )
-from tensorlib._text import file_name, name_of_file, quoted
+from tensorlib._core.text import file_name, name_of_file, quoted
 
-from . import pages
-from .files import Files, new_id
 from .journal import ADDS, REMOVES, Journal
+from .linux import pages
+from .linux.files import Files, new_id
 from .record import Record
 
 log = logging.getLogger("tensorlib")

@@ -3,9 +3,9 @@
 import os
 import tempfile
 
-from tensorlib._errors import StoreFull
-from tensorlib._limits import KIB
-from tensorlib._shm.fill import write_all
+from tensorlib._core.errors import StoreFull
+from tensorlib._core.fill import write_all
+from tensorlib._core.limits import KIB
 
 from . import background
 

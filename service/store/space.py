@@ -6,13 +6,14 @@ import time
 from collections import Counter
 from contextlib import suppress
 
-from tensorlib._limits import MIB
-from tensorlib._shm.fill import write_all
-from tensorlib._shm.objectfile import DRAFT_MODE, SMALL
+from tensorlib._core.fill import write_all
+from tensorlib._core.limits import MIB
+from tensorlib._core.objectfile import DRAFT_MODE, SMALL
 
-from . import background, pages
-from .files import Files, new_id
-from .machine import Budget
+from . import background
+from .linux import pages
+from .linux.cgroups import Budget
+from .linux.files import Files, new_id
 from .record import Record, State
 
 # The most that is done without a thread. A request reserves one file, but may free many.

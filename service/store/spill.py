@@ -6,15 +6,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from zlib import crc32
 
-from tensorlib._errors import AccessDenied, Damaged
-from tensorlib._limits import MIB
-from tensorlib._shm.fill import write_all
-from tensorlib._shm.objectfile import SPILLED, read_header
-from tensorlib._text import file_name, quoted
+from tensorlib._core.errors import AccessDenied, Damaged
+from tensorlib._core.fill import write_all
+from tensorlib._core.limits import MIB
+from tensorlib._core.objectfile import SPILLED, read_header
+from tensorlib._core.text import file_name, quoted
 
-from . import background, pages
-from .failures import NO_ROOM, TRANSIENT
-from .leases import lease
+from . import background
+from .linux import pages
+from .linux.failures import NO_ROOM, TRANSIENT
+from .linux.leases import lease
 from .record import Record
 from .space import Space
 

@@ -4,8 +4,8 @@ import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 
-from tensorlib import _limits
-from tensorlib._errors import Busy
+from tensorlib._core import limits
+from tensorlib._core.errors import Busy
 
 
 class Waiters:
@@ -34,8 +34,8 @@ class Waiters:
             return True
         if timeout == 0:
             return False
-        if self._count >= _limits.WAITERS:
-            raise Busy(f"{_limits.WAITERS} requests are already waiting; try again later")
+        if self._count >= limits.WAITERS:
+            raise Busy(f"{limits.WAITERS} requests are already waiting; try again later")
         woken, late = asyncio.Event(), False
 
         def time_out() -> None:

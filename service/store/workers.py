@@ -19,9 +19,9 @@ from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, TypeVar
 
-from tensorlib._errors import ServiceUnavailable, TensorlibError
-from tensorlib._limits import KIB
-from tensorlib._shm.mapping import Mapping
+from tensorlib._core.errors import ServiceUnavailable, TensorlibError
+from tensorlib._core.limits import KIB
+from tensorlib._core.mapping import Mapping
 
 from . import background
 

@@ -7,19 +7,20 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from tensorlib._client.protocol import NO_TOKEN, Target
-from tensorlib._errors import Busy, InvalidInput, NotFound, StoreFull
-from tensorlib._shm import objectfile
-from tensorlib._shm.fill import write_all
-from tensorlib._shm.objectfile import PREFIX_SIZE, SMALL, Header, data_start
-from tensorlib._text import file_name, quoted
+from tensorlib._core import objectfile
+from tensorlib._core.errors import Busy, InvalidInput, NotFound, StoreFull
+from tensorlib._core.fill import write_all
+from tensorlib._core.objectfile import PREFIX_SIZE, SMALL, Header, data_start
+from tensorlib._core.protocol import NO_TOKEN, Target
+from tensorlib._core.text import file_name, quoted
 
-from . import background, manifests, pages
+from . import background, manifests
 from .allocator import Allocator
 from .catalogue import Catalogue
-from .failures import NO_ROOM
-from .files import new_id
 from .journal import ADDS, SHARES, Journal
+from .linux import pages
+from .linux.failures import NO_ROOM
+from .linux.files import new_id
 from .manifests import Checked
 from .queues import Queues
 from .reclaim import Reclaimer

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from .._errors import AccessDenied, InvalidInput, LimitExceeded
-from .._shm.directory import SOCKET
-from .._text import quoted
-from . import protocol
+from .._core import protocol
+from .._core.directory import SOCKET
+from .._core.errors import AccessDenied, InvalidInput, LimitExceeded
+from .._core.text import quoted
 
 PATIENCE = 10.0
 

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from .._bundle import tensor_bytes
-from .._handle import Handle
-from .._index import Shape
-from .._manifest import decode_metadata, dotted, members
-from .._shm.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
+from .._core.handle import Handle
+from .._core.index import Shape
+from .._core.manifest import decode_metadata, dotted, members
+from .._core.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
 
 
 class Info(msgspec.Struct, frozen=True):

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .._errors import AccessDenied, InvalidInput, ServiceUnavailable
-from .._shm.directory import check_default_owner, read_description, resolve_path
-from .._text import parse_size, quoted
+from .._core.directory import check_default_owner, read_description, resolve_path
+from .._core.errors import AccessDenied, InvalidInput, ServiceUnavailable
+from .._core.text import parse_size, quoted
 from .arguments import deadline_after, seconds
 from .connection import PATIENCE, Connection, Lost
 from .link import Link, forget

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._errors import ServiceUnavailable, TensorlibError
-from .._shm.directory import Directory, is_folder
-from .._text import quoted
-from . import protocol
+from .._core import protocol
+from .._core.directory import Directory, is_folder
+from .._core.errors import ServiceUnavailable, TensorlibError
+from .._core.text import quoted
 from .connection import PATIENCE, Connection, Lost, Silent
 
 T = TypeVar("T")

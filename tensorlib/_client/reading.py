@@ -6,8 +6,17 @@ from contextlib import suppress
 from typing import Any
 
 from .._bundle import Bundle, make_bundle
-from .._dtype import numpy_dtype
-from .._errors import (
+from .._core import protocol
+from .._core.directory import (
+    check_default_owner,
+    has_expired,
+    is_at,
+    is_folder,
+    read_description,
+    resolve_path,
+)
+from .._core.dtype import numpy_dtype
+from .._core.errors import (
     Damaged,
     InvalidInput,
     NotFound,
@@ -16,18 +25,10 @@ from .._errors import (
     UnsupportedType,
     VersionConflict,
 )
-from .._handle import Handle, parse_handle, view_copy_id
-from .._layout import Layout, fields
-from .._manifest import descend, members
-from .._shm.directory import (
-    check_default_owner,
-    has_expired,
-    is_at,
-    is_folder,
-    read_description,
-    resolve_path,
-)
-from .._shm.objectfile import (
+from .._core.handle import Handle, parse_handle, view_copy_id
+from .._core.layout import Layout, fields
+from .._core.manifest import descend, members
+from .._core.objectfile import (
     CACHED,
     DRAFT_MODE,
     EVICTABLE,
@@ -37,10 +38,9 @@ from .._shm.objectfile import (
     read_draft,
     read_header,
 )
-from .._shm.stored import Stored, narrow
+from .._core.text import file_name, quoted
+from .._stored import Stored, narrow
 from .._tensor import Source, Tensor, make_tensor
-from .._text import file_name, quoted
-from . import protocol
 from .connection import PATIENCE, Connection
 from .link import Link, known_stores, link_to
 

@@ -11,8 +11,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from .._dtype import native, resolve
-from .._errors import (
+from .._core import protocol
+from .._core.directory import has_expired, is_folder
+from .._core.dtype import native, resolve
+from .._core.errors import (
     AlreadyExists,
     Busy,
     InvalidInput,
@@ -21,20 +23,19 @@ from .._errors import (
     TensorlibError,
     VersionConflict,
 )
-from .._handle import Handle
-from .._layout import Integers, Layout
-from .._shm.directory import has_expired, is_folder
-from .._shm.objectfile import Header
-from .._shm.payload import Payload, Region, plan
-from .._shm.stored import handle_of
-from .._text import file_name, name_of_file, parse_size, quoted
-from . import protocol
+from .._core.handle import Handle
+from .._core.layout import Integers, Layout
+from .._core.objectfile import Header
+from .._core.payload import Payload, Region
+from .._core.protocol import Sealed, Stats, Target
+from .._core.text import file_name, name_of_file, parse_size, quoted
+from .._ingest import plan
+from .._stored import handle_of
 from .arguments import count, deadline_after, make_target, plain_name, plain_text
 from .connection import Connection, seconds_left
 from .info import Info, describe
 from .link import Link, link_to
-from .protocol import Sealed, Stats, Target
-from .queues import Queue, open_queue
+from .queue import Queue, open_queue
 from .reading import attach_in, from_reply, not_found, open_name
 from .watch import Watch
 from .writing import Draft, store_payload

@@ -6,11 +6,11 @@ import socket
 from collections import deque
 from contextlib import suppress
 
-from . import protocol
+from .._core import protocol
+from .._core.protocol import Event, EventPage
 from .arguments import deadline_after, plain_text
 from .connection import Connection, seconds_left
 from .link import Link
-from .protocol import Event, EventPage
 
 
 class _Ended(Exception):

@@ -12,17 +12,17 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .._errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
-from .._handle import Handle
-from .._shm.fill import fill, inline_body, write_frame
-from .._shm.objectfile import PREFIX_SIZE, SMALL, Header
-from .._shm.payload import Payload
+from .._core import protocol
+from .._core.errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
+from .._core.fill import fill, inline_body, write_frame
+from .._core.handle import Handle
+from .._core.objectfile import PREFIX_SIZE, SMALL, Header
+from .._core.payload import Payload
+from .._core.protocol import Created, Sealed, Target
+from .._core.text import quoted
 from .._tensor import Tensor
-from .._text import quoted
-from . import protocol
 from .connection import Connection, Lost, seconds_left
 from .link import Link
-from .protocol import Created, Sealed, Target
 from .reading import Attached, sealed_header
 
 T = TypeVar("T")

@@ -13,11 +13,11 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from .. import _limits
-from .._dtype import Array
-from .._errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
-from .._shm.payload import Region, Stream
-from .._text import quoted
+from .._core import limits
+from .._core.dtype import Array
+from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from .._core.payload import Region, Stream
+from .._core.text import quoted
 from . import jsontext, npy, safetensors, shards
 from .detect import PICKLE_ADVICE
 from .structure import CHUNK, Encoded, Segment, Unsupported
@@ -65,8 +65,8 @@ def describe(file: IO[bytes]) -> _Members:
         _check_end(file, archive)
     # Archivers on macOS add a folder of their own.
     names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX/")]
-    if len(names) > _limits.MEMBERS:
-        raise LimitExceeded(f"the zip file has more than {_limits.MEMBERS} members; split it")
+    if len(names) > limits.MEMBERS:
+        raise LimitExceeded(f"the zip file has more than {limits.MEMBERS} members; split it")
     if len(set(names)) < len(names):
         raise InvalidInput("the zip file is inconsistent: two members have one name")
     if weights := shards.weights_among(names):
@@ -126,7 +126,7 @@ def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
     if not first.endswith(shards.SUFFIX):
         return read(first)
     with _explained(found[0]), _open(archive, found[0]) as index:
-        document = jsontext.parse(index.read(_limits.JSON_BYTES + 1))
+        document = jsontext.parse(index.read(limits.JSON_BYTES + 1))
     return shards.gather(document, read)
 
 

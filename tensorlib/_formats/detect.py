@@ -2,7 +2,7 @@
 
 import codecs
 
-from .._errors import InvalidInput, UnsupportedType
+from .._core.errors import InvalidInput, UnsupportedType
 
 HEAD_BYTES = 64
 

@@ -10,10 +10,10 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from .. import _limits
-from .._errors import InvalidInput, TensorlibError, UnsupportedType
-from .._index import Shape
-from .._text import quoted
+from .._core import limits
+from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.index import Shape
+from .._core.text import quoted
 from . import archive, jsontext, npy, safetensors, shards
 from .detect import HEAD_BYTES, detect
 from .structure import NOTE, Encoded, flatten, unflatten
@@ -89,7 +89,7 @@ def describe(file: IO[bytes], columns: Iterable[str] | None = None) -> Loaded:
 
 
 def _parse_json(fd: int) -> Any:
-    return jsontext.parse(os.pread(fd, min(os.fstat(fd).st_size, _limits.JSON_BYTES + 1), 0))
+    return jsontext.parse(os.pread(fd, min(os.fstat(fd).st_size, limits.JSON_BYTES + 1), 0))
 
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:

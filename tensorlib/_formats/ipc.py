@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from .. import _limits
-from .._dtype import Array, check_axes
-from .._errors import InvalidInput, UnsupportedType
+from .._core import limits
+from .._core.dtype import Array, check_axes
+from .._core.errors import InvalidInput, UnsupportedType
 from .._interop import arrow
 from .structure import CHUNK
 
@@ -110,7 +110,7 @@ class Batches:
         self._shapes = np.cumsum(shapes, axis=0).tolist()
 
     def _read(self, position: int, size: int) -> bytes:
-        if not (position >= 0 and 0 <= size <= min(self._size - position, _limits.HEADER_BYTES)):
+        if not (position >= 0 and 0 <= size <= min(self._size - position, limits.HEADER_BYTES)):
             raise ValueError("it ends too soon, or a header is too long")
         return os.pread(self._fd, size, position)
 

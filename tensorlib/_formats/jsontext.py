@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from .. import _limits
-from .._dtype import Array, DType, check_axes, native, resolve
-from .._errors import InvalidInput, LimitExceeded, UnsupportedType
-from .._index import Shape
-from .._layout import Layout
-from .._manifest import leaves
-from .._text import format_size, quoted
+from .._core import limits
+from .._core.dtype import Array, DType, check_axes, native, resolve
+from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._core.index import Shape
+from .._core.layout import Layout
+from .._core.manifest import leaves
+from .._core.text import format_size, quoted
 from .structure import Encoded
 
 # JSON has no literals for these, so they are written as strings. Python's bare words are read too.
@@ -28,8 +28,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 def check_size(size: int) -> None:
-    if size > _limits.JSON_BYTES:
-        raise LimitExceeded(f"JSON is limited to {format_size(_limits.JSON_BYTES)}; {_USE_BINARY}")
+    if size > limits.JSON_BYTES:
+        raise LimitExceeded(f"JSON is limited to {format_size(limits.JSON_BYTES)}; {_USE_BINARY}")
 
 
 def _finite(text: str) -> float:
@@ -49,11 +49,8 @@ def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def parse(text: bytes) -> Any:
     check_size(len(text))
     # Counted before parsing, since each costs an object many times its size.
-    if (
-        max(text.count(b","), (text.count(b"[") + text.count(b"{")) // 2)
-        > _limits.JSON_VALUES + 128
-    ):
-        raise LimitExceeded(f"JSON is limited to {_limits.JSON_VALUES} values; {_USE_BINARY}")
+    if max(text.count(b","), (text.count(b"[") + text.count(b"{")) // 2) > limits.JSON_VALUES + 128:
+        raise LimitExceeded(f"JSON is limited to {limits.JSON_VALUES} values; {_USE_BINARY}")
     try:
         decoded = text.decode(json.detect_encoding(text), "surrogatepass")
         del text  # usually the last reference, and up to 32 MiB
@@ -205,9 +202,9 @@ def _text(node: Any) -> Iterator[bytes]:
 
 def encode(value: Any) -> Encoded:
     arrays = [leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray)]
-    if sum(math.prod(filter(None, array.shape)) for array in arrays) > _limits.JSON_VALUES:
+    if sum(math.prod(filter(None, array.shape)) for array in arrays) > limits.JSON_VALUES:
         raise LimitExceeded(
-            f"JSON is limited to {_limits.JSON_VALUES} values; take a slice, or {_USE_BINARY}"
+            f"JSON is limited to {limits.JSON_VALUES} values; take a slice, or {_USE_BINARY}"
         )
     for array in arrays:
         if array.dtype.kind == "c":

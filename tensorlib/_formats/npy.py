@@ -6,11 +6,11 @@ import re
 
 import numpy as np
 
-from .._dtype import Array, DType, kind_of, resolve
-from .._errors import InvalidInput, LimitExceeded, UnsupportedType
-from .._layout import checked_shape
-from .._shm.payload import Region
-from .._text import quoted
+from .._core.dtype import Array, DType, kind_of, resolve
+from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._core.layout import checked_shape
+from .._core.payload import Region
+from .._core.text import quoted
 from .detect import PICKLE_ADVICE, check_length
 from .structure import Encoded, Segment
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
-from .. import _limits
-from .._dtype import KINDS, Array, kind_of, numpy_dtype
-from .._errors import InvalidInput, LimitExceeded, UnsupportedType
-from .._handle import Count
-from .._layout import checked_shape
-from .._shm.payload import Region
-from .._text import format_size, quoted
+from .._core import limits
+from .._core.dtype import KINDS, Array, kind_of, numpy_dtype
+from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._core.handle import Count
+from .._core.layout import checked_shape
+from .._core.payload import Region
+from .._core.text import format_size, quoted
 from .detect import check_length
 from .jsontext import unique
 from .structure import Encoded, Segment, Unsupported
@@ -28,10 +28,10 @@ class _Entry(msgspec.Struct, gc=False):
 
 def header_size(head: bytes) -> int:
     length = int.from_bytes(head[:8], "little")
-    if length > _limits.HEADER_BYTES:
+    if length > limits.HEADER_BYTES:
         raise LimitExceeded(
             f"the safetensors header claims {format_size(length)}, over the limit of "
-            f"{format_size(_limits.HEADER_BYTES)}"
+            f"{format_size(limits.HEADER_BYTES)}"
         )
     return 8 + length
 

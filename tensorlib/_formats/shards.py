@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from .._dtype import Array
-from .._errors import InvalidInput
-from .._text import quoted
+from .._core.dtype import Array
+from .._core.errors import InvalidInput
+from .._core.text import quoted
 from .structure import NOTE
 
 T = TypeVar("T")

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._dtype import Array
-from .._errors import InvalidInput, NotFound, UnsupportedType
-from .._limits import MIB
-from .._manifest import Path, dotted, leaves, module_metadata_of, path_key, restore_state_dicts
-from .._shm.fill import flat_bytes, pieces
-from .._text import quoted
+from .._core.dtype import Array
+from .._core.errors import InvalidInput, NotFound, UnsupportedType
+from .._core.fill import flat_bytes, pieces
+from .._core.limits import MIB
+from .._core.manifest import Path, dotted, leaves, module_metadata_of, path_key, restore_state_dicts
+from .._core.text import quoted
 
 NOTE = "tensorlib"
 CHUNK = 4 * MIB

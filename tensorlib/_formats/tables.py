@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
-from .._dtype import Array
-from .._errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.dtype import Array
+from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.layout import checked_shape
+from .._core.payload import Stream
+from .._core.text import quoted
 from .._interop import arrow
-from .._layout import checked_shape
-from .._shm.payload import Stream
-from .._text import quoted
 from .ipc import Batches
 from .structure import CHUNK, NOTE, Encoded, Sink, choose, refusal
 

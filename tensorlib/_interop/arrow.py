@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dlpack
-from .._dtype import NUMPY, Array, DType, check_axes, kind_of
-from .._errors import CopyRequired, InvalidInput, UnsupportedType
-from .._index import Shape
+from .._core.dtype import NUMPY, Array, DType, check_axes, kind_of
+from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
+from .._core.index import Shape
 
 NULLS = (
     "the column has nulls, which a tensor cannot hold (pandas writes NaN as null too); "

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dlpack
-from .._dtype import Array, kind_of
-from .._errors import UnsupportedType
+from .._core.dtype import Array, kind_of
+from .._core.errors import UnsupportedType
+from .._core.memory import address_of
 
 
 class _Producer:
@@ -33,7 +34,7 @@ def export(array: Array, copy: bool | None) -> Any:
     obstacle = None
     if not array.transpose(slowest_first).flags.c_contiguous:
         obstacle = "JAX cannot share a view with gaps, repeats or negative strides"
-    elif array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
+    elif array.size and address_of(array) % _dlpack.ALIGNMENT:
         obstacle = "JAX shares only a view that starts on a 64-byte boundary"
     # JAX ignores its own copy=True, so any copy is made here.
     return jax.numpy.from_dlpack(_Producer(_dlpack.shared_or_copied(array, copy, obstacle)))

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._dtype import Array
-from .._errors import CopyRequired, InvalidInput, UnsupportedType
+from .._core.dtype import Array
+from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
 
 
 def to_array(value: Any, may_copy: bool) -> Array:

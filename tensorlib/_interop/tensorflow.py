@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import _dlpack
-from .._dtype import KINDS, Array, kind_of
-from .._errors import UnsupportedType
+from .._core.dtype import KINDS, Array, kind_of
+from .._core.errors import UnsupportedType
+from .._core.memory import address_of
 
 
 def export(array: Array, copy: bool | None) -> Any:
@@ -18,7 +19,7 @@ def export(array: Array, copy: bool | None) -> Any:
     obstacle = None
     if not array.flags.c_contiguous:
         obstacle = "TensorFlow shares only compact row-major views"
-    elif array.size and _dlpack.address_of(array) % _dlpack.ALIGNMENT:
+    elif array.size and address_of(array) % _dlpack.ALIGNMENT:
         obstacle = "TensorFlow shares only a view that starts on a 64-byte boundary"
     array = _dlpack.shared_or_copied(array, copy, obstacle)
     return tf.experimental.dlpack.from_dlpack(_dlpack.to_capsule(array, versioned=False))

@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import _dlpack
 from .._bundle import Bundle
-from .._dtype import Array, kind_of
-from .._errors import CopyRequired, UnsupportedType
+from .._core.dtype import Array, kind_of
+from .._core.errors import CopyRequired, UnsupportedType
 from .._tensor import Tensor
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._errors import CopyRequired
+from .._core.errors import CopyRequired
 
 _AS_PLAIN = ("__deepcopy__", "__reduce_ex__")
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dlpack, _limits
-from .._dtype import KINDS, Array, DType, kind_of, resolve
-from .._errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from .. import _dlpack
+from .._core import limits
+from .._core.dtype import KINDS, Array, DType, kind_of, resolve
+from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from .._core.text import format_size
 from .._tensor import Tensor, wrap
-from .._text import format_size
 from . import arrow, jax, pandas, tensorflow, torch
 
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)  # of one dtype each
@@ -143,7 +144,7 @@ def _check_fits_memory(value: Any) -> None:
     The first element on each level tells that size, since NumPy refuses rows that differ.
     """
     count, first = 1, value
-    for _ in range(_limits.RANK):
+    for _ in range(limits.RANK):
         if not (_is_nested(first) or isinstance(first, range)) or not len(first):
             break
         count, first = count * len(first), first[0]
@@ -163,7 +164,7 @@ def _nbytes(value: Any) -> int:
 
 def large_rows(value: Any) -> list[Array] | None:
     """The members of a list or tuple, if they are large arrays of one shape and dtype."""
-    if not (isinstance(value, (list, tuple)) and value and _nbytes(value[0]) >= _limits.MIB):
+    if not (isinstance(value, (list, tuple)) and value and _nbytes(value[0]) >= limits.MIB):
         return None
     if len(set(map(type, value))) > 1 or isinstance(value[0], Mapping):
         return None

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import released
-from support import Service
+from support import Service, released
 
 import tensorlib as tl
 from tensorlib._errors import BadIndexText

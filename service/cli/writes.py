@@ -1,0 +1,226 @@
+"""The commands that move or remove tensors: put, get, pull, rm and clear."""
+
+import os
+import signal
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from .options import Evictable, Json, Member, Name, NoReplace, Prefix, Slice, StorePath, Ttl, Wait
+
+if TYPE_CHECKING:
+    from tensorlib import Handle, Store
+
+
+def _report_stored(handle: "Handle", as_json: bool) -> None:
+    from .output import print_json, safe
+
+    if as_json:
+        print_json({"name": handle.name, "version": handle.version, "handle": str(handle)})
+    else:
+        print(safe(f"stored {handle.name} as version {handle.version}"))
+
+
+def _report_removed(names: list[str], as_json: bool) -> None:
+    from .output import count, print_json
+
+    if as_json:
+        print_json({"removed": names})
+    else:
+        print(f"removed {count(len(names), 'name')}")
+
+
+def _seekable(file: str) -> str:
+    """The path of a file; for -, of a copy of standard input, as most formats need to seek."""
+    import shutil
+    import tempfile
+
+    if file != "-":
+        return file
+    with open(0, "rb", closefd=False) as given, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(given, copy)
+        os.dup2(copy.fileno(), 0)
+    return "/dev/stdin"
+
+
+def put(
+    name: Name,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="npy, npz, safetensors (or a folder of it), Arrow, Parquet or JSON; "
+            "- for standard input.",
+        ),
+    ],
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Keep only this column or member; repeatable."),
+    ] = None,
+    metadata: Annotated[str, typer.Option(metavar="JSON", help="An object to keep with it.")] = "",
+    no_replace: NoReplace = False,
+    if_version: Annotated[
+        int | None, typer.Option(metavar="N", help="Fail unless the name is at this version.")
+    ] = None,
+    ttl: Ttl = None,
+    evictable: Evictable = False,
+    mutable: Annotated[bool, typer.Option("--mutable", help="Let writers change it.")] = False,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Load a file into the store."""
+    from tensorlib._core.manifest import decode_metadata
+    from tensorlib._formats.files import open_file
+    from tensorlib._ingest import plan
+
+    from .client import connect
+    from .progress import progress
+
+    def measure() -> int:
+        with open_file(path, column or None) as (value, _):
+            return plan(value).data_size
+
+    opened, notes = connect(store), decode_metadata(os.fsencode(metadata))
+    path = _seekable(file)
+    with progress(name, measure):
+        handle = opened.load(
+            name,
+            path,
+            columns=column or None,
+            metadata=notes,
+            replace=not no_replace,
+            if_version=if_version,
+            ttl=ttl,
+            evictable=evictable,
+            mutable=mutable,
+        )
+    _report_stored(handle, as_json)
+
+
+def get(
+    name: Name,
+    file: Annotated[
+        str,
+        typer.Argument(metavar="FILE", help="Its suffix tells the format; - for standard output."),
+    ],
+    index: Slice = None,
+    member: Member = None,
+    format: Annotated[
+        str | None,
+        typer.Option(
+            "--format",
+            metavar="NAME",
+            help="npy, npz, safetensors, arrow, arrows, parquet, json or raw.",
+        ),
+    ] = None,
+    shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="For a FILE that ends in .safetensors.index.json.")
+    ] = "5GB",
+    wait: Wait = 0,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Write a tensor or a slice to a file."""
+    from tensorlib._core.text import format_size, parse_size
+    from tensorlib._formats.files import encode, save_file
+
+    from .client import connect, view
+    from .output import print_json, safe
+    from .progress import progress
+
+    # As an exception, so that the unfinished file is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if file == "-" and (format is None or as_json):
+        raise typer.BadParameter("to write to standard output, give --format and not --json")
+    value = view(connect(store), name, member, index, wait)
+    if file == "-" and format:
+        sys.stdout.buffer.writelines(encode(value.numpy(), value.metadata, format).chunks)
+        return
+    with progress(name, lambda: value.nbytes):
+        save_file(value, file, format, parse_size(shard_size))
+    if as_json:
+        print_json({"name": name, "version": value.version, "nbytes": value.nbytes, "file": file})
+    else:
+        size = format_size(value.nbytes)
+        print(safe(f"wrote {size} of {name}, version {value.version}, to {file}"))
+
+
+def pull(
+    url: Annotated[str, typer.Argument(metavar="URL", help="A --peer of this store's service.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name there.")],
+    to: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The name here, if it differs.")
+    ] = None,
+    no_replace: NoReplace = False,
+    ttl: Ttl = None,
+    evictable: Evictable = False,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Copy a tensor from another machine's service."""
+    from .client import connect
+    from .progress import progress
+
+    opened = connect(store)
+    with progress(name):
+        handle = opened.pull(url, name, to=to, replace=not no_replace, ttl=ttl, evictable=evictable)
+    _report_stored(handle, as_json)
+
+
+def rm(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Names in the store.")],
+    missing_ok: Annotated[
+        bool, typer.Option("--missing-ok", "-f", help="Pass over names that do not exist.")
+    ] = False,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Remove names. Whoever holds a tensor keeps it."""
+    from .client import connect, missing
+
+    opened = connect(store)
+    exists = {name: _exists(opened, name) for name in names}
+    # Checked first, so that a typing mistake removes nothing.
+    if not missing_ok and not all(exists.values()):
+        raise missing(opened, [name for name in exists if not exists[name]])
+    found = [name for name in exists if exists[name]]
+    for name in found:
+        opened.delete(name, missing_ok=True)
+    _report_removed(found, as_json)
+
+
+def _exists(store: "Store", name: str) -> bool:
+    from tensorlib import Damaged
+
+    try:
+        return name in store
+    except Damaged:
+        return True
+
+
+def clear(
+    prefix: Prefix = "",
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Remove every name, or those with a prefix."""
+    from tensorlib import InvalidInput
+    from tensorlib._core.text import quoted
+
+    from .client import connect
+    from .output import count
+
+    opened = connect(store)
+    names = opened.list(prefix)
+    if names and not yes:
+        what = f"{count(len(names), 'name')} from {quoted(opened.path)}"
+        if not sys.stdin.isatty():
+            raise InvalidInput(f"there is no terminal to ask on; pass --yes to remove {what}")
+        print(f"Remove {what}? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise typer.Abort
+    for name in names:
+        opened.delete(name, missing_ok=True)
+    _report_removed(names, as_json)

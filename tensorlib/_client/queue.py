@@ -1,0 +1,93 @@
+"""Queues of tensors between processes."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from .._core import protocol
+from .._core.errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
+from .._ingest import plan
+from .arguments import count, deadline_after, plain_name
+from .connection import Connection, seconds_left
+from .link import Link, link_to
+from .reading import from_reply
+from .writing import store_payload
+
+_KEPT = bool | None  # None from a service of release 1
+
+
+class Queue:
+    """First in, first out, for any number of producers and consumers. Made by ``Store.queue``.
+
+    Each item goes to at most one consumer. Items outlive their producer and a service restart.
+    """
+
+    def __init__(self, link: Link, name: str) -> None:
+        self._link = link
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def put(
+        self,
+        value: Any,
+        *,
+        timeout: float | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Copy a tensor or a nested dict in. At maxsize, wait; then raise QueueFull."""
+        deadline = deadline_after(timeout)
+        target = protocol.Target(queue=self._name)
+        store_payload(self._link, plan(value, metadata), target, lambda *_: None, deadline)
+
+    def get(self, *, timeout: float | None = None) -> Any:
+        """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty.
+
+        If the call fails or is interrupted, the item stays at the head of the queue.
+        """
+        deadline, token = deadline_after(timeout), os.urandom(16)
+
+        def exchange(connection: Connection) -> Any:
+            request = protocol.Take(token, self._name, seconds_left(deadline), confirm=True)
+            kept = connection.call(request, _KEPT, deadline)
+            item = from_reply(self._link, connection).root()
+            if kept:
+                connection.notify(protocol.Confirm(token))
+            return item
+
+        try:
+            return self._link.run(exchange, self._link.outlasting(deadline))
+        except (QueueEmpty, ServiceUnavailable, Damaged):  # a damaged item would block the rest
+            raise
+        except BaseException:
+            with suppress(TensorlibError, OSError):
+                self._link.call_if_up(protocol.PutBack(token, self._name))
+            raise
+
+    def qsize(self) -> int:
+        size: int = self._link.call(protocol.OpenQueue(self._name, None), int)
+        return size
+
+    def delete(self) -> None:
+        """Drop the waiting items and the maxsize."""
+        self._link.call(protocol.DeleteQueue(self._name, os.urandom(16)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self._link.directory.path, self._name, *self._link.settings)
+
+    def __repr__(self) -> str:
+        return f"Queue({self._name!r})"
+
+
+def _unpickle(path: str, name: str, *settings: Any) -> Queue:
+    return Queue(link_to(path, *settings), name)
+
+
+def open_queue(link: Link, name: str, maxsize: int | None) -> Queue:
+    name = plain_name(name)
+    if maxsize is not None:
+        link.call(protocol.OpenQueue(name, count(maxsize, "maxsize"), os.urandom(16)), int)
+    return Queue(link, name)

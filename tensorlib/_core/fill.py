@@ -1,0 +1,171 @@
+"""Copying a payload into a reserved object file, once."""
+
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from . import mapping
+from .dtype import Array, as_bits, native, numpy_dtype
+from .errors import InvalidInput
+from .limits import MIB
+from .manifest import Entry
+from .memory import bytes_at
+from .objectfile import PREFIX_SIZE, data_start
+from .parallel import run_all, thread_count
+from .payload import Payload, Region, Stream
+
+BYTES_PER_THREAD = 4 * MIB
+_PIECE = 4 * MIB
+
+
+def write_all(fd: int, data: Any, position: int) -> None:
+    view = memoryview(data)
+    while (written := os.pwrite(fd, view, position)) < len(view):
+        view, position = view[written:], position + written
+
+
+def flat_bytes(array: Array) -> Array:
+    """The elements as native, row-major bytes; a copy only if they are not that already."""
+    return np.ascontiguousarray(array, native(array.dtype)).reshape(-1).view(np.uint8)
+
+
+def pieces(array: Array, nbytes: int) -> Iterator[tuple[Any, ...]]:
+    """Indexes that cut an array, in row-major order, into pieces of at most ``nbytes``."""
+    if array.nbytes <= nbytes or not array.ndim:
+        yield (...,)
+        return
+    rows = nbytes // (array.nbytes // len(array))
+    for first in range(0, len(array), rows or 1):
+        if rows:
+            yield (slice(first, first + rows),)
+        else:
+            yield from ((first, *rest) for rest in pieces(array[first, ...], nbytes))
+
+
+def inline_body(payload: Payload, name_size: int) -> bytes | None:
+    """All that follows the name in a small file; None if a part is not an array."""
+    position = PREFIX_SIZE + name_size + len(payload.manifest)
+    start = (position + 63) & -64
+    body = [payload.manifest]
+    for entry, part in payload.parts:
+        if not isinstance(part, np.ndarray):
+            return None
+        if not part.dtype.isnative:
+            part = part.astype(native(part.dtype))
+        data = part.tobytes("F" if entry.column_major else "C")
+        body += (bytes(start + entry.offset - position), data)
+        position = start + entry.offset + len(data)
+    return b"".join(body)
+
+
+def write_frame(fd: int, payload: Payload, name_size: int) -> int:
+    """Write the manifest and zero every gap, as the file may be reused. Gives the data's start."""
+    position = PREFIX_SIZE + name_size
+    start = data_start(name_size, len(payload.manifest))
+    write_all(fd, payload.manifest.ljust(start - position, b"\0"), position)
+    for entry, _ in payload.parts[:-1]:
+        if gap := -entry.nbytes % 64:
+            write_all(fd, bytes(gap), start + entry.offset + entry.nbytes)
+    return start
+
+
+class _Window:
+    """A writable mapping for the length of one fill. A forked child does not inherit it."""
+
+    address = 0
+
+    def __init__(self, fd: int, size: int) -> None:
+        self._size = size
+        self._pid = os.getpid()
+        self.address = mapping.map_file(fd, size, mapping.SHARED)
+        mapping.advise(self.address, size, mmap.MADV_DONTFORK)
+
+    def close(self) -> None:
+        address, self.address = self.address, 0
+        if address and self._pid == os.getpid():
+            mapping.unmap(address, self._size)
+
+    __del__ = close
+
+
+def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) -> None:
+    """Write everything but the fixed part of the header, which the service writes at seal."""
+    start = write_frame(fd, payload, name_size)
+    threads = thread_count(payload.data_size, BYTES_PER_THREAD)
+    # Writes to one file take turns, but spare the faults of a mapping, which small pages make dear.
+    in_parallel = huge and threads > 1
+    mapped: list[tuple[Entry, Array | Region]] = []
+    for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "turn", 0)):
+        if isinstance(part, Stream):
+            _write_stream(fd, part, start + entry.offset, entry.nbytes)
+        elif in_parallel or isinstance(part, Region) or not _is_plain(part):
+            mapped.append((entry, part))
+        else:
+            data = flat_bytes(part.T if entry.column_major else part)
+            write_all(fd, data, start + entry.offset)
+    if not mapped:
+        return
+    window = _Window(fd, file_size)
+    memory = bytes_at(window.address, file_size, window, writable=True)
+    piece = min(_PIECE, payload.data_size // threads + 64)
+    tasks = [task for item in mapped for task in _copies(*item, memory[start:], piece)]
+    try:
+        run_all(tasks, threads)
+    except BaseException:
+        # The traceback's arrays, and after an interrupt a thread, still use these addresses.
+        mapping.blank(window.address, file_size)
+        raise
+    window.close()
+
+
+def _is_plain(array: Array) -> bool:
+    return array.flags.forc and array.dtype.isnative
+
+
+def _copies(
+    entry: Entry, part: Array | Region, data: Array, piece: int
+) -> Iterator[Callable[[], object]]:
+    flat = data[entry.offset : entry.offset + entry.nbytes].view(numpy_dtype(entry.dtype))
+    if isinstance(part, Region):
+        step = piece // flat.itemsize
+        for first in range(0, flat.size, step):
+            position = part.position + first * flat.itemsize
+            yield partial(_read_into, flat[first : first + step], part, position)
+        return
+    source = as_bits(part.T if entry.column_major else part)
+    target = as_bits(flat).reshape(source.shape)
+    for index in pieces(source, piece):
+        yield partial(np.copyto, target[index], source[index])
+
+
+def _read_into(target: Array, region: Region, position: int) -> None:
+    view = target.view(np.uint8).data
+    while view:
+        count = os.preadv(region.fd, [view], position)
+        if not count:
+            raise InvalidInput("the file became shorter while it was being read; load it again")
+        view, position = view[count:], position + count
+    if not region.dtype.isnative:
+        target.byteswap(inplace=True)
+
+
+def _write_stream(fd: int, stream: Stream, position: int, nbytes: int) -> None:
+    done = 0
+    for chunk in stream.chunks():
+        if done + chunk.nbytes <= nbytes:
+            for index in pieces(chunk, _PIECE):
+                data = flat_bytes(chunk[index])
+                write_all(fd, data, position)
+                position += data.nbytes
+        done += chunk.nbytes
+        if done > nbytes:
+            break
+    if done != nbytes:
+        raise InvalidInput(
+            f"the file is inconsistent: a tensor of shape {stream.shape} needs {nbytes} bytes, "
+            f"but the file has {'more' if done > nbytes else done}"
+        )

@@ -1,0 +1,66 @@
+"""A handle: the plain value that names one version, or one view of it."""
+
+import binascii
+from typing import Annotated
+
+import msgspec
+
+from . import limits
+from .errors import InvalidInput
+from .text import quoted
+
+ObjectId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+
+_PREFIX = "tl1."
+_TO_URL = bytes.maketrans(b"+/", b"-_")
+_FROM_URL = bytes.maketrans(b"-_", b"+/")
+
+
+class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
+    """Names one version of a stored tensor or bundle, or a part of it. It holds nothing.
+
+    ``str(handle)`` is safe in URLs and shells, and ``tensorlib.attach`` takes either form.
+    """
+
+    store: str
+    id: ObjectId
+    name: str | None
+    version: Count
+    origin: str | None = None
+    # The keys that lead from a bundle's root to a part of it.
+    _path: tuple[str | int, ...] = ()
+    # A tensor's position in the object's table, and the shape, strides and offset of a view of it.
+    _member: Count | None = None
+    _view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+
+    def __str__(self) -> str:
+        text = binascii.b2a_base64(msgspec.msgpack.encode(self), newline=False)
+        return _PREFIX + text.translate(_TO_URL, b"=").decode()
+
+    def __repr__(self) -> str:
+        part = ", a part" if self._path or self._view else ""
+        return f"<Handle of {self.name or self.id!r}, version {self.version}{part}>"
+
+
+def view_copy_id(handle: Handle) -> str:
+    """The id under which a machine keeps a copy of just this view of another machine's object."""
+    import hashlib
+
+    view = msgspec.msgpack.encode((handle.id, handle._path, handle._member, handle._view))
+    return hashlib.blake2b(view, digest_size=16).hexdigest()
+
+
+def parse_handle(text: str) -> Handle:
+    text = text.strip()
+    try:
+        if not text.startswith(_PREFIX) or len(text) > limits.HANDLE_CHARS:
+            raise ValueError
+        body = text.removeprefix(_PREFIX).encode("ascii").translate(_FROM_URL)
+        packed = binascii.a2b_base64(body + b"=" * (-len(body) % 4), strict_mode=True)
+        return msgspec.msgpack.decode(packed, type=Handle)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise InvalidInput(
+            f"{quoted(text, 60)} is not a handle; pass str(tensor.handle) whole, "
+            "or use Store.get for a name"
+        ) from None

@@ -1,0 +1,272 @@
+"""Where a tensor's elements lie in a flat buffer."""
+
+from __future__ import annotations
+
+import math
+import operator
+import sys
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+from numpy.exceptions import AxisError
+
+from . import limits
+from .errors import CopyRequired, InvalidInput, LimitExceeded, UnsupportedType
+from .index import Index, Shape, apply_index
+from .text import quoted
+
+Integers: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+Order: TypeAlias = Literal["row-major", "column-major", "non-contiguous"]
+
+
+def _integers(value: Any, what: str) -> Shape:
+    try:
+        if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
+            integers = tuple(map(operator.index, islice(value, limits.RANK + 1)))
+        else:
+            integers = (operator.index(value),)
+    except TypeError:
+        raise UnsupportedType(f"{what} must be integers, not {quoted(value)}") from None
+    if len(integers) > limits.RANK:
+        raise LimitExceeded(f"a tensor has at most {limits.RANK} axes; {what} cannot have more")
+    return integers
+
+
+def checked_shape(value: Integers) -> Shape:
+    shape = _integers(value, "a shape")
+    if any(length < 0 for length in shape):
+        raise InvalidInput(f"the shape {quoted(shape)} has a negative length")
+    if math.prod(filter(None, shape)) > sys.maxsize:
+        raise LimitExceeded("the shape has more elements than this machine can address")
+    return shape
+
+
+def compact_strides(shape: Shape, column_major: bool = False) -> Shape:
+    strides = []
+    step = 1
+    for length in shape if column_major else reversed(shape):
+        strides.append(step)
+        step *= length or 1
+    return tuple(strides if column_major else reversed(strides))
+
+
+def _axes(value: Integers, rank: int) -> Shape:
+    axes = _integers(value, "axes")
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise AxisError(axis, rank)
+    axes = tuple(axis % rank for axis in axes)
+    if len(set(axes)) < len(axes):
+        raise InvalidInput(f"the axes {axes} name one axis twice")
+    return axes
+
+
+def _is_compact(axes: Iterable[tuple[int, int]]) -> bool:
+    """Whether (length, stride) pairs, fastest first, leave no gap. Unit axes never do."""
+    step = 1
+    for length, stride in axes:
+        if length != 1 and stride != step:
+            return False
+        step *= length
+    return True
+
+
+class Layout:
+    """A shape, strides and an offset, all counted in elements. Immutable.
+
+    Without strides the layout is compact and row-major.
+    """
+
+    __slots__ = ("_offset", "_shape", "_strides")
+    __iter__ = None  # __getitem__ alone would make a layout look like a sequence
+
+    def __init__(self, shape: Integers, strides: Integers | None = None, offset: int = 0) -> None:
+        self._shape = checked_shape(shape)
+        if strides is None:
+            self._strides = compact_strides(self._shape)
+        else:
+            self._strides = _integers(strides, "strides")
+        if len(self._strides) != len(self._shape):
+            raise InvalidInput(
+                f"the shape {self._shape} needs {len(self._shape)} strides, "
+                f"not {len(self._strides)}"
+            )
+        (self._offset,) = _integers((offset,), "an offset")
+        if self._offset < 0:
+            raise InvalidInput(f"the offset {offset} is negative")
+
+    @classmethod
+    def column_major(cls, shape: Integers, offset: int = 0) -> Layout:
+        """A compact layout whose first axis varies fastest, as in Fortran."""
+        lengths = checked_shape(shape)
+        return cls(lengths, compact_strides(lengths, column_major=True), offset)
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def strides(self) -> Shape:
+        return self._strides
+
+    @property
+    def offset(self) -> int:
+        """The position of the element at index zero."""
+        return self._offset
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def is_row_major(self) -> bool:
+        """NumPy's C_CONTIGUOUS."""
+        axes = zip(reversed(self._shape), reversed(self._strides), strict=True)
+        return 0 in self._shape or _is_compact(axes)
+
+    @property
+    def is_column_major(self) -> bool:
+        """NumPy's F_CONTIGUOUS."""
+        return 0 in self._shape or _is_compact(zip(self._shape, self._strides, strict=True))
+
+    @property
+    def order(self) -> Order:
+        """The memory order. A layout that is compact both ways is called row-major."""
+        if self.is_row_major:
+            return "row-major"
+        return "column-major" if self.is_column_major else "non-contiguous"
+
+    def check(self, nbytes: int, itemsize: int) -> None:
+        """Raise unless every element lies within a buffer of ``nbytes``."""
+        # Python's integers cannot overflow; the first test keeps C's from doing so later.
+        largest = max((math.prod(filter(None, self._shape)), *map(abs, self._strides)))
+        if largest * itemsize > sys.maxsize:
+            raise LimitExceeded("the layout spans more bytes than this machine can address")
+        first, end = span(self)
+        if first < 0 or end * itemsize > nbytes:
+            raise InvalidInput(
+                f"{self!r} needs bytes {first * itemsize} to {end * itemsize}, "
+                f"but the buffer has {nbytes}"
+            )
+
+    def __getitem__(self, index: Index) -> Layout:
+        shape, strides, shift = apply_index(self._shape, self._strides, index)
+        return trusted(shape, strides, self._offset if 0 in shape else self._offset + shift)
+
+    def transpose(self, *axes: Any) -> Layout:
+        """Permute the axes; with none given, reverse them."""
+        if not axes or axes[0] is None:
+            return self._pick(range(self.ndim - 1, -1, -1))
+        order = _axes(axes[0] if len(axes) == 1 else axes, self.ndim)
+        if len(order) != self.ndim:
+            raise InvalidInput(f"transposing needs all {self.ndim} axes, not {order}")
+        return self._pick(order)
+
+    def squeeze(self, axis: Integers | None = None) -> Layout:
+        """Remove the given axes of length 1, or all of them."""
+        units = [i for i, length in enumerate(self._shape) if length == 1]
+        dropped = units if axis is None else _axes(axis, self.ndim)
+        if not set(dropped) <= set(units):
+            raise InvalidInput(f"cannot squeeze axis {axis} of {self._shape}: its length is not 1")
+        return self._pick([i for i in range(self.ndim) if i not in dropped])
+
+    def unsqueeze(self, axis: Integers) -> Layout:
+        """Add axes of length 1 at the given positions of the result."""
+        added = _integers(axis, "axes")
+        rank = self.ndim + len(added)
+        added = _axes(added, rank)
+        return self[tuple(None if i in added else slice(None) for i in range(rank))]
+
+    def broadcast_to(self, shape: Integers) -> Layout:
+        """Repeat along new leading axes and axes of length 1, with strides of zero."""
+        target = checked_shape(shape)
+        extra = len(target) - self.ndim
+        tail = target[extra:]
+        if extra < 0 or any(old not in (1, n) for old, n in zip(self._shape, tail, strict=True)):
+            raise InvalidInput(f"cannot broadcast the shape {self._shape} to {target}")
+        kept = zip(self._shape, tail, self._strides, strict=True)
+        strides = (0,) * extra + tuple(stride if old == new else 0 for old, new, stride in kept)
+        return trusted(target, strides, self._offset)
+
+    def reshape(self, *shape: Any) -> Layout:
+        """The same elements in row-major order under another shape. One length may be -1."""
+        target = self._complete(_integers(shape[0] if len(shape) == 1 else shape, "a shape"))
+        if self.size <= 1:
+            return trusted(target, compact_strides(target), self._offset)
+        # Axes that step through memory evenly merge into runs, fastest first.
+        # A new axis may divide a run, but cannot cross from one run into the next.
+        runs: list[tuple[int, int]] = []
+        for length, stride in zip(reversed(self._shape), reversed(self._strides), strict=True):
+            if runs and stride == runs[-1][0] * runs[-1][1]:
+                runs[-1] = (runs[-1][0] * length, runs[-1][1])
+            elif length != 1:
+                runs.append((length, stride))
+        strides = []
+        left, step = runs.pop(0)
+        for length in reversed(target):
+            if left == 1 and runs:
+                left, step = runs.pop(0)
+            if left % length:
+                raise CopyRequired(
+                    f"cannot reshape {self!r} to {target} without a copy; call .copy() first"
+                )
+            strides.append(step)
+            left, step = left // length, step * length
+        return trusted(target, tuple(reversed(strides)), self._offset)
+
+    def _complete(self, shape: Shape) -> Shape:
+        known = math.prod(length for length in shape if length != -1)
+        filled = shape
+        if shape.count(-1) == 1 and known > 0:
+            filled = tuple(self.size // known if length == -1 else length for length in shape)
+        if math.prod(filled) != self.size or any(length < 0 for length in filled):
+            raise InvalidInput(f"cannot reshape {self.size} elements to {quoted(shape)}")
+        return checked_shape(filled)
+
+    def _pick(self, axes: Iterable[int]) -> Layout:
+        order = list(axes)
+        shape = tuple(self._shape[i] for i in order)
+        return trusted(shape, tuple(self._strides[i] for i in order), self._offset)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and fields(self) == fields(other)
+
+    def __hash__(self) -> int:
+        return hash(fields(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, fields(self)
+
+    def __repr__(self) -> str:
+        return f"Layout({self._shape}, strides={self._strides}, offset={self._offset})"
+
+
+def trusted(shape: Shape, strides: Shape, offset: int) -> Layout:
+    """A layout from parts that are already known to be sound."""
+    layout = object.__new__(Layout)
+    layout._shape = shape
+    layout._strides = strides
+    layout._offset = offset
+    return layout
+
+
+def fields(layout: Layout) -> tuple[Shape, Shape, int]:
+    return layout._shape, layout._strides, layout._offset
+
+
+def span(layout: Layout) -> tuple[int, int]:
+    """The lowest position that a layout touches, and one past the highest."""
+    if 0 in layout._shape:
+        return 0, 0
+    first = last = layout._offset
+    for length, stride in zip(layout._shape, layout._strides, strict=True):
+        if stride < 0:
+            first += (length - 1) * stride
+        else:
+            last += (length - 1) * stride
+    return first, last + 1

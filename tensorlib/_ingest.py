@@ -1,0 +1,132 @@
+"""Turning a user's value into a payload."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ._core import limits
+from ._core.dtype import kind_of
+from ._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from ._core.manifest import (
+    Entry,
+    Manifest,
+    Path,
+    dotted,
+    encode_metadata,
+    measure,
+    pack_tree,
+    path_key,
+)
+from ._core.memory import address_of
+from ._core.payload import Part, Payload, Region, Stream
+from ._core.text import format_size, quoted
+from ._interop.values import large_rows, to_array, unpack_table, warn
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def _entry(part: Part, offset: int) -> Entry:
+    column_major = part.flags.fnc if isinstance(part, np.ndarray) else part.column_major
+    return Entry(kind_of(part.dtype).name, part.shape, offset, column_major)
+
+
+class _Table:
+    """Gives each tensor of a bundle its place, and one place to tensors that are tied."""
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.parts: list[tuple[Entry, Part]] = []
+        self.size = 0
+        self._count = 0
+        self._positions: dict[Entry, int] = {}
+        # Addresses stay unique, as ``parts`` keeps every array alive.
+        self._offsets: dict[object, int] = {}
+
+    def add(self, value: Any) -> int:
+        self._count += 1
+        if self._count > limits.MEMBERS:
+            raise LimitExceeded(f"a bundle holds at most {limits.MEMBERS} tensors; split it")
+        part = value if isinstance(value, (Region, Stream)) else to_array(value)
+        key: object = id(part)
+        if isinstance(part, np.ndarray) and part.size:
+            extent = part.nbytes if part.flags.forc else (part.shape, part.strides)
+            key = (address_of(part), part.dtype, extent)
+        known = key in self._offsets
+        entry = _entry(part, self._offsets.setdefault(key, (self.size + 63) & -64))
+        if not known:
+            self.parts.append((entry, part))
+            self.size = entry.offset + entry.nbytes
+        if entry not in self._positions:
+            self._positions[entry] = len(self.entries)
+            self.entries.append(entry)
+        return self._positions[entry]
+
+
+def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
+    """Lay a value out. Nothing is copied, unless a framework must convert it."""
+    encoded = encode_metadata(metadata)
+    if type(value) is not np.ndarray:
+        value = unpack_table(value)
+        if isinstance(value, Mapping):
+            return _plan_bundle(value, encoded)
+        if rows := large_rows(value):  # not stacked first, so a full store refuses them at once
+            value = Stream(rows[0].dtype, (len(rows), *rows[0].shape), rows.__iter__)
+        elif not isinstance(value, (Region, Stream)):
+            value = to_array(value)
+    entry = _entry(value, 0)
+    size = entry.nbytes
+    return Payload(_pack(Manifest([entry], 0, encoded), size), size, [(entry, value)])
+
+
+def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
+    if measure(value, "the bundle") > limits.HEADER_BYTES:
+        raise _header_too_large()
+    table = _Table()
+    found: dict[Path, Any] = {}
+    manifest = Manifest(table.entries, pack_tree(value, table.add, found), metadata)
+    packed = _pack(manifest, table.size)
+    if found:
+        _add_module_metadata(manifest, found, limits.HEADER_BYTES - len(packed))
+        packed = _pack(manifest, table.size)
+    return Payload(packed, table.size, table.parts)
+
+
+def _add_module_metadata(manifest: Manifest, found: dict[Path, Any], room: int) -> None:
+    """What cannot be kept is left out with a warning, as the tensors are sound without it."""
+    for path, metadata in found.items():
+        key = path_key(path)
+        room -= len(key.encode()) + 16  # MessagePack's own bytes
+        try:
+            encoded = encode_metadata(metadata, max(room, 0))
+        except (InvalidInput, UnsupportedType) as error:
+            owner = f"member {quoted(dotted(path))}" if path else "the state dict"
+            warn(
+                f"the _metadata of {owner} is not stored, so torch will take it for an old "
+                f"checkpoint: {error}"
+            )
+            if isinstance(error, LimitExceeded):
+                return
+        else:
+            manifest.module_metadata[key] = encoded
+            room -= len(encoded)
+
+
+def _pack(manifest: Manifest, data_size: int) -> bytes:
+    if data_size >= 1 << 62:
+        raise LimitExceeded("the value has more bytes than this machine can address")
+    try:
+        packed = _encode(manifest)
+    except UnicodeError as error:
+        raise InvalidInput(f"a key or string is not valid Unicode: {error}") from None
+    if len(packed) > limits.HEADER_BYTES:
+        raise _header_too_large()
+    return packed
+
+
+def _header_too_large() -> LimitExceeded:
+    return LimitExceeded(
+        "the keys, shapes and plain values are over the limit of "
+        f"{format_size(limits.HEADER_BYTES)}; turn long lists and text into arrays"
+    )

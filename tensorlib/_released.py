@@ -1,0 +1,23 @@
+"""The private paths that pickles of earlier releases name, which must keep resolving."""
+
+import sys
+from types import ModuleType
+
+from ._client import queue
+from ._core import errors, handle, layout, objectfile, protocol
+
+_MOVED = {
+    "_client.protocol": protocol,
+    "_client.queues": queue,
+    "_errors": errors,
+    "_handle": handle,
+    "_layout": layout,
+    "_shm": ModuleType("tensorlib._shm"),
+    "_shm.objectfile": objectfile,
+}
+sys.modules.update({f"tensorlib.{path}": module for path, module in _MOVED.items()})
+
+# New pickles use the old paths too, so that workers can be upgraded one at a time.
+queue._unpickle.__module__ = "tensorlib._client.queues"
+errors.BadIndexText.__module__ = "tensorlib._errors"
+objectfile.NewerFormat.__module__ = "tensorlib._shm.objectfile"

@@ -1,1 +1,0 @@
-"""Object files in shared memory: their format, mapping them, and filling them."""

@@ -1,0 +1,156 @@
+"""The manifests and the manual agree with the service. test_container*.py runs them."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import typer.main
+from support import ROOT, need, need_root, run_python, unavailable
+
+from tensorlib._core.text import parse_size
+from tensorlib_service.cli import app
+from tensorlib_service.store.linux import cgroups
+
+MANUAL = (ROOT / "docs/deployment.md").read_text()
+FLAGS = [flag for flag in typer.main.get_command(app).commands["serve"].params if flag.envvar]
+
+
+def load(path):
+    return need("yaml").safe_load((ROOT / "docker" / path).read_text())
+
+
+@pytest.mark.parametrize("version", ["1.29", "1.37"])
+def test_the_sidecar_follows_the_published_schema(version):
+    validator, manifest = need("kubernetes_validate"), load("kubernetes/sidecar.yaml")
+    validator.validate(manifest, version, strict=True)
+    manifest["spec"]["template"]["spec"]["initContainers"][0]["restartPolcy"] = "Always"
+    with pytest.raises(validator.ValidationError):
+        validator.validate(manifest, version, strict=True)
+
+
+def test_the_sidecar_s_limits_match_its_capacity(monkeypatch, shm_path):
+    pod = load("kubernetes/sidecar.yaml")["spec"]["template"]["spec"]
+    (sidecar,) = pod["initContainers"]
+    variables = {variable["name"]: variable for variable in sidecar["env"]}
+    capacity = parse_size(variables["TENSORLIB_CAPACITY"]["value"])
+    limit = parse_size(sidecar["resources"]["limits"]["memory"] + "B")
+    (volume,) = (v["emptyDir"] for v in pod["volumes"] if v["name"] == "tensors")
+    assert volume["medium"] == "Memory"
+    assert capacity < parse_size(volume["sizeLimit"] + "B") < limit
+    monkeypatch.setattr(cgroups, "cgroup_limit", lambda proc: limit)
+    monkeypatch.setattr(os, "sysconf", lambda name: 1 << 30)  # a node with memory to spare
+    assert capacity <= cgroups.budget(str(shm_path), capacity).memory
+    assert "secretKeyRef" in variables["TENSORLIB_TOKEN"]["valueFrom"]
+
+
+def test_compose_shares_the_volume_and_nothing_else():
+    for service in load("compose.yaml")["services"].values():
+        assert not {"ipc", "pid", "privileged", "cap_add"} & set(service)
+        assert service["read_only"] and service["cap_drop"] == ["ALL"]
+        assert service["volumes"][0].startswith("tensors:")
+
+
+def test_the_examples_give_access_without_acls(shm_path):
+    """ramfs has none, like the tmpfs of some kernels."""
+    need_root()
+    code = """
+        from tensorlib_service.store.linux.access import admit
+        store, groups = sys.argv[1] + "/store", set(map(int, sys.argv[2:]))
+        os.setgroups([]); os.setgid(10001); os.setuid(10001)
+        os.mkdir(store, 0o700)
+        try:
+            admit(os.open(store, os.O_RDONLY), groups)
+        except tl.AccessDenied as error:
+            print(error)
+        print(os.stat(store).st_gid, oct(os.stat(store).st_mode)[-3:])
+        os.rmdir(store)
+    """
+    if subprocess.run(["mount", "-t", "ramfs", "-o", "mode=1777", "ramfs", shm_path]).returncode:
+        unavailable("a ramfs cannot be mounted")
+    try:
+        manifests = ("compose.yaml", "kubernetes/sidecar.yaml", "kubernetes/daemonset.yaml")
+        for text in (MANUAL, *((ROOT / "docker" / name).read_text() for name in manifests)):
+            groups = re.findall(r'TENSORLIB_\w+_GROUP(?:=|: "|, value: ")(\d+)', text)
+            assert run_python(code, shm_path, *groups) == "10001 750"
+        refused = run_python(code, shm_path, 10001, 10002)
+        assert "use one group" in refused and refused.endswith("700")
+    finally:
+        subprocess.run(["umount", shm_path], check=True)
+
+
+def test_the_daemon_set_reaches_gpu_nodes():
+    tolerations = load("kubernetes/daemonset.yaml")["spec"]["template"]["spec"]["tolerations"]
+    assert {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"} in tolerations
+
+
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+def test_off_linux_the_import_says_so_before_anything_else_fails(platform):
+    code = f"""if True:
+        import sys
+        sys.platform = {platform!r}
+        sys.modules.update(dict.fromkeys(["ctypes", "fcntl", "mmap", "numpy"]))
+        import tensorlib
+    """
+    said = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert f"ImportError: tensorlib needs Linux, and this is {platform}; run it in" in said
+
+
+def test_off_linux_the_command_says_so_in_one_line():
+    code = "import sys, tensorlib_service.cli as cli; sys.platform = 'darwin'; cli.main()"
+    result = subprocess.run([sys.executable, "-c", code, "ls"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert result.stderr.startswith("error: tensorlib needs Linux")
+
+
+def test_systemd_has_no_complaint_about_the_units(tmp_path):
+    if not shutil.which("systemd-analyze"):
+        unavailable("systemd-analyze is not installed")
+    for unit in (ROOT / "docker/systemd").iterdir():
+        text = unit.read_text().replace("/usr/local/lib/tensorlib/bin/tensorlib", sys.executable)
+        (tmp_path / unit.name).write_text(text)
+    command = ["systemd-analyze", "verify", *tmp_path.iterdir()]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and "tensorlib" not in result.stderr, result.stderr
+
+
+def test_the_health_check_fails_once_the_service_is_gone(serve, shm_path):
+    def check(store):
+        command = [sys.executable, ROOT / "docker/healthcheck.py"]
+        variables = os.environ | {"TENSORLIB_STORE": str(store)}
+        result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+        return result.returncode, result.stderr.startswith("no healthy service")
+
+    service = serve()
+    assert check(service.path) == (0, False)
+    service.stop(signal.SIGKILL)
+    assert check(service.path) == check(shm_path) == (1, True)
+
+
+def test_the_manual_s_table_is_the_flags_of_serve():
+    rows = re.findall(r"^\| `(--[a-z-]+)` \| `(TENSORLIB_\w+)` \|(.*?)\|", MANUAL, re.M)
+    assert {row[:2] for row in rows} == {(flag.opts[0], flag.envvar) for flag in FLAGS}
+    defaults = {name: default.strip() for name, _, default in rows}
+    for flag in FLAGS:
+        if flag.default not in (None, False):
+            assert defaults[flag.opts[0]] == f"`{flag.default}`"
+
+
+def test_every_variable_that_is_deployed_exists():
+    known = {flag.envvar for flag in FLAGS} | {"TENSORLIB_TOKEN", "TENSORLIB_READ_TOKEN"}
+    files = ["Dockerfile", "docker/compose.yaml", "docker/kubernetes/sidecar.yaml"]
+    files += ["docker/systemd/tensorlib.service", "docs/deployment.md"]
+    for file in files:
+        found = set(re.findall(r"TENSORLIB_\w+", (ROOT / file).read_text()))
+        assert found - {"TENSORLIB_IMAGE"} <= known, file
+
+
+def test_the_symptoms_are_quoted_from_real_messages():
+    files = [*(ROOT / "service").rglob("*.py"), *(ROOT / "tensorlib").rglob("*.py")]
+    source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
+    symptoms = re.findall(r'^\| (".*?) \|', MANUAL, re.M)
+    assert symptoms
+    assert [text for text in re.findall('"(.*?)"', "".join(symptoms)) if text not in source] == []

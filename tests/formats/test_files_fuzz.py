@@ -1,0 +1,141 @@
+"""Damaged files: only tensorlib's own errors may come out. $TESTS_FUZZ multiplies the rounds."""
+
+import json
+import os
+import random
+import re
+
+import numpy as np
+import pytest
+from support import MIB, comparable
+from support.files import NESTED, npy, safetensors, zipped
+from test_files_tables import cut, numeric, others, written
+
+import tensorlib as tl
+from tensorlib._core.fill import fill
+from tensorlib._core.manifest import decode_manifest
+from tensorlib._core.objectfile import data_start
+from tensorlib._formats import files
+from tensorlib._ingest import plan
+
+ROUNDS = 600 * int(os.environ.get("TESTS_FUZZ", "1"))
+COLUMNS = ["c0", "c9", "c18", "c27", "c36"]  # one of each layout
+NUMBERS = [0, 1, -1, 255, 2**31 - 1, 2**31, 2**62, 2**63 - 1, -(2**63)]
+WORDS = [*map(str, NUMBERS), "1e999", "9" * 30, "NaN", "null", "true", "[]", "{}", "[[]]", "()"]
+WORDS += ['""', '"\\ud800"', '"data"', '"U8"', '"i4,i4"', '"(2,)f4"', "'>f2'", "'T'", '"tensor"']
+
+
+def encoded(format):
+    return b"".join(files.encode(NESTED, {"k": [1]}, format).chunks)
+
+
+def table(*how):
+    columns = {f"c{i}": column for i, (column, _) in enumerate(numeric()) if i % 9 == 0}
+    return written(cut({"view": others()[4 if "parquet" in how else 2], **columns})[2:4], *how)
+
+
+INDEX = json.dumps({"weight_map": dict.fromkeys(["z", "layers.0.w", "a.b"], "s")}).encode()
+JSON = b'{"data": [[1, 2.5], [NaN, 4]], "dtype": "float32", "shape": [2, 2], "metadata": {"a": 1}}'
+HEADER = b'{"a": {"dtype": "U8", "shape": [1, 2], "data_offsets": [0, 2]}, "__metadata__": {}}'
+EMPTY = b"{'descr': '<f8', 'fortran_order': False, 'shape': (0, 3, 1), }"
+
+
+def sharded(index=INDEX):
+    return zipped({"m.safetensors.index.json": index, "s": encoded("safetensors")})
+
+
+# What is damaged, and what is wrapped round it afterwards so that the damage is reached.
+SEEDS = {
+    "npy": (npy(np.arange(6.0).reshape(2, 3)), bytes),
+    "npy header": (EMPTY, lambda text: b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text),
+    "npz": (encoded("npz"), bytes),
+    "npz member": (npy(np.arange(6.0)), lambda data: zipped({"a.npy": data})),
+    "deflated": (zipped({"a.npy": npy(np.arange(99)), "é.npy": npy(np.ones(0))}), bytes),
+    "safetensors": (encoded("safetensors"), bytes),
+    "safetensors header": (HEADER, lambda text: safetensors(text, b"ab")),
+    "note": (
+        b'{"metadata": {"k": 1}, '
+        b'"tree": {"dict": [["x", {"list": [{"tensor": "a"}, {"value": 1}]}]]}}',
+        lambda note: safetensors(
+            json.loads(HEADER) | {"__metadata__": {"tensorlib": note.decode("latin-1")}}, b"ab"
+        ),
+    ),
+    "sharded": (sharded(), bytes),
+    "index": (INDEX, sharded),
+    "bare index": (INDEX, bytes),
+    "json": (JSON, bytes),
+    "arrow file": (table("file"), bytes),
+    "arrow stream": (table("stream"), bytes),
+    "arrow lz4": (table("file", "lz4"), bytes),
+    "arrow zstd": (table("stream", "zstd"), bytes),
+    "parquet": (table("parquet"), bytes),
+    "parquet zstd": (table("parquet", "zstd"), bytes),
+}
+
+
+def damaged(data, chance):
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 4])):
+        at, how = chance.randrange(len(data)), chance.random()
+        words = list(re.finditer(rb"""[0-9]+|"[^"]*"|'[^']*'|\[[^][]*\]""", data[:300]))
+        if how < 0.6 and data.isascii() and words:
+            data[slice(*chance.choice(words).span())] = chance.choice(WORDS).encode()
+        elif how < 0.7:
+            data[at] = chance.choice([data[at] ^ 1 << chance.randrange(8), chance.randrange(256)])
+        elif how < 0.95:
+            word = chance.choice(NUMBERS).to_bytes(8, "little", signed=True)
+            word = word[: chance.choice([2, 4, 8])]
+            at -= at % len(word)
+            data[at : at + len(word)] = word
+        else:
+            del data[at + 1 : at + chance.choice([2, 9, 10**6])]
+    return bytes(data)
+
+
+def load(path, columns):
+    """What Store.load does, into a file of our own."""
+    with files.open_file(path, columns) as loaded, open(os.memfd_create("t"), "rb") as target:
+        payload = plan(*loaded)
+        if payload.data_size > 16 * MIB:
+            raise tl.StoreFull
+        size = data_start(0, len(payload.manifest)) + payload.data_size
+        os.ftruncate(target.fileno(), size)
+        fill(target.fileno(), payload, 0, size, False)
+        decode_manifest(payload.manifest, payload.data_size)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_only_our_errors_come_out(shm_path, seed):
+    (data, wrap), chance, path = SEEDS[seed], random.Random(seed), shm_path / "t"
+    columns = COLUMNS if seed.startswith(("arrow", "parquet")) else None
+    (shm_path / "s").write_bytes(encoded("safetensors"))
+    path.write_bytes(wrap(data))
+    load(path, columns)
+    refusals = set()
+    for _ in range(ROUNDS):
+        path.write_bytes(wrap(damaged(data, chance)))
+        try:
+            load(path, columns)
+        except tl.TensorlibError as error:
+            assert str(error).isprintable() and len(str(error)) < 2000
+            refusals.add(str(error))
+    assert len(refusals) > 5
+
+
+def test_an_upload_is_taken_or_refused_just_as_a_load_is(serve, tmp_path):
+    service = serve("--capacity", "16MiB", http=True)
+    store, chance, path = service.connect(), random.Random(0), tmp_path / "t"
+    with service.http() as http:
+        for seed, (data, wrap) in SEEDS.items():
+            columns = COLUMNS if seed.startswith(("arrow", "parquet")) else None
+            for _ in range(ROUNDS // 30):
+                path.write_bytes(body := wrap(damaged(data, chance)))
+                reply = http.put("/v1/tensors/a", content=body, params={"columns": columns or []})
+                assert reply.status_code != 500, (body, service.log)
+                try:
+                    store.load("b", path, columns=columns)
+                except tl.TensorlibError:
+                    assert reply.is_error, body
+                else:
+                    assert comparable(store.get("a")) == comparable(store.get("b")), body
+    assert store.stats().drafts == 0

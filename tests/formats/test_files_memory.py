@@ -1,0 +1,99 @@
+"""Loading takes under 128 MiB beyond the stored copy. $TESTS_FILE_MIB sets the tensor's size.
+
+The files are the hardest of their kind: one member, one batch or one row group.
+"""
+
+import os
+import zipfile
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import MIB, children, memory_of, run_python
+from support.files import tensors
+
+from tensorlib._formats import files
+
+SIZE = int(os.environ.get("TESTS_FILE_MIB", "160")) * MIB
+
+
+def write(path, kind, array):
+    if kind == "npy":
+        np.save(path, array.byteswap().view(array.dtype.newbyteorder()))
+    elif kind in ("safetensors", "sharded"):
+        with path.open("wb") as file:
+            file.writelines(files.encode({"x": array}, {}, "safetensors").chunks)
+        if kind == "sharded":
+            shard = path.rename(path.with_name("shard"))
+            with zipfile.ZipFile(path, "w") as archive:
+                archive.writestr("m.safetensors.index.json", '{"weight_map": {"x": "shard"}}')
+                archive.write(shard, "shard")
+            shard.unlink()
+    elif kind == "npz":
+        with (
+            zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+            archive.open("x.npy", "w", force_zip64=True) as member,
+        ):
+            np.save(member, array)
+    elif kind.startswith("parquet"):
+        table = pa.table({"x": tensors(array) if kind == "parquet tensors" else array.reshape(-1)})
+        pq.write_table(table, path, row_group_size=len(table))
+    else:
+        table = pa.table({"x": tensors(array[None] if kind == "arrow one row" else array)})
+        options = pa.ipc.IpcWriteOptions(compression={"feather": "lz4", "arrows": "zstd"}.get(kind))
+        new = pa.ipc.new_stream if kind == "arrows" else pa.ipc.new_file
+        with new(path, table.schema, options=options) as writer:
+            writer.write_table(table)
+
+
+LOAD = """
+    def peak():
+        return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+
+    store, before = tl.connect(sys.argv[1]), peak()
+    store.load("t", sys.argv[2])
+    print(peak() - before)
+"""
+KINDS = ["npy", "npz", "safetensors", "sharded", "arrow one row", "arrows", "feather"]
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", [*KINDS, "parquet", "parquet tensors"])
+def test_a_large_file_is_streamed(serve, tmp_path, kind):
+    array = np.empty((SIZE // 8192, 1024), np.int64)
+    array[:] = np.arange(len(array))[:, None]
+    write(path := tmp_path / "t.npy", kind, array)
+    service = serve("--capacity", SIZE + 8 * MIB, http=True)  # no room for a second copy
+    store = service.connect()
+
+    def check():
+        found = store.get("t").numpy()
+        found = found["x"] if isinstance(found, dict) else found
+        assert np.array_equal(found.reshape(array.shape), array)
+        store.delete("t")
+
+    def private_memory():
+        return sum(memory_of(pid, "RssAnon") for pid in (service.pid, *children(service)))
+
+    try:
+        by_load = int(run_python(LOAD, service.path, path))
+        by_load -= SIZE if kind in ("npy", "safetensors") else 0  # these map the stored copy
+        check()
+        with service.http(timeout=800) as http, path.open("rb") as file:
+            http.get("/v1/stats")
+            # Sampled, as the service's own peak includes its mapping of the stored copy.
+            private = [private_memory()]
+            with ThreadPoolExecutor(1) as pool:
+                body = iter(lambda: file.read(MIB), b"")
+                upload = pool.submit(http.put, "/v1/tensors/t", content=body)
+                while not wait([upload], 0.002).done:
+                    private.append(private_memory())
+            upload.result().raise_for_status()
+        by_http = max(private) - private[0]
+        check()
+    finally:
+        path.unlink()
+    print(f"{kind}: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
+    assert -4 * MIB < by_load < 128 * MIB and by_http < 128 * MIB

@@ -1,0 +1,217 @@
+"""Arrow IPC, Feather and Parquet as pyarrow writes them."""
+
+import decimal
+import io
+import itertools
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import comparable, need, pattern
+from support.files import flipped, tensors
+
+import tensorlib as tl
+from tensorlib._formats import ipc, tables
+
+ROWS = 21
+
+
+def written(batches, kind, compression=None, **options):
+    file = io.BytesIO()
+    if kind == "parquet":
+        writer = pq.ParquetWriter(file, batches[0].schema, compression=compression)
+    else:
+        new = pa.ipc.new_file if kind == "file" else pa.ipc.new_stream
+        options = pa.ipc.IpcWriteOptions(compression=compression, **options)
+        writer = new(file, batches[0].schema, options=options)
+    with writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return file.getvalue()
+
+
+def cut(columns):
+    """Batches of uneven length, some empty, that start in the middle of a byte of bits."""
+    batch = pa.record_batch(columns)
+    return [batch[a:b] for a, b in itertools.pairwise([0, 0, 3, 3, 20, ROWS, ROWS])]
+
+
+def numeric():
+    """Each column, and the array that it stands for."""
+    random = np.random.default_rng(0)
+    for dtype in ("?", "i1", "u2", "i4", "u8", "f2", "f4", "f8"):
+        array = random.integers(0, 2 if dtype == "?" else 100, (ROWS, 3, 2)).astype(dtype)
+        pairs = pa.FixedSizeListArray.from_arrays(pa.array(array.reshape(-1)), 2)
+        yield pa.array(array[:, 0, 0]), array[:, 0, 0]
+        yield pa.FixedSizeListArray.from_arrays(pairs, 3), array
+        yield tensors(array), array
+        for plain in (pa.list_, pa.large_list):
+            yield pa.array(list(array[:, 0]), plain(pa.from_numpy_dtype(array.dtype))), array[:, 0]
+    physical = np.arange(ROWS * 24).reshape(ROWS, 2, 3, 4)
+    for order in itertools.permutations(range(3)):
+        yield tensors(physical, order), physical.transpose(0, *(axis + 1 for axis in order))
+
+
+def others():
+    """A column of each layout that the reader must step over."""
+    numbers = pa.array([None, *range(1, ROWS)], pa.int32())
+    texts = [None, *(f"longer than the twelve bytes that fit a view {i}" for i in range(1, ROWS))]
+    lists = [None, *([i] * (i % 3) for i in range(1, ROWS))]
+    codes = pa.array([i % 2 for i in range(ROWS)], pa.int8())
+    views = pa.concat_arrays([pa.array([text], pa.string_view()) for text in texts])
+    return [
+        numbers,
+        pa.nulls(ROWS),
+        views,
+        pa.StructArray.from_arrays([views, pa.nulls(ROWS), numbers], ["v", "n", "i"]),
+        *(pa.array(texts, kind) for kind in (pa.string(), pa.large_binary(), pa.binary_view())),
+        *(pa.array(lists, of(pa.int8())) for of in (pa.list_, pa.large_list, pa.list_view)),
+        pa.array(lists, pa.large_list_view(pa.int8())),
+        pa.array([[text] for text in texts], pa.list_(pa.string_view(), 1)),
+        pa.array(texts).dictionary_encode(),
+        pa.DictionaryArray.from_arrays(codes, views),
+        pa.FixedSizeListArray.from_arrays(pa.array(texts).dictionary_encode(), 1),
+        pa.array([[("k", 1)]] * ROWS, pa.map_(pa.string(), pa.int8())),
+        pa.UnionArray.from_sparse(codes, [numbers, views]),
+        pa.UnionArray.from_dense(codes, pa.array(range(ROWS), pa.int32()), [numbers, views]),
+        pa.RunEndEncodedArray.from_arrays([5, ROWS], ["a", None]),
+        pa.array([decimal.Decimal(1)] * ROWS),
+        pa.array([b"x" * 16] * ROWS, pa.uuid()),
+        pa.array([{}] * ROWS, pa.struct([])),
+        numbers.cast(pa.date32()),
+    ]
+
+
+WRITERS = [
+    *itertools.product(["file", "stream"], [None, "lz4", "zstd"]),
+    ("parquet", None),
+    ("parquet", "zstd"),
+]
+
+
+@pytest.mark.parametrize(("kind", "compression"), WRITERS)
+def test_numeric_columns_are_read_among_all_others(read, kind, compression):
+    beside = itertools.cycle(others()[:1] + others()[4:6] if kind == "parquet" else others())
+    columns, expected = {}, {}
+    for i, (column, array) in enumerate(numeric()):
+        columns |= {f"other {i}": next(beside), f"c.{i}": column}
+        expected[f"c.{i}"] = array
+    data = written(cut(columns), kind, compression)
+    assert comparable(read(data, columns=list(expected))) == comparable(expected)
+    read.refuses(data, r"column 'other 1'.*not a tensor.*columns=")
+
+
+@pytest.mark.parametrize(("kind", "compression"), WRITERS)
+def test_columns_are_read_in_pieces_smaller_than_a_row(
+    store, tmp_path, monkeypatch, kind, compression
+):
+    monkeypatch.setattr(ipc, "CHUNK", 8)
+    monkeypatch.setattr(tables, "CHUNK", 8)
+    pairs = {str(i): pair for i, pair in enumerate(numeric())}
+    data = written(cut({name: pair[0] for name, pair in pairs.items()}), kind, compression)
+    (tmp_path / "t").write_bytes(data)
+    store.load("t", tmp_path / "t")
+    assert comparable(store.get("t")) == comparable({name: pair[1] for name, pair in pairs.items()})
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_files_in_the_format_from_before_arrow_1(read, kind):
+    codes = pa.array([0] * ROWS, pa.int8())
+    columns = {"u": pa.UnionArray.from_sparse(codes, [codes]), "a": np.arange(ROWS)}
+    options = {"metadata_version": pa.ipc.MetadataVersion.V4, "use_legacy_format": kind == "file"}
+    assert read(written(cut(columns), kind, **options), ["a"])["a"].tolist() == list(range(ROWS))
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array([1, 2, None]),
+        pa.array([[1, 2], [3, 4], None], pa.list_(pa.int8(), 2)),
+        pa.array([[1, 2], [3, 4], [5, None]], pa.list_(pa.int8(), 2)),
+        tensors(np.empty((3, 1)), values=pa.array([1.0, 2, None])),
+        pa.array([[1], [3], None]),
+        pa.array([[1, 2], [3, 4], [5, None]]),
+    ],
+    ids=["number", "row", "element", "tensor", "plain row", "plain element"],
+)
+def test_nulls_are_refused_by_column(read, kind, column):
+    batch = pa.record_batch({"good": [1, 2, 3], "bad": column})
+    data = written([batch[:2], batch[2:]], kind)
+    read.refuses(data, "column 'bad'.*nulls")
+    assert read(data, ["good"])["good"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+@pytest.mark.parametrize("lengths", [(2, 1, 3), (2, 2, 1), (0, 0, 3), (1, 1, 4), (1, 0, 1)])
+def test_lists_of_different_lengths_are_refused(read, kind, lengths):
+    batch = pa.record_batch({"good": [1, 2, 3], "bad": [[0.5] * n for n in lengths]})
+    read.refuses(written([batch[:2], batch[2:]], kind), "column 'bad'.*differ in length")
+
+
+@pytest.mark.parametrize("method", ["to_parquet", "to_feather"])
+def test_embeddings_as_pandas_writes_them(read, tmp_path, method):
+    rows = np.arange(12, dtype="f4").reshape(3, 4)
+    getattr(need("pandas").DataFrame({"id": [7, 8, 9], "e": list(rows)}), method)(tmp_path / "t")
+    found = read((tmp_path / "t").read_bytes())
+    assert comparable(found) == comparable({"id": np.arange(7, 10), "e": rows})
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+def test_a_table_with_no_rows_keeps_its_shapes(read, kind):
+    batch = pa.record_batch({"a": pa.array([True]), "b": tensors(np.ones((1, 2, 3)))})
+    bundle = read(written([batch[:0]], kind))
+    assert comparable(bundle) == comparable({"a": np.ones(0, bool), "b": np.ones((0, 2, 3))})
+
+
+@pytest.mark.parametrize("kind", ["file", "parquet"])
+def test_columns_whose_names_clash(read, kind):
+    data = written([pa.record_batch([[1], [2], [3]], names=["a", "a", "b"])], kind)
+    read.refuses(data, "two columns are named 'a'")
+    assert read(data, ["b"])["b"].tolist() == [3]
+    dotted = written([pa.record_batch({"a": [{"b": 1}], "a.b": [2]})], kind)
+    assert read(dotted, ["a.b"])["a.b"].tolist() == [2]
+
+
+def test_a_stream_without_its_end_mark_is_taken_as_cut_short(read):
+    read.refuses(written(cut({"a": np.arange(ROWS)}), "stream")[:-8], "truncated.*end mark")
+
+
+def test_a_changed_value_in_our_parquet_fails_its_checksum(store, http, read):
+    store.put("source", values := pattern(1000).view("u8"))
+    data = http.get("/v1/data/source?format=parquet").content
+    read.refuses(flipped(data, data.index(values[50:52].tobytes())), "checksum")
+
+
+def test_columns_of_unequal_length_are_not_a_table(store, http):
+    store.put("b", {"a": np.ones(2), "b": np.ones(3)})
+    assert "one length" in http.get("/v1/data/b?format=parquet").json()["detail"]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+@pytest.mark.parametrize("rows", [np.arange(5), np.arange(15).reshape(5, 3)], ids=["flat", "lists"])
+def test_a_zeroed_byte_never_loses_rows_that_pyarrow_would_find(store, tmp_path, kind, rows):
+    batch, path, refusals = pa.record_batch({"c": rows.tolist()}), tmp_path / "t", 0
+    data = written([batch], kind, "none" if kind == "parquet" else None)
+    reader = {"file": pa.ipc.open_file, "stream": pa.ipc.open_stream, "parquet": pq.ParquetFile}
+    for at in np.flatnonzero(np.frombuffer(data, "u1")):
+        path.write_bytes(data[:at] + b"\0" + data[at + 1 :])
+        try:
+            found = store.attach(store.load("t", path, columns=["c"]))["c"]
+        except tl.TensorlibError:
+            refusals += 1
+            continue
+        if found.shape != rows.shape:  # some damage leaves a sound file of other contents
+            opened = reader[kind](path)
+            table = opened.read() if kind == "parquet" else opened.read_all()
+            assert found.tolist() == table["c"].to_pylist(), at
+    assert refusals > 20
+
+
+def test_damaged_row_boundaries_in_parquet_lose_no_values(read):
+    rows = np.arange(15).reshape(5, 3).tolist()
+    data = written([pa.record_batch({"c": rows})], "parquet", "none")
+    levels = bytes([0b10110110, 0b01101101])  # a bit for each value: 0 begins a row
+    assert data.count(levels) == 1
+    read.refuses(data.replace(levels, b"\0" + levels[1:]), "5 values, and the file says 15")

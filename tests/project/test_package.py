@@ -1,0 +1,153 @@
+"""The public surface, the import layers, the dependencies, and installing outside the checkout."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from importlib.util import resolve_name
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from support import ROOT, run_python, unavailable
+from test_docs import readme_example
+
+import tensorlib as tl
+
+# Imports point down this list.
+LAYERS = [
+    "service.__main__",
+    "service.cli",
+    "service.main",
+    "service.api",
+    "service.control",
+    "service.peers",
+    "service.store",
+    "service.logs service.settings service.tokens",
+    "tensorlib.dask",
+    "tensorlib tensorlib._released",
+    "tensorlib._client",
+    "tensorlib._formats",
+    "tensorlib._ingest tensorlib._stored",
+    "tensorlib._interop",
+    "tensorlib._bundle tensorlib._tensor tensorlib._operators tensorlib._dlpack",
+    "tensorlib._core",
+]
+DEPTH = {module: depth for depth, layer in enumerate(LAYERS) for module in layer.split()}
+
+
+def imports_of(path):
+    package = ".".join(path.relative_to(ROOT).parts[:-1])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def layer_of(module):
+    top = ".".join(module.split(".")[:2])
+    return DEPTH[top if top in DEPTH or top.startswith("service") else "tensorlib"]
+
+
+def test_imports_point_down():
+    checked = 0
+    for path in [
+        *ROOT.glob("tensorlib/**/*.py"),
+        *ROOT.glob("service/*/**/*.py"),
+        *ROOT.glob("service/[a-z]*.py"),
+    ]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts[:2]).removesuffix(
+            ".__init__"
+        )
+        for imported in imports_of(path):
+            top = imported.partition(".")[0]
+            assert top != "tensorlib_service", f"{path} must import its own package relatively"
+            if top in ("tensorlib", "service"):
+                assert layer_of(imported) >= DEPTH[module], f"{path} imports {imported}"
+                checked += 1
+            if module == "service.store":
+                assert top not in ("fastapi", "starlette", "uvicorn", "httpx", "socket"), path
+    assert checked > 100
+
+
+def requirements(extra=None):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    return {canonicalize_name(each.name): each.specifier for each in map(Requirement, lines)}
+
+
+def test_what_is_imported_is_declared_and_nothing_else():
+    paths = [*ROOT.glob("tensorlib/**/*.py"), *ROOT.glob("service/**/*.py")]
+    modules = {name.partition(".")[0] for path in paths for name in imports_of(path)}
+    modules -= {*sys.stdlib_module_names, "tensorlib", "service"}
+    # Imported only for a user who has handed over one of their values, or asked for one.
+    modules -= {"jax", "pandas", "tensorflow", "torch"}
+    modules -= {"distributed"}  # an extra of dask
+    assert set(map(canonicalize_name, modules)) == {*requirements(), *requirements("dask")}
+
+
+def test_the_lowest_constraints_are_the_declared_floors():
+    floors = {}
+    for name, (floor,) in (requirements() | requirements("dask")).items():
+        assert floor.operator == ">=", name
+        floors[name] = Version(floor.version)
+    lines = (ROOT / "constraints-lowest.txt").read_text().partition("\n\n")[0].splitlines()
+    pins = [line.split("==") for line in lines if not line.startswith("#")]
+    assert {canonicalize_name(name): Version(version) for name, version in pins} == floors
+
+
+def test_importing_loads_no_web_arrow_or_framework_code():
+    loaded = set(run_python("print(*sys.modules)").split())
+    heavy = "asyncio dask fastapi httpx jax ml_dtypes pyarrow pydantic tensorflow torch uvicorn"
+    assert "tensorlib._client.store" in loaded
+    assert not loaded & {*heavy.split(), "tensorlib_service"}
+
+
+def test_the_public_surface():
+    errors = """AccessDenied AlreadyExists Busy CopyRequired Damaged InvalidInput LimitExceeded
+        NotFound QueueEmpty QueueFull ServiceUnavailable StoreFull UnsupportedType
+        VersionConflict"""
+    others = """Bundle Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
+        attach connect from_buffer from_dlpack parse_index temporary_store"""
+    assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
+    assert {name for name in vars(tl) if not name.startswith("_")} - {"dask"} == set(tl.__all__)
+    for name in errors.split():
+        bases = getattr(tl, name).__mro__
+        assert tl.TensorlibError in bases
+        assert any(base.__module__ == "builtins" for base in bases[: bases.index(Exception)]), name
+    manual = (ROOT / "docs/python.md").read_text()
+    assert [name for name in tl.__all__ if name not in manual] == []
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source, tmp_path):
+    if not os.environ.get("TESTS_REQUIRE_ALL"):
+        pytest.skip("installs packages; set TESTS_REQUIRE_ALL=1 to run it")
+    if not shutil.which("git"):
+        unavailable("git is not installed")
+
+    def run(*command):
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    python, pip = tmp_path / "venv/bin/python", (sys.executable, "-m", "pip")
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run("git", "clone", "--quiet", ROOT, "clone")
+        run(*pip, "wheel", "--no-deps", "./clone")
+        shutil.rmtree(tmp_path / "clone")
+        (wanted,) = tmp_path.glob("*.whl")
+    run(*pip, "--python", python, "install", "--no-compile", "-c", ROOT / "constraints.txt", wanted)
+    code, output = readme_example()
+    (tmp_path / "service.py").write_text("raise SystemExit('a module of the user')")
+    (tmp_path / "example.py").write_text(code)
+    assert run(python, "example.py") == output
+    assert tl.__version__ in run(tmp_path / "venv/bin/tensorlib", "--version")
+    assert list(tmp_path.glob("venv/lib/*/site-packages/tensorlib_service/api/console/*.html"))

@@ -1,0 +1,237 @@
+"""Every kind of operation as a short script, for the tests that disturb each of its steps.
+
+A scenario passes each call through ``attempt``, and asserts on what it gets back. The store that
+it leaves, and the events on the way, are compared with those of an undisturbed run.
+"""
+
+import asyncio
+import gc
+import os
+import pickle
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import uvloop
+
+import tensorlib as tl
+from support import KIB, MIB, comparable, eventually, pattern
+from support.peers import LOOPBACK, Relay, node
+
+OLD, NEW = pattern(300 * KIB, 1), pattern(300 * KIB, 2)
+SMALL, HUGE = NEW[:9], pattern(9 * MIB, 3)
+CAPACITY = 13 * MIB
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def same(tensor, array):
+    assert np.array_equal(tensor, array)
+
+
+@scenario
+def put(store, attempt, origin):
+    attempt(lambda: store.put("new", SMALL, replace=False))
+    attempt(lambda: store.put("old", SMALL))
+
+
+@scenario
+def put_large(store, attempt, origin):
+    attempt(lambda: store.put("old", NEW))
+    attempt(lambda: store.put("new", {"a": NEW[:-99], "b": SMALL}, replace=False))  # in old's file
+
+
+@scenario
+def put_strided(store, attempt, origin):
+    attempt(lambda: store.put("new", HUGE[::4], replace=False))
+    attempt(lambda: store.delete("new"))
+
+
+@scenario
+def put_wide(store, attempt, origin):
+    attempt(lambda: store.put("new", SMALL, metadata={"text": "x" * 100_000}, replace=False))
+
+
+@scenario
+def draft(store, attempt, origin):
+    made = attempt(lambda: store.create("old", NEW.shape, NEW.dtype))
+    attempt(lambda: tl.attach(made.tensor.handle))[:] = NEW
+    handle = attempt(made.seal)
+    assert handle.version and handle == made.tensor.handle
+    same(made.tensor, NEW)
+
+
+@scenario
+def draft_sealed_as_a_copy(store, attempt, origin):
+    made = attempt(lambda: store.create("new", NEW.shape, NEW.dtype, replace=False))
+    other_writer = attempt(lambda: tl.attach(made.tensor.handle))
+    other_writer[:] = NEW
+    assert attempt(made.seal).version
+    other_writer[:] = 0
+    same(made.tensor, NEW)
+
+
+@scenario
+def abort(store, attempt, origin):
+    attempt(attempt(lambda: store.create("new", NEW.shape, NEW.dtype)).abort)
+
+
+@scenario
+def share(store, attempt, origin):
+    same(attempt(lambda: store.share(NEW)), NEW)
+    shared = attempt(lambda: store.share(SMALL))
+    pickled = attempt(lambda: pickle.dumps(shared))
+    same(attempt(lambda: pickle.loads(pickled).numpy()), SMALL)
+
+
+@scenario
+def get_or_put(store, attempt, origin):
+    same(attempt(lambda: store.get_or_put("new", lambda: NEW), may_land=True), NEW)
+
+
+@scenario
+def mutate(store, attempt, origin):
+    attempt(lambda: store.put("new", OLD, mutable=True))
+    attempt(lambda: store.get("new", writable=True))[:] = NEW
+
+
+@scenario
+def look(store, attempt, origin):
+    same(attempt(lambda: store.get("old")), OLD)
+    assert attempt(lambda: store.list("o")) == ["old"]
+    assert attempt(lambda: store.info("old")).shape == OLD.shape
+    assert attempt(store.stats).capacity == CAPACITY
+
+
+@scenario
+def wait(store, attempt, origin):
+    def absent(get):
+        try:
+            get()
+        except tl.NotFound:
+            return True
+
+    assert attempt(lambda: absent(lambda: store.get("new", timeout=0.01)))
+    for run in (asyncio.run, uvloop.run) if attempt.takes_loops else ():
+        assert absent(lambda run=run: run(store.get_async("new", timeout=0.01)))
+    with attempt(lambda: store.watch("new", timeout=30)) as watch:
+        attempt(lambda: store.put("new", SMALL))
+        assert attempt(lambda: next(watch)).kind in ("put", "missed")
+
+
+@scenario
+def queue(store, attempt, origin):
+    items = attempt(lambda: store.queue("q", maxsize=4))
+    attempt(lambda: items.put(SMALL))
+    attempt(lambda: items.put(NEW))
+    same(attempt(lambda: items.get(timeout=30)), OLD)
+
+
+@scenario
+def delete_queue(store, attempt, origin):
+    attempt(store.queue("q").delete, may_land=True)
+
+
+@scenario
+def evict(store, attempt, origin):
+    attempt(lambda: store.put("cached", HUGE[: 8 * MIB], evictable=True))
+    attempt(lambda: store.put("new", HUGE[: 6 * MIB]), may_land=True)
+    assert attempt(store.list) == ["new", "old"]
+
+
+@scenario
+def spill(store, attempt, origin):
+    attempt(lambda: store.put("new", np.resize(NEW, CAPACITY - 400 * KIB)))
+    assert attempt(lambda: store.info("old")).spilled
+    attempt(lambda: store.delete("new"))
+    same(attempt(lambda: store.get("old")), OLD)
+
+
+@scenario
+def expire(store, attempt, origin):
+    attempt(lambda: store.put("new", SMALL, ttl=1e-6), may_land=True)
+    assert attempt(store.list) == ["old"]
+
+
+@scenario
+def copy_from_a_peer(store, attempt, origin):
+    attempt(lambda: store.pull(origin.origin, "far", to="new", replace=False))
+    same(attempt(lambda: store.attach(origin)), NEW)
+
+
+def prepare(store):
+    store.put("old", OLD)
+    store.queue("q").put(OLD)
+
+
+def on_disk(store):
+    """What a restart would find: the version under each name, and the queue's items."""
+    names = sorted(os.listdir(f"{store.path}/names"))
+    items = [entry for entry in os.listdir(f"{store.path}/queues") if "max=" not in entry]
+    return {name: found.version for name in names if (found := store._header(name))}, sorted(items)
+
+
+def take_everything(store):
+    """Empty the store, and say what was in it."""
+    names, items = on_disk(store)
+    queue = store.queue("q")
+    assert (store.list(), queue.qsize()) == (list(names), len(items))
+    found = [queue.get(timeout=0).numpy().tobytes() for _ in items]
+    queue.delete()
+    for name in names:
+        found.append((name, comparable(store.get(name)), store.info(name).metadata))
+        store.delete(name)
+    if store.stats().stored:
+        eventually(lambda: flush(store))
+    return found
+
+
+def flush(store):
+    """Evict the copies from peers, and drain the pool."""
+    try:
+        store.create("all", CAPACITY - 4 * KIB, "uint8").abort()
+    except tl.StoreFull:
+        gc.collect()
+        return False
+    return True
+
+
+def assert_nothing_leaked(service, store):
+    def is_clean():
+        if store.stats().used:
+            flush(store)
+        stats = store.stats()
+        files = [
+            *Path(service.path).glob("objects/*"),
+            *Path(service.path).glob("stubs/*"),
+            *Path(service.path).glob("staging"),
+            *Path(service.spill_dir).glob("*/*"),
+        ]
+        return not (stats.used or stats.spilled or files)
+
+    eventually(is_clean, 30)
+    assert "Traceback" not in service.log, service.log
+
+
+@contextmanager
+def far_tensor():
+    """The handle of a tensor named "far" on another service."""
+    relay = Relay()
+    with node("--advertise", relay.url) as origin:
+        relay.lead_to(origin)
+        yield origin.connect().put("far", NEW)
+    relay.close()
+
+
+def service_for(spill_dir, **options):
+    service = node(
+        *("--capacity", CAPACITY, "--spill-dir", spill_dir, "--peer", LOOPBACK, "--grace", 0),
+        http=False,
+    )
+    service.spill_dir = spill_dir
+    vars(service).update(options)
+    return service
