@@ -31,7 +31,7 @@ LAYERS = [
     "tensorlib tensorlib._released",
     "tensorlib._client",
     "tensorlib._formats",
-    "tensorlib._ingest tensorlib._stored",
+    "tensorlib._ingest tensorlib._stored tensorlib._value",
     "tensorlib._interop",
     "tensorlib._bundle tensorlib._tensor tensorlib._operators tensorlib._dlpack",
     "tensorlib._core",
