@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 import tensorlib as tl
-from tensorlib._client.launch import is_served
+from tensorlib._core.control import is_served
 from tensorlib._core.text import format_size, parse_size
 
 from . import nodes

@@ -15,8 +15,8 @@ import time
 import numpy as np
 
 import tensorlib as tl
-from tensorlib._client.connection import Connection
 from tensorlib._core import protocol
+from tensorlib._core.control import Connection
 from tensorlib._ingest import plan
 
 from . import stalls_http

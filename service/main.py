@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
 
-from tensorlib._client.launch import is_served
+from tensorlib._core.control import is_served
 from tensorlib._core.directory import own_default_path
 from tensorlib._core.errors import Busy, InvalidInput, ServiceUnavailable
 from tensorlib._core.text import format_size, quoted

@@ -13,12 +13,12 @@ from . import (
     _released,  # noqa: F401
 )
 from ._bundle import Bundle
+from ._client.attach import attach
+from ._client.draft import Draft
 from ._client.info import Info
 from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
-from ._client.reading import attach
 from ._client.store import Store
-from ._client.writing import Draft
 from ._core.errors import (
     AccessDenied,
     AlreadyExists,

@@ -3,12 +3,13 @@
 import sys
 from types import ModuleType
 
-from ._client import queue
+from ._client import pickling, queue
 from ._core import errors, handle, layout, objectfile, protocol
 
 _MOVED = {
     "_client.protocol": protocol,
     "_client.queues": queue,
+    "_client.reading": pickling,
     "_errors": errors,
     "_handle": handle,
     "_layout": layout,
@@ -19,5 +20,7 @@ sys.modules.update({f"tensorlib.{path}": module for path, module in _MOVED.items
 
 # New pickles use the old paths too, so that workers can be upgraded one at a time.
 queue._unpickle.__module__ = "tensorlib._client.queues"
+pickling._unpickle_source.__module__ = "tensorlib._client.reading"
+pickling._unpickle_tensor.__module__ = "tensorlib._client.reading"
 errors.BadIndexText.__module__ = "tensorlib._errors"
 objectfile.NewerFormat.__module__ = "tensorlib._shm.objectfile"

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ._client.launch import connect, is_served, start_service
+from ._client.launch import connect, start_service
 from ._client.store import Store
+from ._core.control import is_served
 from ._core.directory import Directory, check_default_owner, resolve_path
 from ._core.errors import InvalidInput, UnsupportedType
 from ._core.objectfile import MUTABLE

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tensorlib._client.arguments import make_target
+from tensorlib._core.arguments import make_target
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import checked_shape

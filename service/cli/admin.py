@@ -30,8 +30,8 @@ def stop(
 ) -> None:
     """Stop the service. Its tensors stay readable."""
     from tensorlib import Busy, ServiceUnavailable
-    from tensorlib._client.launch import is_served
     from tensorlib._core import protocol
+    from tensorlib._core.control import is_served
 
     from .client import connect
     from .output import print_json, safe
@@ -90,7 +90,7 @@ def console(
     from urllib.parse import quote
 
     from tensorlib import NotFound, ServiceUnavailable
-    from tensorlib._client.launch import is_served
+    from tensorlib._core.control import is_served
     from tensorlib._core.directory import read_description
     from tensorlib._core.text import quoted
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import tensorlib as tl
-from tensorlib._client.link import Link
+from tensorlib._client.connection import Link
 from tensorlib._core import protocol
 from tensorlib._core.directory import check_default_owner, read_description
 from tensorlib._core.limits import MIB

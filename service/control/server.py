@@ -17,8 +17,8 @@ from time import perf_counter
 
 import msgspec
 
-from tensorlib._client.connection import socket_address
 from tensorlib._core import limits, protocol
+from tensorlib._core.control import socket_address
 from tensorlib._core.directory import SOCKET
 from tensorlib._core.errors import (
     AccessDenied,

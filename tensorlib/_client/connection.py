@@ -1,240 +1,155 @@
-"""One connection to the control socket: a request, its reply, and how long to wait for it."""
+"""The way to a store's service: connections that are pooled, and exchanges that are retried."""
 
-import os
-import select
-import socket
-import struct
-import threading
 import time
-import weakref
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from .._core import protocol
-from .._core.directory import SOCKET
-from .._core.errors import AccessDenied, InvalidInput, LimitExceeded
+from .._core.control import PATIENCE, Connection, Lost, Silent
+from .._core.directory import Directory, is_folder
+from .._core.errors import ServiceUnavailable, TensorlibError
 from .._core.text import quoted
 
-PATIENCE = 10.0
+T = TypeVar("T")
 
-_LATE = 0.2  # how long after it is due a reply is waited for, before the service is pinged
-_PING = 0.8  # how long a running service may take to answer that
-_SPIN = 0.0003
-_ANCILLARY = socket.CMSG_SPACE(2 * 4)
-_CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
+_MOST_IDLE = 8
 
 
-class Lost(Exception):
-    """The service is not there, or went away before it replied."""
+class Link:
+    """A store's directory, a client's settings, and its idle connections. Safe across threads."""
 
-
-class Silent(Lost):
-    """The service is there, but answers nothing, as when it is stopped."""
-
-
-_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
-_fork_lock = threading.RLock()
-
-
-def _close_after_fork() -> None:
-    # A child that kept its parent's sockets would hide the parent's death from the service.
-    _fork_lock.release()
-    for connection in list(_connections):
-        connection.close()
-
-
-os.register_at_fork(
-    before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_close_after_fork
-)
-
-
-@contextmanager
-def socket_address(store: str) -> Iterator[str]:
-    """The socket's path, or a way to it when that is too long for an address."""
-    path = os.path.join(store, SOCKET)
-    if len(os.fsencode(path)) < 108:
-        yield path
-        return
-    fd = os.open(store, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{fd}/{SOCKET}"
-    finally:
-        os.close(fd)
-
-
-def seconds_left(deadline: float) -> float | None:
-    left = max(0.0, deadline - time.monotonic())
-    return left if left < 1e9 else None
-
-
-class Connection:
-    """One socket, used by one caller at a time. It owns the descriptors of the last reply.
-
-    The socket never blocks. Every wait is a poll, so each can have a bound, and an event loop
-    that changes the socket's mode changes nothing.
-    """
-
-    def __init__(self, store: str, patience: float = PATIENCE) -> None:
-        self.fds: list[int] = []
-        self.reusable = True  # not while a reply is due, which would answer the next request
-        self._store = store
-        self._patience = patience
-        self._buffer = [memoryview(bytearray(protocol.MESSAGE_BYTES))]
-        with _fork_lock:
-            self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-            _connections.add(self)
-        self._poller = select.poll()
-        self._poller.register(self.socket, select.POLLIN)
-        self._rest = self._last_rest = 0
-        self.socket.setblocking(False)
-        try:
-            with socket_address(store) as address:
-                self.socket.connect(address)
-        except PermissionError:
-            raise AccessDenied(
-                f"user {os.geteuid()} may not use the service of {quoted(store)}; start it with "
-                "--read-group or --write-group, and run this program in that group"
-            ) from None
-        except (FileNotFoundError, NotADirectoryError, ConnectionError, BlockingIOError):
-            raise Lost from None  # the last means that its backlog is full
+    def __init__(self, path: str, patience: float = PATIENCE, copy_on_write: bool = True) -> None:
+        self.directory = Directory(path, copy_on_write)
+        self.patience = patience
+        self._idle: list[Connection] = []
 
     @property
-    def closed(self) -> bool:
-        return self.socket.fileno() < 0
+    def settings(self) -> tuple[Any, ...]:
+        """The arguments, after the path, that make another link like this one."""
+        return (self.patience,) if self.directory.copy_on_write else (self.patience, False)
 
-    def send(self, request: protocol.Request) -> None:
+    def take(self) -> Connection:
         try:
-            message = protocol.VERSION + protocol.encode(request)
-        except (TypeError, OverflowError, UnicodeError) as error:
-            raise InvalidInput(f"an argument cannot be sent to the service: {error}") from None
-        if len(message) > protocol.MESSAGE_BYTES:
-            raise LimitExceeded("an argument is too long to send to the service")
-        self.reusable = False
-        try:
-            self.socket.send(message, _NOSIGNAL)
-        except OSError:
-            raise Lost from None
+            return self._idle.pop()
+        except IndexError:
+            return Connection(self.directory.path, self.patience)
 
-    def notify(self, request: protocol.Request) -> None:
-        """Send a message that has no reply, and that the service can do without."""
-        try:
-            self.send(request)
-        except Lost:
-            return
-        self.reusable = True
-
-    def receive(self, reply: Any) -> Any:
-        """Read a reply that has arrived."""
-        try:
-            size, ancillary, _, _ = self.socket.recvmsg_into(self._buffer, _ANCILLARY, _CLOEXEC)
-        except OSError:
-            raise Lost from None
-        if not size:
-            raise Lost
-        self.reusable = True
-        for _, _, data in ancillary:
-            self.fds += struct.unpack(f"{len(data) // 4}i", data)
-        return protocol.decode_reply(self._buffer[0][:size], reply)
-
-    def fd(self, position: int = 0) -> int:
-        """A descriptor of the last reply. The kernel drops those that find no free number."""
-        if position >= len(self.fds):
-            raise LimitExceeded("this process has no free file descriptor; raise ulimit -n")
-        return self.fds[position]
-
-    def call(self, request: protocol.Request, reply: Any, deadline: float | None = None) -> Any:
-        """Send a request and wait for its reply.
-
-        A running service may take as long as its work needs. One that answers nothing is given
-        up on just after the deadline, or with no deadline after the client's timeout.
-        """
-        self.send(request)
-        if not self._spin():
-            while not self._poll(self._until_late(deadline)):
-                if not self._ping():
-                    return self._last_chance(reply)
-        return self.receive(reply)
-
-    def _until_late(self, deadline: float | None) -> float:
-        left = self._patience - _LATE - _PING if deadline is None else deadline - time.monotonic()
-        return max(left, 0) + _LATE
-
-    def _poll(self, seconds: float) -> bool:
-        while seconds > 3600:  # poll takes milliseconds in 32 bits
-            if self._poller.poll(3600_000):
-                return True
-            seconds -= 3600
-        return bool(self._poller.poll(1000 * seconds))
-
-    def _ping(self) -> bool:
-        """Whether the service answers anything, here or on a second connection."""
-        try:
-            with closing(Connection(self._store)) as other:
-                other.send(protocol.Wait("ping", 0))
-                other._poller.register(self.socket, select.POLLIN)
-                return other._poll(_PING)
-        except (Lost, AccessDenied):
-            return self._poll(_PING)
-        except OSError:  # no descriptor to ask with, which says nothing of the service
-            return True
-
-    def _spin(self) -> bool:
-        """Watch briefly for the reply, which usually takes less time than sleeping and waking.
-
-        Where that fails, as on a busy machine, it is tried ever more rarely.
-        """
-        if self._rest:
-            self._rest -= 1
-            return False
-        end = time.perf_counter() + _SPIN
-        while not self._poller.poll(0):
-            if time.perf_counter() > end:
-                self._rest = self._last_rest
-                self._last_rest = min(2 * self._last_rest + 1, 63)
-                return False
-        self._last_rest = 0
-        return True
-
-    def _last_chance(self, reply: Any) -> Any:
-        """Once the socket is shut, a reply either is here or fails to send: none goes missing.
-
-        The service also drops a request that it finds on a shut socket.
-        """
-        self.socket.shutdown(socket.SHUT_RDWR)
-        try:
-            return self.receive(reply)
-        except Lost:
-            raise Silent from None
-        finally:
-            self.reusable = False
-
-    async def call_async(self, request: protocol.Request, reply: Any, deadline: float) -> Any:
-        """``call``, for a request that the service answers by the deadline."""
-        import asyncio
-
-        self.send(request)
-        loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        fd = self.socket.fileno()
-        loop.add_reader(fd, ready.set)
-        try:
-            async with asyncio.timeout(
-                seconds_left(max(deadline, time.monotonic()) + _LATE + _PING)
-            ):
-                await ready.wait()
-        except TimeoutError:
-            pass
-        finally:
-            loop.remove_reader(fd)
-        return self.receive(reply) if ready.is_set() else self._last_chance(reply)
-
-    def close_fds(self) -> None:
-        while self.fds:
-            os.close(self.fds.pop())
+    def give_back(self, connection: Connection) -> None:
+        connection.close_fds()
+        if connection.reusable and len(self._idle) < _MOST_IDLE:
+            self._idle.append(connection)
+        else:
+            connection.close()
 
     def close(self) -> None:
-        self.close_fds()
-        if hasattr(self, "socket"):
-            self.socket.close()
+        idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
 
-    __del__ = close
+    def run(self, exchange: Callable[[Connection], T], until: float | None = None) -> T:
+        """Run an exchange, again on a new connection whenever the service is lost.
+
+        It gives up at ``until``, or else once the service has been away for ``patience``.
+        """
+        tries, away_since = 0, 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                connection = self.take()
+                try:
+                    result = exchange(connection)
+                except TensorlibError:
+                    self.give_back(connection)
+                    raise
+                except BaseException:
+                    connection.close()
+                    raise
+                self.give_back(connection)
+                return result
+            except Lost as lost:
+                now = time.monotonic()
+                if not tries or now - began > 0.25:
+                    tries, away_since = 0, now  # it was back meanwhile, so this is a new outage
+                end = away_since + self.patience if until is None else until
+                time.sleep(self._pause(lost, tries, end))
+                tries += 1
+
+    def outlasting(self, deadline: float | None) -> float | None:
+        """The ``until`` of a call that waits out a restart even if its own timeout is short."""
+        return deadline if deadline and deadline > time.monotonic() + self.patience else None
+
+    def call(
+        self, request: protocol.Request, reply: Any = None, deadline: float | None = None
+    ) -> Any:
+        return self.run(lambda c: c.call(request, reply, deadline), self.outlasting(deadline))
+
+    def call_if_up(self, request: protocol.Request, reply: Any = None) -> Any:
+        """For calls that must not wait for a service: raises ServiceUnavailable at once."""
+        now = time.monotonic()
+        return self.run(lambda connection: connection.call(request, reply, now), until=now)
+
+    async def call_async(
+        self, make: Callable[[], protocol.Request], reply: Any, until: float
+    ) -> Any:
+        import asyncio
+
+        tries = 0
+        while True:
+            try:
+                connection = self.take()
+                try:
+                    return await connection.call_async(make(), reply, until)
+                finally:
+                    self.give_back(connection)
+            except Lost as lost:
+                await asyncio.sleep(self._pause(lost, tries, until))
+                tries += 1
+
+    def _pause(self, lost: Lost, tries: int, until: float) -> float:
+        """How long to wait before trying a lost service again. Raises when it is time to stop."""
+        self.close()
+        path = self.directory.path
+        if isinstance(lost, Silent):
+            raise ServiceUnavailable(
+                f"the service of the store {quoted(path)} does not answer; if it is stopped or "
+                "frozen, continue or restart it. Reading works without it"
+            ) from None
+        if not tries:  # a pooled connection may only be stale
+            return 0
+        if not is_folder(self.directory.names):
+            raise ServiceUnavailable(
+                f"the store {quoted(path)} is gone, with its tensors; start a service on it again"
+            ) from None
+        if time.monotonic() >= until:
+            raise ServiceUnavailable(
+                f"no service answers for the store {quoted(path)}; run `tensorlib serve`, or "
+                "use tensorlib.connect(start=True). Reading works without one"
+            ) from None
+        return min(0.05, 0.002 * tries)
+
+
+_links: dict[tuple[str, float, bool], Link] = {}
+_read_only: set[str] = set()
+
+
+def link_to(path: str, patience: float = PATIENCE, copy_on_write: bool = True) -> Link:
+    """This process's shared link to a store, for handles and pickles.
+
+    The reasons to map read-only are the whole process's. So once one client of a store has
+    asked for that, it holds for every later handle and pickle of that store.
+    """
+    if not copy_on_write:
+        _read_only.add(path)
+    key = (path, patience, path not in _read_only)
+    return _links.get(key) or _links.setdefault(key, Link(*key))
+
+
+def known_stores() -> list[str]:
+    return list(dict.fromkeys(key[0] for key in list(_links)))
+
+
+def forget(path: str) -> None:
+    _read_only.discard(path)
+    for key in list(_links):
+        if key[0] == path and (link := _links.pop(key, None)):
+            link.close()

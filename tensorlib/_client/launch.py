@@ -8,12 +8,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .._core.arguments import deadline_after, seconds
+from .._core.control import PATIENCE, is_served
 from .._core.directory import check_default_owner, read_description, resolve_path
 from .._core.errors import AccessDenied, InvalidInput, ServiceUnavailable
 from .._core.text import parse_size, quoted
-from .arguments import deadline_after, seconds
-from .connection import PATIENCE, Connection, Lost
-from .link import Link, forget
+from .connection import Link, forget
 from .store import Store
 
 _SERVE = (sys.executable, "-P", "-m", "tensorlib_service", "serve")
@@ -67,14 +67,6 @@ def _exists(path: str, last_try: bool) -> bool:
         if last_try:
             raise
         return False  # a new store is closed to other users until its service admits them
-
-
-def is_served(path: str) -> bool:
-    try:
-        Connection(path).close()
-    except Lost:
-        return False
-    return True
 
 
 def start_service(path: str, *options: str, env: dict[str, str] | None = None) -> None:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from .._core import protocol
+from .._core.arguments import count, deadline_after, plain_name
+from .._core.control import Connection, seconds_left
 from .._core.errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
 from .._ingest import plan
-from .arguments import count, deadline_after, plain_name
-from .connection import Connection, seconds_left
-from .link import Link, link_to
-from .reading import from_reply
-from .writing import store_payload
+from .connection import Link, link_to
+from .opening import from_reply
+from .put import store_payload
 
 _KEPT = bool | None  # None from a service of release 1
 

@@ -12,6 +12,8 @@ from functools import partial
 from typing import Any
 
 from .._core import protocol
+from .._core.arguments import count, deadline_after, make_target, plain_name, plain_text
+from .._core.control import Connection, seconds_left
 from .._core.directory import has_expired, is_folder
 from .._core.dtype import native, resolve
 from .._core.errors import (
@@ -31,14 +33,14 @@ from .._core.protocol import Sealed, Stats, Target
 from .._core.text import file_name, name_of_file, parse_size, quoted
 from .._ingest import plan
 from .._stored import handle_of
-from .arguments import count, deadline_after, make_target, plain_name, plain_text
-from .connection import Connection, seconds_left
+from .attach import attach_in
+from .connection import Link, link_to
+from .draft import Draft
 from .info import Info, describe
-from .link import Link, link_to
+from .opening import from_reply, not_found, open_name
+from .put import store_payload
 from .queue import Queue, open_queue
-from .reading import attach_in, from_reply, not_found, open_name
 from .watch import Watch
-from .writing import Draft, store_payload
 
 
 class Store:

@@ -7,10 +7,10 @@ from collections import deque
 from contextlib import suppress
 
 from .._core import protocol
+from .._core.arguments import deadline_after, plain_text
+from .._core.control import Connection, seconds_left
 from .._core.protocol import Event, EventPage
-from .arguments import deadline_after, plain_text
-from .connection import Connection, seconds_left
-from .link import Link
+from .connection import Link
 
 
 class _Ended(Exception):

@@ -190,7 +190,7 @@ def test_a_seal_whose_reply_was_interrupted_can_be_repeated(store, monkeypatch):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensorlib._client.writing.sealed_header", interrupt)
+    monkeypatch.setattr("tensorlib._client.draft.sealed_header", interrupt)
     with pytest.raises(KeyboardInterrupt):
         draft.seal()
     assert draft.seal() == store.get("a").handle

@@ -14,7 +14,7 @@ import pytest
 from support import MIB, ROOT, Service, eventually, memory_of, run_python
 
 import tensorlib as tl
-from tensorlib._client import link
+from tensorlib._client import connection as link
 from tensorlib._core import limits, protocol
 from tensorlib._core.text import format_size
 

@@ -17,7 +17,7 @@ import pytest
 from support import MIB, eventually, memory_of, pattern, python, run_python
 
 import tensorlib as tl
-from tensorlib._client.launch import is_served
+from tensorlib._core.control import is_served
 from tensorlib._core.dtype import KINDS, numpy_dtype
 
 

@@ -170,8 +170,8 @@ def test_a_producer_killed_in_mid_copy_gives_up_its_place(serve):
     store = serve().connect()
     frames = store.queue("frames", maxsize=1)
     producer = """
-        from tensorlib._client import writing
-        writing.fill = lambda *_: (print("copying", flush=True), time.sleep(100))
+        from tensorlib._client import put
+        put.fill = lambda *_: (print("copying", flush=True), time.sleep(100))
         tl.connect(sys.argv[1]).queue("frames").put(np.ones(1 << 20))
     """
     with python(producer, store.path) as process:

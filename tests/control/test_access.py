@@ -39,7 +39,7 @@ ATTEMPTS = """
     def scribble():
         os.open(sys.argv[1] + "/names/a", os.O_WRONLY)
     def socket():
-        from tensorlib._client import link
+        from tensorlib._client import connection as link
         from tensorlib._core import protocol
         link.Link(sys.argv[1]).call(protocol.GetStats(), tl.Stats)
     attempts = {

@@ -16,8 +16,8 @@ from support import eventually, scenarios
 from support.scenarios import NEW, SCENARIOS
 
 import tensorlib as tl
-from tensorlib._client.connection import Connection
 from tensorlib._core import protocol as p
+from tensorlib._core.control import Connection
 from tensorlib._core.fill import inline_body
 from tensorlib._ingest import plan
 from tensorlib_service.control.operations import TABLE

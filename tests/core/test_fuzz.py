@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import Service
 
 import tensorlib as tl
-from tensorlib._client import link
+from tensorlib._client import connection as link
 from tensorlib._core import objectfile, protocol
 from tensorlib._core.directory import Directory
 from tensorlib._core.fill import inline_body

@@ -13,7 +13,7 @@ from support import KIB, MIB, eventually, pattern, python
 from support.peers import BIG, Relay, altered, kept, node, outcome
 
 import tensorlib as tl
-from tensorlib._client.link import Connection
+from tensorlib._core.control import Connection
 from tensorlib._core.protocol import Fetch
 
 

@@ -12,7 +12,7 @@ from support import MIB, Service, need, run_python
 from support.released import DATA, PICKLED_STORE, needs_its_numpy
 
 import tensorlib as tl
-from tensorlib._client.link import forget
+from tensorlib._client.connection import forget
 
 GRID = np.arange(24, dtype="int32").reshape(4, 6)
 

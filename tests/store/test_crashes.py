@@ -16,7 +16,7 @@ import pytest
 from support import KIB, MIB, ROOT, Service, eventually, pattern
 
 import tensorlib as tl
-from tensorlib._client import link
+from tensorlib._client import connection as link
 from tensorlib._core import protocol
 from tensorlib._core.fill import inline_body
 from tensorlib._ingest import plan

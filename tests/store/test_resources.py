@@ -70,7 +70,7 @@ SHORTAGES = {
         resource.setrlimit(resource.RLIMIT_AS, (room + (8 << 20), -1))
     """,
     "an interrupt": """
-        from tensorlib._client import queues
+        from tensorlib._client import queue as queues
         queues.from_reply = lambda *_: signal.raise_signal(signal.SIGINT)
     """,
 }

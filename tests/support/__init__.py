@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 import tensorlib as tl
-from tensorlib._client.launch import is_served
+from tensorlib._core.control import is_served
 
 ROOT = Path(__file__).parents[2]
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30

@@ -37,7 +37,7 @@ def elsewhere(service, code, *values):
     """Run code in a process that knows only this service's store. ``values`` reach it pickled."""
     # The stores share a file system here, so the path in each handle must not lead to the origin.
     prelude = f"""
-import pickle, tensorlib._client.reading as reading
+import pickle, tensorlib._client.attach as reading
 is_store = reading._is_store
 reading._is_store = lambda path: path == {service.path!r} and is_store(path)
 values = pickle.loads(bytes.fromhex(sys.argv[1]))

@@ -5,28 +5,23 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from .._bundle import Bundle, make_bundle
+from .._bundle import Bundle
 from .._core import protocol
+from .._core.control import Connection
 from .._core.directory import (
-    check_default_owner,
     has_expired,
     is_at,
     is_folder,
-    read_description,
-    resolve_path,
 )
-from .._core.dtype import numpy_dtype
 from .._core.errors import (
     Damaged,
     InvalidInput,
     NotFound,
     ServiceUnavailable,
     TensorlibError,
-    UnsupportedType,
     VersionConflict,
 )
-from .._core.handle import Handle, parse_handle, view_copy_id
-from .._core.layout import Layout, fields
+from .._core.handle import Handle
 from .._core.manifest import descend, members
 from .._core.objectfile import (
     CACHED,
@@ -39,10 +34,9 @@ from .._core.objectfile import (
     read_header,
 )
 from .._core.text import file_name, quoted
-from .._stored import Stored, narrow
+from .._stored import Stored
 from .._tensor import Source, Tensor, make_tensor
-from .connection import PATIENCE, Connection
-from .link import Link, known_stores, link_to
+from .connection import Link
 
 
 class Attached(Stored):
@@ -104,86 +98,14 @@ class Attached(Stored):
     def reduce(self, value: Any) -> tuple[Any, ...]:
         if self.mapping is None and isinstance(value, Tensor):
             return Source.reduce(self, value)  # read, not mapped: nothing holds the file
-        return _reduce(self, value)
+        from .pickling import reduce_value  # which imports this module
+
+        return reduce_value(self, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Pickle calls this once for all the views in one pickle, so they share one mapping.
-        token = None
-        writable = self.memory.flags.writeable
-        if self.header.version and not (self.header.name and self.is_current()):
-            token = os.urandom(16)
-            with suppress(ServiceUnavailable, NotFound):  # a stopped service frees nothing
-                self.link.call_if_up(protocol.Pin(self.header.id, token))
-        # Left out by default, so that workers of release 1 can unpickle it.
-        read_only = () if self.directory.copy_on_write else (False,)
-        return _unpickle_source, (str(self.whole()), writable, token, *read_only)
+        from .pickling import reduce_source
 
-
-class Deferred(Source):
-    """An unpickled object that could not be attached. First use tries again, and raises."""
-
-    __slots__ = ("whole", "writable")
-
-    def __init__(self, whole: Handle, writable: bool) -> None:
-        super().__init__(None)
-        self.whole = whole
-        self.writable = writable
-
-    @property
-    def name(self) -> str | None:
-        return self.whole.name
-
-    @property
-    def version(self) -> int | None:
-        return self.whole.version or None
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return dict(attach(self.whole).metadata)
-
-    def handle(self, value: Any) -> Handle:
-        return narrow(self.whole, value, None)
-
-    def load(self, value: Any) -> Any:
-        return attach(self.handle(value), writable=self.writable and bool(self.whole.version))
-
-    def latest(self, value: Any) -> Any:
-        return self.load(value).latest()
-
-    def reduce(self, value: Any) -> tuple[Any, ...]:
-        return _reduce(self, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_source, (str(self.whole), self.writable, None)
-
-
-def _reduce(source: Source, value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Bundle):
-        return make_bundle, (source, value._path)
-    return _unpickle_tensor, (source, value._member, value.dtype.name, *fields(value.layout))
-
-
-def _unpickle_source(
-    text: str, writable: bool, token: bytes | None, copy_on_write: bool = True
-) -> Source:
-    # An error here would kill a pool's result thread and hang its caller.
-    whole = parse_handle(text)
-    try:
-        source = _find(whole, writable and bool(whole.version), None, copy_on_write)
-    except (TensorlibError, OSError):
-        source = None
-    if source is None:
-        return Deferred(whole, writable)
-    if token is not None:
-        with suppress(TensorlibError, OSError):
-            source.link.call_if_up(protocol.Unpin(whole.id, token))
-    return source
-
-
-def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any:
-    if isinstance(source, Attached):
-        return source.select(Handle("", "", None, 0, None, (), member, view))
-    return make_tensor(source, member, 0, numpy_dtype(dtype), Layout(*view))
+        return reduce_source(self)
 
 
 def not_found(link: Link, name: str, waited: float | None = 0) -> TensorlibError:
@@ -292,92 +214,3 @@ def open_id(link: Link, handle: Handle, writable: bool) -> Attached | None:
         finally:
             os.close(fd)
     return None
-
-
-def _find(
-    handle: Handle, writable: bool, link: Link | None, copy_on_write: bool = True
-) -> Attached | None:
-    if link is not None:
-        return open_id(link, handle, writable)
-    # A container may have the store mounted at another path. Ids are unique everywhere.
-    for path in dict.fromkeys((handle.store, *known_stores(), resolve_path(None))):
-        if _is_store(path) and (
-            source := open_id(link_to(path, PATIENCE, copy_on_write), handle, writable)
-        ):
-            return source
-    return None
-
-
-def _is_store(path: str) -> bool:
-    if not (os.path.isabs(path) and is_folder(path)):
-        return False
-    check_default_owner(path)
-    return read_description(path) is not None
-
-
-def as_handle(reference: object) -> Handle:
-    if isinstance(reference, dict) and "handle" in reference:
-        reference = reference["handle"]
-    if isinstance(reference, Handle):
-        reference = str(reference)  # checks one that was built by hand
-    if not isinstance(reference, str):
-        raise UnsupportedType(
-            f"attach takes a Handle, its text or an HTTP descriptor, not {type(reference).__name__}"
-        )
-    return parse_handle(reference)
-
-
-def attach_in(link: Link | None, reference: object, writable: bool) -> Any:
-    handle = as_handle(reference)
-    source = _find(handle, writable, link)
-    if source is not None:
-        return source.select(handle)
-    if handle.origin is not None:
-        return _from_origin(link, handle, writable)
-    if link is None and not is_folder(handle.store):
-        raise NotFound(
-            f"the tensor is in the store {quoted(handle.store)}, which does not exist here; "
-            "mount that volume, and set TENSORLIB_STORE if its path differs"
-        )
-    raise _gone(handle)
-
-
-def _gone(handle: Handle) -> NotFound:
-    return NotFound(
-        f"version {handle.version} of {quoted(handle.name or handle.id)} is gone: it was deleted, "
-        "replaced or let go, and nothing held it; get the name for its current version"
-    )
-
-
-def _from_origin(link: Link | None, handle: Handle, writable: bool) -> Any:
-    """Have this machine's service fetch the object, or just the view, from its origin."""
-    paths = (resolve_path(None), *reversed(known_stores()), handle.store)
-    for here in [link] if link else map(link_to, filter(_is_store, paths)):
-        if here.directory.origin() == handle.origin:
-            raise _gone(handle)
-        if writable or not handle.version:
-            raise InvalidInput(
-                "mutable tensors and drafts cannot be used from another machine; "
-                "seal or put an immutable version"
-            )
-        source = open_id(here, Handle("", view_copy_id(handle), None, 1), False) or here.run(
-            lambda connection, here=here: _fetch(here, connection, handle)  # type: ignore[misc]
-        )
-        return source.select(handle) if source.header.id == handle.id else source.root()
-    raise ServiceUnavailable(
-        f"the tensor is at {quoted(handle.origin)}, and this machine has no store to fetch it "
-        "into; run `tensorlib serve --peer` with that URL"
-    )
-
-
-def _fetch(link: Link, connection: Connection, handle: Handle) -> Attached:
-    connection.call(protocol.Fetch(str(handle)), None)
-    return from_reply(link, connection)
-
-
-def attach(handle: Handle | str | dict[str, Any], *, writable: bool = False) -> Any:
-    """The Tensor or Bundle that a handle, its text or an HTTP descriptor names.
-
-    It works while that version is current or held by any process, and needs no service.
-    """
-    return attach_in(None, handle, writable)

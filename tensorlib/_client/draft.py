@@ -1,4 +1,4 @@
-"""Putting a value into a store, at once or through a draft."""
+"""Draft: a tensor that is filled in place, then sealed."""
 
 from __future__ import annotations
 
@@ -8,65 +8,21 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, TypeVar
 
 import msgspec
 
 from .._core import protocol
+from .._core.control import Connection
 from .._core.errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
-from .._core.fill import fill, inline_body, write_frame
+from .._core.fill import write_frame
 from .._core.handle import Handle
-from .._core.objectfile import PREFIX_SIZE, SMALL, Header
+from .._core.objectfile import Header
 from .._core.payload import Payload
 from .._core.protocol import Created, Sealed, Target
 from .._core.text import quoted
 from .._tensor import Tensor
-from .connection import Connection, Lost, seconds_left
-from .link import Link
-from .reading import Attached, sealed_header
-
-T = TypeVar("T")
-
-
-def store_payload(
-    link: Link,
-    payload: Payload,
-    target: Target,
-    finish: Callable[[Connection, Sealed], T],
-    deadline: float | None = None,
-) -> T:
-    """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
-    token = os.urandom(16)
-    name_size = len(target.name.encode()) if target.name else 0
-    sizes = len(payload.manifest), payload.data_size
-    small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
-    body = inline_body(payload, name_size) if small else None
-
-    def call(connection: Connection, request: protocol.Request, reply: Any) -> Any:
-        if deadline is not None:
-            target.timeout = seconds_left(deadline)
-        return connection.call(request, reply, deadline)
-
-    def exchange(connection: Connection) -> T:
-        if body is not None:
-            return finish(
-                connection, call(connection, protocol.Put(token, target, *sizes, body), Sealed)
-            )
-        created = call(connection, protocol.Create(token, target, *sizes), Created)
-        if created.done:
-            return finish(connection, created.done)
-        try:
-            fill(connection.fd(), payload, name_size, created.size, created.huge)
-            connection.close_fds()
-            sealed = call(connection, protocol.Seal(token, target, created.id), Sealed)
-        except TensorlibError:
-            connection.close_fds()
-            with suppress(Lost):
-                connection.call(protocol.Abort(created.id), None, deadline)
-            raise
-        return finish(connection, sealed)
-
-    return link.run(exchange, link.outlasting(deadline))
+from .connection import Link
+from .opening import Attached, sealed_header
 
 
 class Draft:

@@ -4,9 +4,9 @@ import math
 import numbers
 import time
 
-from .._core.errors import InvalidInput, UnsupportedType
-from .._core.protocol import Target
-from .._core.text import file_name, quoted
+from .errors import InvalidInput, UnsupportedType
+from .protocol import Target
+from .text import file_name, quoted
 
 
 def plain_text(value: object, what: str) -> str:

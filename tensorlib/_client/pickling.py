@@ -1,0 +1,100 @@
+"""Stored tensors and bundles pickle as handles, and attach when they are unpickled."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from .._bundle import Bundle, make_bundle
+from .._core import protocol
+from .._core.dtype import numpy_dtype
+from .._core.errors import (
+    NotFound,
+    ServiceUnavailable,
+    TensorlibError,
+)
+from .._core.handle import Handle, parse_handle
+from .._core.layout import Layout, fields
+from .._stored import narrow
+from .._tensor import Source, make_tensor
+from .attach import attach, find
+from .opening import Attached
+
+
+class Deferred(Source):
+    """An unpickled object that could not be attached. First use tries again, and raises."""
+
+    __slots__ = ("whole", "writable")
+
+    def __init__(self, whole: Handle, writable: bool) -> None:
+        super().__init__(None)
+        self.whole = whole
+        self.writable = writable
+
+    @property
+    def name(self) -> str | None:
+        return self.whole.name
+
+    @property
+    def version(self) -> int | None:
+        return self.whole.version or None
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return dict(attach(self.whole).metadata)
+
+    def handle(self, value: Any) -> Handle:
+        return narrow(self.whole, value, None)
+
+    def load(self, value: Any) -> Any:
+        return attach(self.handle(value), writable=self.writable and bool(self.whole.version))
+
+    def latest(self, value: Any) -> Any:
+        return self.load(value).latest()
+
+    def reduce(self, value: Any) -> tuple[Any, ...]:
+        return reduce_value(self, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_source, (str(self.whole), self.writable, None)
+
+
+def reduce_source(source: Attached) -> tuple[Any, ...]:
+    # Pickle calls this once for all the views in one pickle, so they share one mapping.
+    token = None
+    writable = source.memory.flags.writeable
+    if source.header.version and not (source.header.name and source.is_current()):
+        token = os.urandom(16)
+        with suppress(ServiceUnavailable, NotFound):  # a stopped service frees nothing
+            source.link.call_if_up(protocol.Pin(source.header.id, token))
+    # Left out by default, so that workers of release 1 can unpickle it.
+    read_only = () if source.directory.copy_on_write else (False,)
+    return _unpickle_source, (str(source.whole()), writable, token, *read_only)
+
+
+def reduce_value(source: Source, value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Bundle):
+        return make_bundle, (source, value._path)
+    return _unpickle_tensor, (source, value._member, value.dtype.name, *fields(value.layout))
+
+
+def _unpickle_source(
+    text: str, writable: bool, token: bytes | None, copy_on_write: bool = True
+) -> Source:
+    # An error here would kill a pool's result thread and hang its caller.
+    whole = parse_handle(text)
+    try:
+        source = find(whole, writable and bool(whole.version), None, copy_on_write)
+    except (TensorlibError, OSError):
+        source = None
+    if source is None:
+        return Deferred(whole, writable)
+    if token is not None:
+        with suppress(TensorlibError, OSError):
+            source.link.call_if_up(protocol.Unpin(whole.id, token))
+    return source
+
+
+def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any:
+    if isinstance(source, Attached):
+        return source.select(Handle("", "", None, 0, None, (), member, view))
+    return make_tensor(source, member, 0, numpy_dtype(dtype), Layout(*view))

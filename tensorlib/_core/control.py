@@ -1,0 +1,248 @@
+"""One connection to the control socket: a request, its reply, and how long to wait for it."""
+
+import os
+import select
+import socket
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from . import protocol
+from .directory import SOCKET
+from .errors import AccessDenied, InvalidInput, LimitExceeded
+from .text import quoted
+
+PATIENCE = 10.0
+
+_LATE = 0.2  # how long after it is due a reply is waited for, before the service is pinged
+_PING = 0.8  # how long a running service may take to answer that
+_SPIN = 0.0003
+_ANCILLARY = socket.CMSG_SPACE(2 * 4)
+_CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
+
+
+class Lost(Exception):
+    """The service is not there, or went away before it replied."""
+
+
+class Silent(Lost):
+    """The service is there, but answers nothing, as when it is stopped."""
+
+
+_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
+_fork_lock = threading.RLock()
+
+
+def _close_after_fork() -> None:
+    # A child that kept its parent's sockets would hide the parent's death from the service.
+    _fork_lock.release()
+    for connection in list(_connections):
+        connection.close()
+
+
+os.register_at_fork(
+    before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_close_after_fork
+)
+
+
+@contextmanager
+def socket_address(store: str) -> Iterator[str]:
+    """The socket's path, or a way to it when that is too long for an address."""
+    path = os.path.join(store, SOCKET)
+    if len(os.fsencode(path)) < 108:
+        yield path
+        return
+    fd = os.open(store, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{fd}/{SOCKET}"
+    finally:
+        os.close(fd)
+
+
+def is_served(path: str) -> bool:
+    try:
+        Connection(path).close()
+    except Lost:
+        return False
+    return True
+
+
+def seconds_left(deadline: float) -> float | None:
+    left = max(0.0, deadline - time.monotonic())
+    return left if left < 1e9 else None
+
+
+class Connection:
+    """One socket, used by one caller at a time. It owns the descriptors of the last reply.
+
+    The socket never blocks. Every wait is a poll, so each can have a bound, and an event loop
+    that changes the socket's mode changes nothing.
+    """
+
+    def __init__(self, store: str, patience: float = PATIENCE) -> None:
+        self.fds: list[int] = []
+        self.reusable = True  # not while a reply is due, which would answer the next request
+        self._store = store
+        self._patience = patience
+        self._buffer = [memoryview(bytearray(protocol.MESSAGE_BYTES))]
+        with _fork_lock:
+            self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+            _connections.add(self)
+        self._poller = select.poll()
+        self._poller.register(self.socket, select.POLLIN)
+        self._rest = self._last_rest = 0
+        self.socket.setblocking(False)
+        try:
+            with socket_address(store) as address:
+                self.socket.connect(address)
+        except PermissionError:
+            raise AccessDenied(
+                f"user {os.geteuid()} may not use the service of {quoted(store)}; start it with "
+                "--read-group or --write-group, and run this program in that group"
+            ) from None
+        except (FileNotFoundError, NotADirectoryError, ConnectionError, BlockingIOError):
+            raise Lost from None  # the last means that its backlog is full
+
+    @property
+    def closed(self) -> bool:
+        return self.socket.fileno() < 0
+
+    def send(self, request: protocol.Request) -> None:
+        try:
+            message = protocol.VERSION + protocol.encode(request)
+        except (TypeError, OverflowError, UnicodeError) as error:
+            raise InvalidInput(f"an argument cannot be sent to the service: {error}") from None
+        if len(message) > protocol.MESSAGE_BYTES:
+            raise LimitExceeded("an argument is too long to send to the service")
+        self.reusable = False
+        try:
+            self.socket.send(message, _NOSIGNAL)
+        except OSError:
+            raise Lost from None
+
+    def notify(self, request: protocol.Request) -> None:
+        """Send a message that has no reply, and that the service can do without."""
+        try:
+            self.send(request)
+        except Lost:
+            return
+        self.reusable = True
+
+    def receive(self, reply: Any) -> Any:
+        """Read a reply that has arrived."""
+        try:
+            size, ancillary, _, _ = self.socket.recvmsg_into(self._buffer, _ANCILLARY, _CLOEXEC)
+        except OSError:
+            raise Lost from None
+        if not size:
+            raise Lost
+        self.reusable = True
+        for _, _, data in ancillary:
+            self.fds += struct.unpack(f"{len(data) // 4}i", data)
+        return protocol.decode_reply(self._buffer[0][:size], reply)
+
+    def fd(self, position: int = 0) -> int:
+        """A descriptor of the last reply. The kernel drops those that find no free number."""
+        if position >= len(self.fds):
+            raise LimitExceeded("this process has no free file descriptor; raise ulimit -n")
+        return self.fds[position]
+
+    def call(self, request: protocol.Request, reply: Any, deadline: float | None = None) -> Any:
+        """Send a request and wait for its reply.
+
+        A running service may take as long as its work needs. One that answers nothing is given
+        up on just after the deadline, or with no deadline after the client's timeout.
+        """
+        self.send(request)
+        if not self._spin():
+            while not self._poll(self._until_late(deadline)):
+                if not self._ping():
+                    return self._last_chance(reply)
+        return self.receive(reply)
+
+    def _until_late(self, deadline: float | None) -> float:
+        left = self._patience - _LATE - _PING if deadline is None else deadline - time.monotonic()
+        return max(left, 0) + _LATE
+
+    def _poll(self, seconds: float) -> bool:
+        while seconds > 3600:  # poll takes milliseconds in 32 bits
+            if self._poller.poll(3600_000):
+                return True
+            seconds -= 3600
+        return bool(self._poller.poll(1000 * seconds))
+
+    def _ping(self) -> bool:
+        """Whether the service answers anything, here or on a second connection."""
+        try:
+            with closing(Connection(self._store)) as other:
+                other.send(protocol.Wait("ping", 0))
+                other._poller.register(self.socket, select.POLLIN)
+                return other._poll(_PING)
+        except (Lost, AccessDenied):
+            return self._poll(_PING)
+        except OSError:  # no descriptor to ask with, which says nothing of the service
+            return True
+
+    def _spin(self) -> bool:
+        """Watch briefly for the reply, which usually takes less time than sleeping and waking.
+
+        Where that fails, as on a busy machine, it is tried ever more rarely.
+        """
+        if self._rest:
+            self._rest -= 1
+            return False
+        end = time.perf_counter() + _SPIN
+        while not self._poller.poll(0):
+            if time.perf_counter() > end:
+                self._rest = self._last_rest
+                self._last_rest = min(2 * self._last_rest + 1, 63)
+                return False
+        self._last_rest = 0
+        return True
+
+    def _last_chance(self, reply: Any) -> Any:
+        """Once the socket is shut, a reply either is here or fails to send: none goes missing.
+
+        The service also drops a request that it finds on a shut socket.
+        """
+        self.socket.shutdown(socket.SHUT_RDWR)
+        try:
+            return self.receive(reply)
+        except Lost:
+            raise Silent from None
+        finally:
+            self.reusable = False
+
+    async def call_async(self, request: protocol.Request, reply: Any, deadline: float) -> Any:
+        """``call``, for a request that the service answers by the deadline."""
+        import asyncio
+
+        self.send(request)
+        loop, ready = asyncio.get_running_loop(), asyncio.Event()
+        fd = self.socket.fileno()
+        loop.add_reader(fd, ready.set)
+        try:
+            async with asyncio.timeout(
+                seconds_left(max(deadline, time.monotonic()) + _LATE + _PING)
+            ):
+                await ready.wait()
+        except TimeoutError:
+            pass
+        finally:
+            loop.remove_reader(fd)
+        return self.receive(reply) if ready.is_set() else self._last_chance(reply)
+
+    def close_fds(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def close(self) -> None:
+        self.close_fds()
+        if hasattr(self, "socket"):
+            self.socket.close()
+
+    __del__ = close
