@@ -28,7 +28,7 @@ from tensorlib._formats.jsontext import plain
 from tensorlib._stored import handle_of, with_view
 
 from ..store.engine import Engine
-from ..store.record import Record
+from ..store.lifecycle import Record
 
 # The event loop handles a header within both bounds in a few milliseconds.
 _QUICK_BYTES = 16 * KIB

@@ -15,9 +15,9 @@ from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
 from tensorlib._stored import Stored
 
-from ..store import workers
 from ..store.engine import Engine
-from ..store.record import Record
+from ..store.lifecycle import Record
+from ..work import workers
 from . import contents, streaming
 from .descriptors import Selection, View, quick_header, select
 from .exchange import engine_of

@@ -15,7 +15,7 @@ from tensorlib._core.errors import InvalidInput, NotFound
 from tensorlib._core.text import file_name
 
 from ..store.engine import Engine
-from ..store.record import Record
+from ..store.lifecycle import Record
 
 T = TypeVar("T")
 

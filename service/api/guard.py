@@ -7,7 +7,7 @@ from fastapi import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..settings import is_loopback
-from ..store.tally import Tally
+from ..tally import Tally
 from ..tokens import Tokens
 from .problems import problem
 

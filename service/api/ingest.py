@@ -12,7 +12,7 @@ from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.structure import unflatten
 from tensorlib._ingest import plan
 
-from ..store import workers
+from ..work import workers
 
 # One tensor: its position in the body and in the draft, its bytes, and the size of the units
 # whose bytes must be reversed, which is 1 if it is little-endian.

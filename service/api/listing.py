@@ -15,9 +15,9 @@ from tensorlib._core.errors import Damaged
 from tensorlib._core.objectfile import read_manifest_size
 from tensorlib._formats.structure import Segment
 
-from ..store import workers
 from ..store.engine import Engine
-from ..store.record import Record
+from ..store.lifecycle import Record
+from ..work import workers
 from . import contents, streaming
 from .descriptors import open_header, quick_header, select, summary, view_of
 from .exchange import engine_of

@@ -10,9 +10,9 @@ from fastapi import APIRouter, Request, Response
 
 import tensorlib as tl
 
-from ..store import background
 from ..store.engine import Engine
-from ..store.tally import BOUNDS, Tally
+from ..tally import BOUNDS, Tally
+from ..work import background
 from .exchange import engine_of
 from .problems import documented
 

@@ -12,8 +12,8 @@ from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
 
 from ..peers import frame
-from ..store import background
-from ..store.record import Record
+from ..store.lifecycle import Record
+from ..work import background
 from . import contents, download, streaming
 from .descriptors import quick_header
 from .exchange import engine_of

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ..store import background
 from ..store.linux.holders import holders_of
+from ..work import background
 from . import contents
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of

@@ -15,7 +15,7 @@ from starlette.routing import Match
 import tensorlib as tl
 from tensorlib._core.text import quoted
 
-from ..store.linux import failures
+from .. import failures
 from .schemas import Problem
 
 log = logging.getLogger("tensorlib")

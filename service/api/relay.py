@@ -25,7 +25,7 @@ from tensorlib._core.memory import address_of
 from tensorlib._formats.structure import Segment
 from tensorlib._stored import Stored
 
-from ..store import background, scratch, workers
+from ..work import background, scratch, workers
 from .contents import Producer
 from .descriptors import header_in
 

@@ -18,7 +18,7 @@ from tensorlib._core.fill import pieces as cuts
 from tensorlib._core.limits import KIB, MIB
 from tensorlib._formats.structure import Segment
 
-from ..store import background
+from ..work import background
 from .exchange import Streamed, while_connected
 
 Pieces: TypeAlias = AsyncGenerator[bytes | memoryview]

@@ -13,7 +13,7 @@ from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
 
-from ..store.record import Record
+from ..store.lifecycle import Record
 from . import contents, download, listing, schemas
 from .conditions import Condition, check_read, check_write
 from .descriptors import descriptor, expose, quick_header, select, view_of

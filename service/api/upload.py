@@ -20,10 +20,10 @@ from tensorlib._core.protocol import Target
 from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.detect import HEAD_BYTES, check_length, detect
 
-from ..store import background, workers
 from ..store.engine import Engine
-from ..store.record import Record
-from ..store.scratch import Scratch
+from ..store.lifecycle import Record
+from ..work import background, workers
+from ..work.scratch import Scratch
 from . import ingest
 from .ingest import COPY, Options
 

@@ -12,8 +12,8 @@ from tensorlib._core.objectfile import SHARED
 from tensorlib._core.text import file_name
 
 from ..store.engine import Engine
+from ..store.lifecycle import Record
 from ..store.receipts import DONE, TAKEN, UNDONE
-from ..store.record import Record
 from .credentials import OWNER, READER, WRITER
 
 if TYPE_CHECKING:

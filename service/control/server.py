@@ -28,8 +28,8 @@ from tensorlib._core.errors import (
     TensorlibError,
 )
 
+from .. import failures
 from ..store.engine import Engine
-from ..store.linux import failures
 from . import eager
 from .credentials import OWNER, WRITER, role_of
 from .linger import Linger

@@ -11,10 +11,10 @@ from tensorlib._core.handle import Handle, view_copy_id
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import file_name, quoted
 
-from ..store import workers
 from ..store.engine import Engine
-from ..store.record import Record
+from ..store.lifecycle import Record
 from ..tokens import find_token
+from ..work import workers
 from . import receiving
 from .frame import Head
 from .origins import Allowed, Origin

@@ -11,7 +11,7 @@ from tensorlib._core.handle import Handle
 from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata
 from tensorlib._core.payload import Payload
 
-from ..store import workers
+from ..work import workers
 from .frame import Head
 
 

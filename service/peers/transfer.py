@@ -30,7 +30,7 @@ from tensorlib._core.fill import write_all
 from tensorlib._core.limits import KIB
 from tensorlib._core.text import format_size, quoted
 
-from ..store.scratch import Scratch
+from ..work.scratch import Scratch
 from . import frame
 from .origins import Origin
 

@@ -9,13 +9,13 @@ from tensorlib._core.mapping import PAGE
 from tensorlib._core.objectfile import MUTABLE, SMALL
 from tensorlib._core.text import format_size, quoted
 
+from ..failures import NO_ROOM, TRANSIENT
 from .catalogue import Catalogue
+from .lifecycle import Record, State
 from .linux import pages
-from .linux.failures import NO_ROOM, TRANSIENT
 from .pacing import Pacer
 from .recency import Candidates
 from .reclaim import Reclaimer
-from .record import Record, State
 from .space import Space
 from .spill import Spill
 

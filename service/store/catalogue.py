@@ -14,9 +14,9 @@ from tensorlib._core.text import file_name, quoted
 
 from .events import EventLog
 from .journal import REMOVES, Journal
+from .lifecycle import Record
 from .pacing import Pacer
 from .recency import Candidates, Reads
-from .record import Record
 from .space import Space
 from .waiters import Waiters
 

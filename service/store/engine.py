@@ -10,20 +10,20 @@ from tensorlib._core.protocol import NO_TOKEN, Stats
 from tensorlib._core.text import file_name, quoted
 
 from ..settings import Settings
-from . import background
+from ..tally import Tally
+from ..work import background
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .journal import Journal
+from .lifecycle import Record
 from .linux import cgroups, pages
 from .linux.files import Files
 from .queues import Queues
 from .receipts import TAKEN, Receipts
 from .reclaim import Reclaimer
-from .record import Record
 from .recovery import Recovery
 from .space import Space
 from .spill import Spill
-from .tally import Tally
 from .waiters import Waiters
 from .writes import Writes
 

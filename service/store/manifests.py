@@ -9,7 +9,7 @@ from tensorlib._core import objectfile
 from tensorlib._core.limits import KIB
 from tensorlib._core.manifest import decode_manifest
 
-from . import background, workers
+from ..work import background, workers
 
 # Decoding takes up to half a microsecond a byte, and the GIL for part of that.
 _ON_THE_LOOP = 8 * KIB

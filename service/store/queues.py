@@ -9,9 +9,9 @@ from tensorlib._core.protocol import NO_TOKEN
 from tensorlib._core.text import file_name, quoted
 
 from .journal import REMOVES, Journal
+from .lifecycle import Record
 from .pacing import Pacer
 from .reclaim import Reclaimer
-from .record import Record
 from .space import Space
 from .waiters import Waiters
 

@@ -12,8 +12,8 @@ from sortedcontainers import SortedDict
 
 from tensorlib._core.text import name_of_file
 
+from .lifecycle import Record
 from .linux.files import Files
-from .record import Record
 
 log = logging.getLogger("tensorlib")
 

@@ -6,9 +6,9 @@ import os
 import time
 from itertools import count, islice
 
+from .lifecycle import Record, State
 from .linux.leases import lease
 from .pacing import SLICE, Pacer
-from .record import Record, State
 from .space import Space
 
 _FIRST_DELAY = 0.002

@@ -21,9 +21,9 @@ from tensorlib._core.objectfile import (
 from tensorlib._core.text import file_name, name_of_file, quoted
 
 from .journal import ADDS, REMOVES, Journal
+from .lifecycle import Record
 from .linux import pages
 from .linux.files import Files, new_id
-from .record import Record
 
 log = logging.getLogger("tensorlib")
 

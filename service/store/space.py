@@ -10,11 +10,11 @@ from tensorlib._core.fill import write_all
 from tensorlib._core.limits import MIB
 from tensorlib._core.objectfile import DRAFT_MODE, SMALL
 
-from . import background
+from ..work import background
+from .lifecycle import Record, State
 from .linux import pages
 from .linux.cgroups import Budget
 from .linux.files import Files, new_id
-from .record import Record, State
 
 # The most that is done without a thread. A request reserves one file, but may free many.
 _RESERVED_ON_THE_LOOP = 2 * MIB - 1

@@ -12,11 +12,11 @@ from tensorlib._core.limits import MIB
 from tensorlib._core.objectfile import SPILLED, read_header
 from tensorlib._core.text import file_name, quoted
 
-from . import background
+from ..failures import NO_ROOM, TRANSIENT
+from ..work import background
+from .lifecycle import Record
 from .linux import pages
-from .linux.failures import NO_ROOM, TRANSIENT
 from .linux.leases import lease
-from .record import Record
 from .space import Space
 
 log = logging.getLogger("tensorlib")

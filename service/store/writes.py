@@ -14,17 +14,18 @@ from tensorlib._core.objectfile import PREFIX_SIZE, SMALL, Header, data_start
 from tensorlib._core.protocol import NO_TOKEN, Target
 from tensorlib._core.text import file_name, quoted
 
-from . import background, manifests
+from ..failures import NO_ROOM
+from ..work import background
+from . import manifests
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .journal import ADDS, SHARES, Journal
+from .lifecycle import Record
 from .linux import pages
-from .linux.failures import NO_ROOM
 from .linux.files import new_id
 from .manifests import Checked
 from .queues import Queues
 from .reclaim import Reclaimer
-from .record import Record
 from .space import Space
 from .spill import copy_file
 

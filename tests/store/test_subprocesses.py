@@ -10,8 +10,8 @@ from support import eventually, python
 
 import tensorlib as tl
 from tensorlib._core.text import parse_size
-from tensorlib_service.store import workers
 from tensorlib_service.store.linux.files import lease
+from tensorlib_service.work import workers
 
 
 @pytest.fixture
@@ -96,7 +96,7 @@ def test_cancelling_stops_a_job_and_brief_ones_pass_it(run):
 def test_a_helper_dies_with_the_service_in_the_middle_of_a_job():
     code = """
         import asyncio
-        from tensorlib_service.store import workers
+        from tensorlib_service.work import workers
 
         async def main():
             busy = "import os, time; os.write(2, b'%d\\\\n' % os.getpid()); time.sleep(100)"

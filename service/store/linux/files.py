@@ -16,9 +16,9 @@ from tensorlib._core.errors import AccessDenied, Busy, InvalidInput
 from tensorlib._core.objectfile import DRAFT_MODE
 from tensorlib._core.text import quoted
 
+from ...failures import NO_ROOM, TRANSIENT
 from ...settings import Settings
 from .access import admit
-from .failures import NO_ROOM, TRANSIENT
 from .leases import lease, leases_work
 
 _FOLDERS = ("objects", "names", "stubs", "queues", "damaged")
