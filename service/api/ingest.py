@@ -9,8 +9,7 @@ from tensorlib._core.index import Shape
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.payload import Payload, Region
 from tensorlib._formats import files, jsontext, npy, safetensors
-from tensorlib._formats.structure import unflatten
-from tensorlib._ingest import plan
+from tensorlib._formats.structure import Loaded, unflatten
 
 from ..work import workers
 
@@ -27,12 +26,12 @@ class Options(NamedTuple):
     is_json: bool
 
 
-def _plan(loaded: files.Loaded, options: Options) -> Payload:
-    return plan(loaded[0], loaded[1] | decode_metadata(options.metadata))
+def _plan(loaded: Loaded, options: Options) -> Payload:
+    return files.payload_of(loaded, decode_metadata(options.metadata))
 
 
 def plan_json(document: Any, options: Options) -> Payload:
-    return _plan(files.from_json(document, options.dtype, options.shape), options)
+    return _plan(jsontext.decode(document, options.dtype, options.shape), options)
 
 
 def fill_draft(draft: int, payload: Payload, name_size: int) -> None:
@@ -47,7 +46,7 @@ def load(fd: int, kind: str, options: Options, name_size: int) -> None:
     """A job: copy a whole file into a draft."""
     with open(fd, "rb", closefd=False) as file:
         if kind == "json":
-            payload = plan_json(jsontext.parse(os.pread(fd, os.fstat(fd).st_size, 0)), options)
+            payload = plan_json(jsontext.parse_file(fd), options)
         else:
             payload = _plan(files.describe(file, options.columns), options)
         fill_draft(_draft_for(payload), payload, name_size)

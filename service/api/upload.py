@@ -18,7 +18,8 @@ from tensorlib._core.limits import JSON_BYTES, KIB
 from tensorlib._core.payload import Payload, Region
 from tensorlib._core.protocol import Target
 from tensorlib._formats import files, jsontext, npy, safetensors
-from tensorlib._formats.detect import HEAD_BYTES, check_length, detect
+from tensorlib._formats.registry import HEAD_BYTES, detect
+from tensorlib._formats.structure import check_length
 
 from ..store.engine import Engine
 from ..store.lifecycle import Record

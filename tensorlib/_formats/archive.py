@@ -19,8 +19,19 @@ from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, Unsuppor
 from .._core.payload import Region, Stream
 from .._core.text import quoted
 from . import jsontext, npy, safetensors, shards
-from .detect import PICKLE_ADVICE
-from .structure import CHUNK, Encoded, Segment, Unsupported
+from .structure import (
+    CHUNK,
+    PICKLE_ADVICE,
+    Columns,
+    Encoded,
+    Loaded,
+    Metadata,
+    Segment,
+    Sink,
+    Unsupported,
+    flatten,
+    unflatten,
+)
 
 _Members: TypeAlias = tuple[dict[str, Stream | Unsupported], dict[str, str]]
 
@@ -59,7 +70,11 @@ def _check_end(file: IO[bytes], archive: zipfile.ZipFile) -> None:
         raise ValueError("part of its directory is missing")
 
 
-def describe(file: IO[bytes]) -> _Members:
+def read(file: IO[bytes], columns: Columns) -> Loaded:
+    return unflatten(*_members(file), columns)
+
+
+def _members(file: IO[bytes]) -> _Members:
     with _explained():
         archive = zipfile.ZipFile(file)
         _check_end(file, archive)
@@ -67,15 +82,15 @@ def describe(file: IO[bytes]) -> _Members:
     names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX/")]
     if len(names) > limits.MEMBERS:
         raise LimitExceeded(f"the zip file has more than {limits.MEMBERS} members; split it")
-    if len(set(names)) < len(names):
+    weights = shards.weights_among(names)
+    keys = names if weights else [name.removesuffix(".npy") for name in names]
+    if len(set(keys)) < len(keys):
         raise InvalidInput("the zip file is inconsistent: two members have one name")
-    if weights := shards.weights_among(names):
+    if weights:
         return _model(archive, weights)
     if any(name.endswith(".pkl") for name in names):
         raise UnsupportedType(f"the file is a PyTorch checkpoint, a pickle; {PICKLE_ADVICE}")
-    streams = {name.removesuffix(".npy"): _array(archive, name) for name in names}
-    if len(streams) < len(names):
-        raise InvalidInput("the zip file is inconsistent: two members have one name")
+    streams = {key: _array(archive, name) for key, name in zip(keys, names, strict=True)}
     try:
         return streams, {
             str(k): v for k, v in json.loads(archive.comment).items() if type(v) is str
@@ -113,7 +128,7 @@ def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
         raise InvalidInput(f"the zip file has {quoted(found)}; keep one, or one index of them")
     folder, first = posixpath.split(found[0])
 
-    def read(shard: str) -> _Members:
+    def read_shard(shard: str) -> _Members:
         name = found[0] if shard == first else posixpath.join(folder, shard)
         if name not in archive.NameToInfo:
             raise shards.missing(shard)
@@ -124,14 +139,14 @@ def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
         return {key: _stream(member, region) for key, region in regions.items()}, texts
 
     if not first.endswith(shards.SUFFIX):
-        return read(first)
+        return read_shard(first)
     with _explained(found[0]), _open(archive, found[0]) as index:
         document = jsontext.parse(index.read(limits.JSON_BYTES + 1))
-    return shards.gather(document, read)
+    return shards.gather(document, read_shard)
 
 
 class _Member:
-    """Keeps its place between tensors. Reading to its end checks its CRC."""
+    """A zip member, which stays open between its tensors. Reading to its end checks its CRC."""
 
     def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
         self._archive = archive
@@ -140,7 +155,7 @@ class _Member:
         self._file: IO[bytes] | None = None
 
     def chunks(self, region: Region) -> Iterator[Array]:
-        if not region.nbytes:  # it shares its turn with the next tensor
+        if not region.nbytes:  # it starts where the next tensor does, so it may be asked for late
             return
         with _explained(self._name):
             file, self._file = self._file, None
@@ -160,33 +175,13 @@ def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupport
     if isinstance(region, Unsupported):
         return region
     # A step backwards would inflate the member again from its start.
-    turn = (member.position << 64) + region.position
+    order = (member.position << 64) + region.position
     chunks = partial(member.chunks, region)
-    return Stream(region.dtype, region.shape, chunks, region.column_major, turn)
+    return Stream(region.dtype, region.shape, chunks, region.column_major, order)
 
 
-class _Output:
-    """What zipfile writes, not copied: it passes a member's bytes on as it was given them."""
-
-    def __init__(self) -> None:
-        self._segments: list[Segment] = []
-
-    def write(self, data: bytes | memoryview) -> int:
-        self._segments.append(np.frombuffer(data, np.uint8) if type(data) is memoryview else data)
-        return len(data)
-
-    def flush(self) -> None:
-        return
-
-    def close(self) -> None:
-        return
-
-    def take(self) -> list[Segment]:
-        segments, self._segments = self._segments, []
-        return segments
-
-
-def encode(arrays: dict[str, Array], texts: dict[str, str], immutable: bool) -> Encoded:
+def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
+    arrays, texts = flatten(value, metadata)
     for array in arrays.values():
         npy.check_dtype(array.dtype)
     comment = json.dumps(texts).encode() if texts else b""
@@ -194,12 +189,12 @@ def encode(arrays: dict[str, Array], texts: dict[str, str], immutable: bool) -> 
         raise UnsupportedType("an .npz cannot hold these keys, values or metadata; use safetensors")
 
     def segments() -> Iterator[Segment]:
-        sink = _Output()
+        sink = Sink()
         with zipfile.ZipFile(sink, "w") as archive:
             archive.comment = comment
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    for chunk in npy.encode(array).chunks:
+                    for chunk in npy.write(array, {}, immutable).chunks:
                         # The checksum and the file must see the same bytes of a mutable tensor.
                         member.write(chunk if immutable else bytes(chunk))
                         yield from sink.take()

@@ -1,4 +1,4 @@
-"""Reading any supported file, and writing any supported format."""
+"""Loading and saving files by their paths, in any format of the registry."""
 
 import os
 import re
@@ -6,90 +6,41 @@ import stat
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
-import numpy as np
-
-from .._core import limits
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
-from .._core.index import Shape
+from .._core.payload import Payload
 from .._core.text import quoted
-from . import archive, jsontext, npy, safetensors, shards
-from .detect import HEAD_BYTES, detect
-from .structure import NOTE, Encoded, flatten, unflatten
-
-Loaded: TypeAlias = tuple[Any, dict[str, Any]]  # a value for payload.plan, and its metadata
-
-FORMATS = ("npy", "npz", "safetensors", "arrow", "arrows", "parquet", "json", "raw")
-_SUFFIXES = {name: name for name in FORMATS} | {"feather": "arrow", "ipc": "arrow", "pq": "parquet"}
+from .._ingest import plan
+from . import jsontext, safetensors, shards
+from .registry import FORMATS as FORMATS
+from .registry import HEAD_BYTES, SUFFIXES, detect, named
+from .structure import NOTE, Columns, Encoded, Loaded, Metadata, flatten, unflatten
+from .structure import refuse_columns as refuse_columns
 
 
-def encode(
-    value: Any, metadata: dict[str, Any], format: str, *, immutable: bool = False
-) -> Encoded:
+def encode(value: Any, metadata: Metadata, format: str, *, immutable: bool = False) -> Encoded:
     """An array or a nested dict of them in a format. It is refused here, before any chunk.
 
     ``immutable`` promises that nobody writes to the arrays meanwhile, which spares a copy.
     """
-    if format not in FORMATS:
-        raise InvalidInput(f"{quoted(format)} is not a format; use one of {', '.join(FORMATS)}")
-    if format == "json":
-        return jsontext.encode(value)
-    if format in ("npy", "raw"):
-        if not isinstance(value, np.ndarray):
-            raise UnsupportedType(
-                f"{format} holds one tensor, and this is a bundle; choose a member, or use "
-                "safetensors or npz"
-            )
-        return npy.encode(value) if format == "npy" else Encoded(iter([value]), value.nbytes)
-    arrays, texts = flatten(value, metadata)
-    if format == "safetensors":
-        return safetensors.encode(arrays, texts)
-    if format == "npz":
-        return archive.encode(arrays, texts, immutable)
-    from . import tables
-
-    return tables.encode(arrays, texts, format)
+    return named(format).write(value, metadata, immutable)
 
 
-def refuse_columns(columns: Iterable[str] | None) -> None:
-    if columns is not None:
-        raise InvalidInput("the file holds one tensor, so it has no columns to choose")
+def payload_of(loaded: Loaded, metadata: Metadata) -> Payload:
+    """A file's contents, laid out for the store. ``metadata`` overrides the file's own."""
+    return plan(loaded[0], loaded[1] | metadata)
 
 
-def from_json(document: Any, dtype: str | None = None, shape: Shape | None = None) -> Loaded:
-    if shards.is_index(document):
-        raise InvalidInput(
-            "this is the index of sharded safetensors; send a zip of the index and its shards"
-        )
-    return jsontext.decode(document, dtype, shape)
+def _detect(file: IO[bytes]) -> str:
+    return detect(os.pread(file.fileno(), HEAD_BYTES, 0))
 
 
-def _head(fd: int, kind: Any) -> tuple[bytes, int, int]:
-    head = os.pread(fd, kind.header_size(os.pread(fd, HEAD_BYTES, 0)), 0)
-    return head, os.fstat(fd).st_size, fd
-
-
-def describe(file: IO[bytes], columns: Iterable[str] | None = None) -> Loaded:
+def describe(file: IO[bytes], columns: Columns) -> Loaded:
     """The contents of a seekable file, which must stay open until they have been copied."""
-    fd = file.fileno()
-    kind = detect(os.pread(fd, HEAD_BYTES, 0))
-    if kind == "safetensors":
-        return unflatten(*safetensors.describe(*_head(fd, safetensors)), columns)
-    if kind == "zip":
-        return unflatten(*archive.describe(file), columns)
-    if kind in ("arrow", "parquet"):
-        from . import tables
-
-        return unflatten(*tables.describe(file, kind, columns), columns)
-    refuse_columns(columns)
-    if kind == "npy":
-        return npy.describe(*_head(fd, npy)), {}
-    return from_json(_parse_json(fd))
-
-
-def _parse_json(fd: int) -> Any:
-    return jsontext.parse(os.pread(fd, min(os.fstat(fd).st_size, limits.JSON_BYTES + 1), 0))
+    read = FORMATS[_detect(file)].read
+    assert read
+    return read(file, columns)
 
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:
@@ -105,22 +56,22 @@ def _weights_in(folder: Path) -> Path:
     return folder / found[0]
 
 
-def _read(path: Path, columns: Iterable[str] | None, stack: ExitStack) -> Loaded:
+def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
     path = _weights_in(path) if path.is_dir() else path
     file = _open(path, stack)
-    if detect(os.pread(file.fileno(), HEAD_BYTES, 0)) != "json":
+    if _detect(file) != "json":
         return describe(file, columns)
-    document = _parse_json(file.fileno())
+    document = jsontext.parse_file(file.fileno())
     if not shards.is_index(document):
         refuse_columns(columns)
-        return from_json(document)
+        return jsontext.decode(document)
 
     def read_shard(name: str) -> Any:
         try:
-            fd = _open(path.with_name(name), stack).fileno()
-            if detect(os.pread(fd, HEAD_BYTES, 0)) != "safetensors":
+            shard = _open(path.with_name(name), stack)
+            if _detect(shard) != "safetensors":
                 raise UnsupportedType("it is not safetensors")
-            return safetensors.describe(*_head(fd, safetensors))
+            return safetensors.describe_file(shard.fileno())
         except FileNotFoundError:
             raise shards.missing(name) from None
         except TensorlibError as error:
@@ -130,7 +81,7 @@ def _read(path: Path, columns: Iterable[str] | None, stack: ExitStack) -> Loaded
 
 
 @contextmanager
-def open_file(path: str | os.PathLike[str], columns: Iterable[str] | None) -> Iterator[Loaded]:
+def open_file(path: str | os.PathLike[str], columns: Columns) -> Iterator[Loaded]:
     with ExitStack() as stack:
         try:
             chosen = (
@@ -162,13 +113,13 @@ def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
 
 
 def format_of(path: str | os.PathLike[str]) -> str:
-    suffix = Path(path).suffix.lower().removeprefix(".")
-    if suffix not in _SUFFIXES:
+    suffix = Path(path).suffix.lower()
+    if suffix not in SUFFIXES:
         raise InvalidInput(
             f"cannot tell a format from the name {quoted(os.fspath(path))}; end it in one of "
-            f".{', .'.join(_SUFFIXES)}, or give the format"
+            f"{', '.join(SUFFIXES)}, or give the format"
         )
-    return _SUFFIXES[suffix]
+    return SUFFIXES[suffix]
 
 
 def save_file(
@@ -189,20 +140,20 @@ def _save_sharded(value: Any, path: Path, shard_size: int) -> None:
     note = texts.pop(NOTE, None)
     stem, tag = path.name.removesuffix(shards.SUFFIX), os.urandom(4).hex()
     parts = list(shards.split(arrays, shard_size))
-    named = {
+    by_name = {
         f"{stem}-{tag}-{i:05}-of-{len(parts):05}.safetensors": part
         for i, part in enumerate(parts, 1)
     }
-    encoded = {name: safetensors.encode(part, texts) for name, part in named.items()}
+    encoded = {name: safetensors.encode(part, texts) for name, part in by_name.items()}
     earlier: set[str] = set()
     with suppress(OSError, TensorlibError):
         earlier = {*shards.parse_index(jsontext.parse(path.read_bytes())).weight_map.values()}
     ours = re.compile(re.escape(stem) + r"-[0-9a-f]{8}-\d+-of-\d+\.safetensors")
-    unwanted = set(named)
+    unwanted = set(by_name)
     try:
         for name, shard in encoded.items():
             _replace(path.with_name(name), shard.chunks)
-        _replace(path, [shards.encode_index(named, note)])
+        _replace(path, [shards.encode_index(by_name, note)])
         unwanted = set(filter(ours.fullmatch, earlier))
     finally:
         for name in unwanted:

@@ -1,13 +1,14 @@
-"""Reading one column of an Arrow IPC file or stream, a little at a time.
+"""Arrow IPC files and streams, read one column at a time and in small pieces.
 
-pyarrow reads the schema. It cannot read part of a batch, and one compressed batch may inflate to
-any size, so the batches' own FlatBuffers headers are followed here to the column's values.
+pyarrow reads the schema. It cannot read part of a batch, nor tell a batch's rows or uncompressed
+size without decompressing it, so the batches' own FlatBuffers headers are followed here.
 """
 
 import math
 import os
 import struct
 from collections.abc import Iterator
+from functools import partial
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from .._core import limits
 from .._core.dtype import Array, check_axes
 from .._core.errors import InvalidInput, UnsupportedType
 from .._interop import arrow
-from .structure import CHUNK
+from . import tables
+from .structure import CHUNK, Columns, Encoded, Loaded, Metadata
 
 pa = arrow.import_pyarrow()
 
@@ -24,6 +26,21 @@ _SCHEMA, _DICTIONARY, _RECORD_BATCH = 1, 2, 3
 _VERSION_5 = 4
 _END = b"\xff\xff\xff\xff\0\0\0\0"
 _CODECS = ("lz4", "zstd")
+# Each column needs every batch's header. Those of a wide table are kept, since reading them again
+# for each column would take time that grows with the square of the width.
+_WIDE_HEADER = 16 * limits.KIB
+
+
+def read(file: IO[bytes], columns: Columns) -> Loaded:
+    return tables.read(partial(_Batches, file), "the Arrow file", columns)
+
+
+def write_file(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
+    return tables.write(value, metadata, pa.ipc.new_file)
+
+
+def write_stream(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
+    return tables.write(value, metadata, pa.ipc.new_stream)
 
 
 class _Table:
@@ -86,10 +103,11 @@ def _shape_of(kind: Any, old: bool) -> tuple[int, int, int]:
     return int(total[0]), int(total[1]), int(total[2])
 
 
-class Batches:
+class _Batches:
     def __init__(self, file: IO[bytes]) -> None:
         self._fd = file.fileno()
         self._size = os.fstat(self._fd).st_size
+        self._wide: dict[int, _Message] = {}
         file.seek(0)
         if self._read(0, 6) == b"ARROW1":
             self.schema = pa.ipc.open_file(file).schema
@@ -138,15 +156,18 @@ class Batches:
         return _Message(root.number(1, "<B"), root.number(0, "<h"), header, body, end)
 
     def _batch(self, position: int) -> _Message:
+        if position in self._wide:
+            return self._wide[position]
         message = self._message(position)
         if message.kind != _RECORD_BATCH or message.header.number(0, "<q") < 0:
             raise ValueError("a batch has a malformed header")
         if (message.header.structs(1, "(2,)<i8")[:1, 0] != message.header.number(0, "<q")).any():
             raise ValueError("a batch and its first column differ in length")
+        if message.body - position > _WIDE_HEADER:
+            self._wide[position] = message
         return message
 
     def list_width(self, name: str) -> int:
-        """The length of the first row of a plain list. ``chunks`` checks the others."""
         column = self.schema.get_field_index(name)
         for position in self._positions:
             for ends in self._offsets(self._batch(position), column):
@@ -202,13 +223,13 @@ class Batches:
     def _buffer(self, batch: _Message, column: int, count: int, which: int) -> Any:
         """A stream of one buffer of a column of ``count`` values, which are in buffer -1."""
         nodes, buffers = batch.header.structs(1, "(2,)<i8"), batch.header.structs(2, "(2,)<i8")
-        further = batch.header.structs(4, "<i8").tolist()
+        further = batch.header.structs(4, "<i8")
         first, last, total = self._shapes[column], self._shapes[column + 1], self._shapes[-1]
-        if (len(nodes), len(buffers) - sum(further), len(further)) != tuple(total):
+        if (len(nodes), len(buffers) - int(further.sum()), len(further)) != tuple(total):
             raise ValueError("a batch does not match the schema")
         if nodes[first[0] : last[0], 1].any():
             raise InvalidInput(arrow.NULLS)
-        offset, size = buffers[last[1] + which + sum(further[: last[2]])].tolist()
+        offset, size = buffers[last[1] + which + int(further[: last[2]].sum())].tolist()
         start = batch.body + offset
         if nodes[last[0] - 1][0] < count or not batch.body <= start <= start + size <= batch.end:
             raise ValueError("a batch has fewer values than it says")

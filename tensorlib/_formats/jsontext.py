@@ -4,8 +4,9 @@ import itertools
 import json
 import math
 import operator
+import os
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import numpy as np
@@ -17,7 +18,8 @@ from .._core.index import Shape
 from .._core.layout import Layout
 from .._core.manifest import leaves
 from .._core.text import format_size, quoted
-from .structure import Encoded
+from .shards import is_index
+from .structure import Columns, Encoded, Loaded, Metadata, refuse_columns
 
 # JSON has no literals for these, so they are written as strings. Python's bare words are read too.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -59,10 +61,21 @@ def parse(text: bytes) -> Any:
         raise InvalidInput(f"the JSON is malformed or truncated: {quoted(str(error))}") from None
 
 
-def decode(
-    document: Any, dtype: str | None = None, shape: Any = None
-) -> tuple[Array, dict[str, Any]]:
+def parse_file(fd: int) -> Any:
+    return parse(os.pread(fd, min(os.fstat(fd).st_size, limits.JSON_BYTES + 1), 0))
+
+
+def read(file: IO[bytes], columns: Columns) -> Loaded:
+    refuse_columns(columns)
+    return decode(parse_file(file.fileno()))
+
+
+def decode(document: Any, dtype: str | None = None, shape: Shape | None = None) -> Loaded:
     """The array and metadata of a parsed document. A bare list stands for its data."""
+    if is_index(document):
+        raise InvalidInput(
+            "this is the index of sharded safetensors; send a zip of the index and its shards"
+        )
     fields = document if isinstance(document, dict) else {"data": document}
     if "data" not in fields or fields.keys() - {"data", "dtype", "shape", "metadata"}:
         raise InvalidInput(
@@ -200,7 +213,7 @@ def _text(node: Any) -> Iterator[bytes]:
         yield _encode(plain(node))
 
 
-def encode(value: Any) -> Encoded:
+def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
     arrays = [leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray)]
     if sum(math.prod(filter(None, array.shape)) for array in arrays) > limits.JSON_VALUES:
         raise LimitExceeded(

@@ -1,7 +1,8 @@
 """safetensors. The reference library cannot stream, and its NumPy side lacks bfloat16."""
 
 import json
-from typing import Any
+import os
+from typing import IO, Any
 
 import msgspec
 
@@ -12,9 +13,18 @@ from .._core.handle import Count
 from .._core.layout import checked_shape
 from .._core.payload import Region
 from .._core.text import format_size, quoted
-from .detect import check_length
 from .jsontext import unique
-from .structure import Encoded, Segment, Unsupported
+from .structure import (
+    Columns,
+    Encoded,
+    Loaded,
+    Metadata,
+    Segment,
+    Unsupported,
+    check_length,
+    flatten,
+    unflatten,
+)
 
 _NAMES = {kind.safetensors: kind.name for kind in KINDS.values() if kind.safetensors}
 _METADATA = "__metadata__"
@@ -65,6 +75,18 @@ def describe(
         end += region.nbytes
     check_length("the safetensors file", end, size)
     return regions, texts
+
+
+def describe_file(fd: int) -> tuple[dict[str, Region | Unsupported], dict[str, str]]:
+    return describe(os.pread(fd, header_size(os.pread(fd, 8, 0)), 0), os.fstat(fd).st_size, fd)
+
+
+def read(file: IO[bytes], columns: Columns) -> Loaded:
+    return unflatten(*describe_file(file.fileno()), columns)
+
+
+def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
+    return encode(*flatten(value, metadata))
 
 
 def _region(name: str, entry: _Entry, start: int, fd: int) -> Region | Unsupported:

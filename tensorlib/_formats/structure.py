@@ -1,13 +1,14 @@
-"""Fitting a nested value into a format that has only a flat list of named tensors.
+"""What all formats share, chiefly fitting a nested value into a flat list of named tensors.
 
 Tensors are named by their dotted paths. The nesting, the plain values and the metadata go into a
 JSON note in the file's own metadata, which other programs ignore.
 """
 
+import io
 import itertools
 import json
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,7 +21,10 @@ from .._core.text import quoted
 
 NOTE = "tensorlib"
 CHUNK = 4 * MIB
-
+PICKLE_ADVICE = (
+    "pickles are never loaded, as they can run code. If you trust this one, load it yourself "
+    "(torch.load(path, weights_only=True)) and put the result, or convert it to safetensors"
+)
 
 # An array stands for its row-major bytes, which are gathered only as they are written.
 Segment: TypeAlias = bytes | memoryview | Array
@@ -36,12 +40,37 @@ class Encoded(NamedTuple):
             yield from array_chunks(segment) if isinstance(segment, np.ndarray) else (segment,)
 
 
+Metadata: TypeAlias = dict[str, Any]
+Columns: TypeAlias = Iterable[str] | None  # the members to read; None for all
+Loaded: TypeAlias = tuple[Any, Metadata]  # a file's value, whose tensors may be yet to be read
+
+# Takes a seekable file, which must stay open until the tensors have been copied.
+Reader: TypeAlias = Callable[[IO[bytes], Columns], Loaded]
+# Takes an array or a nested dict of them, and whether the arrays are sure not to change. If the
+# format cannot hold the value, it raises before it gives any segment.
+Writer: TypeAlias = Callable[[Any, Metadata, bool], Encoded]
+
+
 class Unsupported(NamedTuple):
     """A member that cannot be a tensor. It is an error only if it is wanted."""
 
     reason: str
     position: int = 0
     nbytes: int = 0
+
+
+def check_length(what: str, needed: int, size: int | None) -> None:
+    if size is not None and size < needed:
+        raise InvalidInput(f"{what} is truncated: it needs {needed} bytes, and has {size}")
+    if size is not None and size > needed:
+        raise InvalidInput(
+            f"{what} is inconsistent: its tensors end at byte {needed}, but it has {size} bytes"
+        )
+
+
+def refuse_columns(columns: Columns) -> None:
+    if columns is not None:
+        raise InvalidInput("the file holds one tensor, so it has no columns to choose")
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:
@@ -105,9 +134,7 @@ def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dic
     return arrays, {**texts, NOTE: f"{{{', '.join(fields)}}}"} if fields else texts
 
 
-def unflatten(
-    flat: dict[str, Any], texts: dict[str, str], columns: Iterable[str] | None = None
-) -> tuple[Any, dict[str, Any]]:
+def unflatten(flat: dict[str, Any], texts: dict[str, str], columns: Columns) -> Loaded:
     """The value and its metadata. A note that does not fit the file's tensors is ignored."""
     value = flat if columns is None else {name: flat[name] for name in choose(flat, columns)}
     if reasons := [part.reason for part in value.values() if isinstance(part, Unsupported)]:
@@ -144,31 +171,28 @@ def refusal(reasons: list[str], usable: list[str]) -> UnsupportedType:
 
 def choose(available: Iterable[str], columns: Iterable[str]) -> list[str]:
     names = dict.fromkeys(available)
-    chosen = [columns] if isinstance(columns, str) else list(dict.fromkeys(columns))
+    chosen = list(dict.fromkeys(columns))
     for name in chosen:
         if name not in names:
             raise NotFound(f"the file has no column {quoted(name)}; it has {quoted(list(names))}")
     return chosen
 
 
-class Sink:
+class Sink(io.RawIOBase):
     """A write-only file for libraries that want one. Its owner takes the bytes as they come."""
 
-    closed = False
-
     def __init__(self) -> None:
-        self._parts: list[bytes] = []
+        self._segments: list[Any] = []
+
+    def writable(self) -> bool:
+        return True
 
     def write(self, data: Any) -> int:
-        self._parts.append(bytes(data))
-        return len(self._parts[-1])
+        # zipfile passes on our own views, which need no copy. As arrays they can be sent in pieces.
+        is_view = type(data) is memoryview
+        self._segments.append(np.frombuffer(data, np.uint8) if is_view else bytes(data))
+        return len(data)
 
-    def flush(self) -> None:
-        return
-
-    def close(self) -> None:
-        return
-
-    def take(self) -> bytes:
-        parts, self._parts = self._parts, []
-        return b"".join(parts)
+    def take(self) -> list[Any]:
+        segments, self._segments = self._segments, []
+        return segments

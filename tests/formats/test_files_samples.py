@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import comparable, need
 from support.files import Reader
 
+import tensorlib as tl
 from tensorlib._core.dtype import KINDS
 
 if "TESTS_SAMPLES" not in os.environ:
@@ -47,6 +49,17 @@ def test_a_sample_has_the_right_values_or_the_right_refusal(store, http, tmp_pat
         table = pa.ipc.open_file(path).read_all()
         (column,) = [f.name for f in table.schema if pa.types.is_fixed_size_list(f.type)]
         assert read(data, [column])[column].tolist() == table[column].to_pylist()
+    elif path.suffix in (".arrow_file", ".parquet"):
+        is_arrow = path.suffix == ".arrow_file"
+        table = pa.ipc.open_file(path).read_all() if is_arrow else pq.ParquetFile(path).read()
+        for key, column in zip(table.column_names, table.columns, strict=True):
+            try:
+                store.put("theirs", column)
+            except tl.TensorlibError:
+                read.refuses(data, "not a tensor|nulls|differ in length|two columns", [key])
+            else:
+                if table.column_names.count(key) == 1:
+                    assert comparable(read(data, [key])[key]) == comparable(store.get("theirs"))
     else:
         with warnings.catch_warnings(action="ignore"):  # of a header from Python 2
             theirs = np.load(path)

@@ -12,7 +12,7 @@ from support import comparable, need, pattern
 from support.files import flipped, tensors
 
 import tensorlib as tl
-from tensorlib._formats import ipc, tables
+from tensorlib._formats import ipc, parquet
 
 ROWS = 21
 
@@ -107,7 +107,7 @@ def test_columns_are_read_in_pieces_smaller_than_a_row(
     store, tmp_path, monkeypatch, kind, compression
 ):
     monkeypatch.setattr(ipc, "CHUNK", 8)
-    monkeypatch.setattr(tables, "CHUNK", 8)
+    monkeypatch.setattr(parquet, "CHUNK", 8)
     pairs = {str(i): pair for i, pair in enumerate(numeric())}
     data = written(cut({name: pair[0] for name, pair in pairs.items()}), kind, compression)
     (tmp_path / "t").write_bytes(data)

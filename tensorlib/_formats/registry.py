@@ -1,0 +1,112 @@
+"""The table of file formats. To add one, write a module that reads and writes it, and add a row."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from .._core.errors import InvalidInput, UnsupportedType
+from .._core.text import quoted
+from . import archive, jsontext, npy, safetensors
+from .structure import PICKLE_ADVICE, Reader, Writer
+
+HEAD_BYTES = 64  # enough to tell any format
+
+
+class Format(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]
+    media_type: str
+    magic: bytes | None  # a regular expression for a file's first bytes
+    read: Reader | None
+    write: Writer
+
+
+def _on_first_use(module: str, function: str) -> Callable[..., Any]:
+    """A function of a module that imports pyarrow, which is slow and which few files need."""
+    return lambda *args: getattr(import_module(f".{module}", __package__), function)(*args)
+
+
+_BINARY = "application/octet-stream"
+# The first magic that matches wins. The length that safetensors starts with can look like any
+# other magic, so it comes first, and an Arrow stream starts like a byte order mark of JSON.
+_ROWS = [
+    Format(
+        "safetensors",
+        (".safetensors",),
+        _BINARY,
+        rb"(?s).{4}\0{4}\s*\{",
+        safetensors.read,
+        safetensors.write,
+    ),
+    Format("npy", (".npy",), _BINARY, rb"\x93NUMPY", npy.read, npy.write),
+    Format(
+        "npz", (".npz",), "application/zip", rb"PK\x03\x04|PK\x05\x06", archive.read, archive.write
+    ),
+    Format(
+        "arrow",
+        (".arrow", ".feather", ".ipc"),
+        "application/vnd.apache.arrow.file",
+        rb"ARROW1",
+        _on_first_use("ipc", "read"),
+        _on_first_use("ipc", "write_file"),
+    ),
+    Format(
+        "arrows",
+        (".arrows",),
+        "application/vnd.apache.arrow.stream",
+        rb"\xff{4}",
+        _on_first_use("ipc", "read"),
+        _on_first_use("ipc", "write_stream"),
+    ),
+    Format(
+        "parquet",
+        (".parquet", ".pq"),
+        "application/vnd.apache.parquet",
+        rb"PAR1",
+        _on_first_use("parquet", "read"),
+        _on_first_use("parquet", "write"),
+    ),
+    Format(
+        "json",
+        (".json",),
+        "application/json",
+        rb"[\xef\xbb\xbf\xff\xfe\0 \t\r\n]*([\[{]|\Z)",
+        jsontext.read,
+        jsontext.write,
+    ),
+    Format("raw", (".raw",), _BINARY, None, None, npy.write_raw),
+]
+FORMATS = {row.name: row for row in _ROWS}
+SUFFIXES = {suffix: row.name for row in _ROWS for suffix in row.suffixes}
+
+_NOT_READ = {
+    rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    rb"\x1f\x8b": "compressed with gzip; decompress it first",
+    rb"\x89HDF": "HDF5; read it with h5py and put the arrays",
+    rb"FEA1": "Feather version 1; write it again as version 2",
+    rb"\x80[\x02-\x05]": f"a pickle; {PICKLE_ADVICE}",
+}
+
+
+def named(name: str) -> Format:
+    if name not in FORMATS:
+        raise InvalidInput(f"{quoted(name)} is not a format; use one of {', '.join(FORMATS)}")
+    return FORMATS[name]
+
+
+def detect(head: bytes) -> str:
+    """The name of the format of a file that begins with these ``HEAD_BYTES`` bytes."""
+    if not head:
+        raise InvalidInput("the file is empty")
+    for row in _ROWS:
+        if row.magic and re.match(row.magic, head):
+            return row.name
+    for magic, what in _NOT_READ.items():
+        if re.match(magic, head):
+            raise UnsupportedType(f"the file is {what}")
+    raise UnsupportedType(
+        "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut off: "
+        f"it begins with {head[:16]!r}. Read it with NumPy and put the array, or send raw bytes "
+        "over HTTP with a dtype and a shape"
+    )
