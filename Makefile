@@ -3,20 +3,30 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-lowest test-container lint soak bench bench-stalls bench-cluster clean
+.PHONY: run test test-slow test-lowest test-container lint soak bench bench-stalls bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
 
-test: $(VENV)/.test
-	$(BIN)/pytest $(ARGS)
+JOBS ?= 2
+PARALLEL := --numprocesses $(JOBS) --dist loadfile
 
-# Slow, and with little that depends on the version of a library.
-SLOW := access budget cli_doctor crashes credentials deployment examples failures files_fuzz \
-	files_memory fuzz guarantees memory model peers_* resources retries soak workloads_*
+test:
+	@echo "This takes about 3 minutes on two cores, after a minute of installing the first time."
+	@$(MAKE) --no-print-directory $(VENV)/.test
+	$(BIN)/pytest $(PARALLEL) -m 'not slow and not container' $(ARGS)
+
+test-slow:
+	@echo "This takes about 10 minutes on two cores, with every optional package installed."
+	@$(MAKE) --no-print-directory $(VENV)/.test
+	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+
+# The quick tests that depend on the version of a library, and then two of the slow files.
+LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
-	TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest -n 2 --dist loadfile \
-		$(SLOW:%=--ignore-glob='tests/*/test_%.py') $(ARGS)
+	$(LOWEST) -m 'not slow' $(addprefix tests/,api cli/test_cli.py client core formats frameworks \
+		released store/test_subprocesses.py views) $(ARGS)
+	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)
 
 test-container: $(VENV)/.test
 	$(BIN)/pytest -m container tests/deployment $(ARGS)
@@ -57,7 +67,7 @@ $(VENV)-lowest/.ready: pyproject.toml constraints-lowest.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
 	awk -F== '!seen[$$1]++' constraints-lowest.txt constraints.txt >$(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt \
-		--editable '.[dask,test]' pytest-xdist
+		--editable '.[dask,test]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.base

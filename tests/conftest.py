@@ -9,6 +9,36 @@ from support import Service, eventually
 
 pytest_plugins = ["support.files", "support.frameworks", "support.peers"]
 
+# What `make test` leaves to `make test-slow`: the start of a test's id, below tests/.
+SLOW = (
+    # Sweeps, and long runs.
+    "api/test_openapi.py",
+    "control/test_retries.py::test_every_request_of_every_operation",
+    "formats/test_files_fuzz.py",
+    "store/test_crashes.py",
+    "store/test_failures.py",
+    "store/test_model.py",
+    "store/test_soak.py",
+    # Filling memory, or measuring it.
+    "client/test_workloads_workers.py",
+    "formats/test_files_memory.py",
+    "store/test_budget.py",
+    "store/test_memory.py",
+    "store/test_resources.py",
+    # Several machines, a browser, a framework or an installation.
+    "api/test_console.py",
+    "api/test_console_docs.py",
+    "frameworks/test_dask.py",
+    "frameworks/test_frameworks.py",
+    "frameworks/test_frameworks_jax.py",
+    "frameworks/test_frameworks_tensorflow.py",
+    "frameworks/test_frameworks_torch.py",
+    "frameworks/test_state_dicts.py",
+    "peers/",
+    "project/test_examples.py",
+    "project/test_package.py::test_installed",
+)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,6 +53,13 @@ settings.load_profile("seeded")
 for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
     del os.environ[variable]
 os.environ["TENSORLIB_STORE"] = "/nonexistent/tensorlib"
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m and -k choose
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
