@@ -3,10 +3,10 @@
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from .._core.payload import Payload
@@ -17,6 +17,8 @@ from .registry import FORMATS as FORMATS
 from .registry import HEAD_BYTES, SUFFIXES, detect, named
 from .structure import NOTE, Columns, Encoded, Loaded, Metadata, flatten, unflatten
 from .structure import refuse_columns as refuse_columns
+
+Progress: TypeAlias = Callable[[int], object] | None
 
 
 def encode(value: Any, metadata: Metadata, format: str, *, immutable: bool = False) -> Encoded:
@@ -92,7 +94,7 @@ def open_file(path: str | os.PathLike[str], columns: Columns) -> Iterator[Loaded
             raise type(error)(f"cannot load {quoted(os.fspath(path))}: {error}") from None
 
 
-def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+def _replace(path: Path, chunks: Iterable[bytes | memoryview], advance: Progress) -> None:
     if path.exists() and not path.is_file():
         raise InvalidInput(f"{quoted(str(path))} is not a regular file; name one")
     path = path.resolve()  # through a symbolic link, as a plain write would go
@@ -101,7 +103,10 @@ def _replace(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
         with partial.open("xb") as file:
             with suppress(FileNotFoundError):
                 os.fchmod(file.fileno(), stat.S_IMODE(path.stat().st_mode))
-            file.writelines(chunks)
+            for chunk in chunks:
+                written = file.write(chunk)
+                if advance:
+                    advance(written)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -123,18 +128,24 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 
 def save_file(
-    value: Any, path: str | os.PathLike[str], format: str | None, shard_size: int = 5 * 10**9
+    value: Any,
+    path: str | os.PathLike[str],
+    format: str | None,
+    shard_size: int = 5 * 10**9,
+    advance: Progress = None,
 ) -> None:
-    """Write a Tensor or Bundle, replacing the file in one step."""
+    """Write a Tensor or Bundle, replacing the file in one step.
+
+    ``advance`` is called with the size of each chunk once that has been written.
+    """
     if format in (None, "safetensors") and os.fspath(path).endswith(shards.SUFFIX):
-        _save_sharded(value, Path(path), shard_size)
+        _save_sharded(value, Path(path), shard_size, advance)
     else:
-        _replace(
-            Path(path), encode(value.numpy(), value.metadata, format or format_of(path)).chunks
-        )
+        encoded = encode(value.numpy(), value.metadata, format or format_of(path))
+        _replace(Path(path), encoded.chunks, advance)
 
 
-def _save_sharded(value: Any, path: Path, shard_size: int) -> None:
+def _save_sharded(value: Any, path: Path, shard_size: int, advance: Progress) -> None:
     """The shards get new names, so that replacing the index is the one step that commits."""
     arrays, texts = flatten(value.numpy(), value.metadata)
     note = texts.pop(NOTE, None)
@@ -152,8 +163,8 @@ def _save_sharded(value: Any, path: Path, shard_size: int) -> None:
     unwanted = set(by_name)
     try:
         for name, shard in encoded.items():
-            _replace(path.with_name(name), shard.chunks)
-        _replace(path, [shards.encode_index(by_name, note)])
+            _replace(path.with_name(name), shard.chunks, advance)
+        _replace(path, [shards.encode_index(by_name, note)], advance)
         unwanted = set(filter(ours.fullmatch, earlier))
     finally:
         for name in unwanted:

@@ -9,6 +9,7 @@ from support import MIB, pattern, python
 from support.files import FOUR, INDEX
 
 import tensorlib as tl
+from tensorlib._formats import files
 
 
 def test_load_takes_the_options_of_put_and_explains_bad_paths(store, tmp_path):
@@ -67,3 +68,12 @@ def test_a_save_that_fails_halfway_leaves_the_old_file(store, tmp_path, name, ki
         assert process.returncode == -9
     else:
         assert "too large" in output and set(tmp_path.iterdir()) == set(before)
+
+
+@pytest.mark.parametrize("name", ["t.npz", "t.arrow", "m.safetensors.index.json"])
+def test_progress_adds_up_to_the_bytes_written(store, tmp_path, name):
+    store.put("b", {"x": np.arange(1000), "y": np.ones(1000)})
+    sizes, folder = [], tmp_path / "saved"
+    folder.mkdir()
+    files.save_file(store.get("b"), folder / name, None, 8000, sizes.append)
+    assert sum(sizes) == sum(path.stat().st_size for path in folder.iterdir()) > 16000
