@@ -1,4 +1,4 @@
-"""Measure everything in one run, and print the tables of docs/performance.md."""
+"""Measure everything in one run, and print the tables of docs/reference/performance.md."""
 
 import argparse
 import compileall

@@ -1,4 +1,4 @@
-"""The limits on input. docs/limits.md lists them, and a test keeps the two in step."""
+"""The limits on input. docs/reference/limits.md lists them, and a test keeps the two in step."""
 
 KIB = 1 << 10
 MIB = 1 << 20

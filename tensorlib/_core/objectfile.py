@@ -1,4 +1,4 @@
-"""The header of an object file. docs/format.md gives the format."""
+"""The header of an object file. docs/internals/format.md gives the format."""
 
 import os
 import struct

@@ -79,7 +79,7 @@ def test_help_loads_nothing_heavy(store):
 
 
 def test_the_manual_names_every_command_and_option():
-    manual = (ROOT / "docs/cli.md").read_text()
+    manual = (ROOT / "docs/reference/cli.md").read_text()
     for name, command in typer.main.get_command(app).commands.items():
         row = re.search(rf"^\| `{name}\b.*", manual, re.MULTILINE).group()
         flags = {flag for one in command.params for flag in one.opts if flag.startswith("--")}
@@ -89,7 +89,7 @@ def test_the_manual_names_every_command_and_option():
 
 
 def test_the_manuals_examples_run(store, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/reference/cli.md").read_text(), re.DOTALL)
     env = environment(store) | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output(["sh", "-ec", "".join(blocks)], cwd=tmp_path, env=env)
     assert b"[[ 4.  6.]\n [ 8. 10.]]" in printed

@@ -30,7 +30,7 @@ def capped():
 
 
 def test_the_table_states_each_limit():
-    table = (ROOT / "docs/limits.md").read_text()
+    table = (ROOT / "docs/reference/limits.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper() and name not in ("KIB", "MIB", "GIB"):
             spellings = f"{value:,}", format_size(value).replace(".0", "")

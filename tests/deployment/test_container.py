@@ -235,7 +235,7 @@ def test_the_sidecar_s_containers_work_with_the_manifest_s_settings(dock):
 
 
 def test_the_manual_s_docker_run_examples(shm_path):
-    manual = (ROOT / "docs/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/deployment.md").read_text()
     serve, use = (b for b in re.findall(r"```sh\n(.*?)```", manual, re.S) if "docker run" in b)
     service = Container(unique())
 

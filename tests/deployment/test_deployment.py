@@ -15,7 +15,7 @@ from tensorlib._core.text import parse_size
 from tensorlib_service.cli import app
 from tensorlib_service.store.linux import cgroups
 
-MANUAL = (ROOT / "docs/deployment.md").read_text()
+MANUAL = (ROOT / "docs/guides/deployment.md").read_text()
 FLAGS = [flag for flag in typer.main.get_command(app).commands["serve"].params if flag.envvar]
 
 
@@ -142,7 +142,7 @@ def test_the_manual_s_table_is_the_flags_of_serve():
 def test_every_variable_that_is_deployed_exists():
     known = {flag.envvar for flag in FLAGS} | {"TENSORLIB_TOKEN", "TENSORLIB_READ_TOKEN"}
     files = ["Dockerfile", "docker/compose.yaml", "docker/kubernetes/sidecar.yaml"]
-    files += ["docker/systemd/tensorlib.service", "docs/deployment.md"]
+    files += ["docker/systemd/tensorlib.service", "docs/guides/deployment.md"]
     for file in files:
         found = set(re.findall(r"TENSORLIB_\w+", (ROOT / file).read_text()))
         assert found - {"TENSORLIB_IMAGE"} <= known, file

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, unavailable
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -51,13 +51,14 @@ def test_readme(run):
 
 def test_python_page(run):
     assert (
-        run("python", "\n".join([*blocks("docs/python.md", "python"), "print('end')"])) == "end\n"
+        run("python", "\n".join([*blocks("docs/reference/python.md", "python"), "print('end')"]))
+        == "end\n"
     )
 
 
 def test_http_page(run):
-    assert '"data":[2,4]' in run("sh -e", blocks("docs/http.md", "sh")[0])
-    run("python", blocks("docs/http.md", "python")[0])
+    assert '"data":[2,4]' in run("sh -e", blocks("docs/reference/http.md", "sh")[0])
+    run("python", blocks("docs/reference/http.md", "python")[0])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -147,7 +147,7 @@ def test_four_web_workers_share_one_model_and_swap_it_under_load(serve, tmp_path
     assert all(reply["logits"] == expected[reply["version"]] for reply in replies)
 
 
-@pytest.mark.parametrize("page", ["workloads", "frameworks", "files"])
+@pytest.mark.parametrize("page", ["guides/workloads", "reference/frameworks", "reference/files"])
 def test_the_code_in_a_guide_runs(serve, tmp_path, page):
     """A page's Python blocks make one program, and each `# prints:` comment is checked."""
     text = (ROOT / "docs" / f"{page}.md").read_text()

@@ -121,7 +121,7 @@ def test_the_public_surface():
         bases = getattr(tl, name).__mro__
         assert tl.TensorlibError in bases
         assert any(base.__module__ == "builtins" for base in bases[: bases.index(Exception)]), name
-    manual = (ROOT / "docs/python.md").read_text()
+    manual = (ROOT / "docs/reference/python.md").read_text()
     assert [name for name in tl.__all__ if name not in manual] == []
 
 

@@ -187,8 +187,10 @@ def need_nodes():
 
 
 def example(marker):
-    """The code block of docs/cluster.md that has this text."""
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/cluster.md").read_text(), re.DOTALL)
+    """The code block of docs/guides/cluster.md that has this text."""
+    blocks = re.findall(
+        r"```\w+\n(.*?)```", (ROOT / "docs/guides/cluster.md").read_text(), re.DOTALL
+    )
     (block,) = (block for block in blocks if marker in block)
     return block
 
