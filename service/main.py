@@ -73,17 +73,16 @@ async def _serve(settings: Settings, banner: bool, on_ready: Callable[[str], Non
     engine = Engine(settings)
     gc.enable()
     listener = _listen(settings) if settings.http else None
-    engine.files.description.url = _url(settings, listener) if listener else None
-    engine.files.describe()
+    engine.announce(url := _url(settings, listener) if listener else None)
     keys = _tokens(engine) if listener and settings.auth else None
     control = ControlServer(engine, stopping.set)
-    tasks = [asyncio.create_task(engine.keep_house()), asyncio.create_task(stopping.wait())]
+    tasks = [asyncio.create_task(engine.run_housekeeping()), asyncio.create_task(stopping.wait())]
     http = await _http(engine, keys, listener) if listener else None
     if http:
         tasks.append(asyncio.create_task(http.run_here()))
     gc.freeze()  # a full collection would otherwise pause every request for tens of milliseconds
     if settings.temporary_for is None:
-        _announce(engine, banner)
+        _greet(engine, url, banner)
     else:
         print("ready", flush=True)
     if on_ready:
@@ -117,11 +116,11 @@ def _url(settings: Settings, listener: socket.socket) -> str:
 
 
 def _tokens(engine: Engine) -> tokens.Tokens:
-    found = [tokens.find_or_make(engine.files.path, read_only) for read_only in (False, True)]
+    found = [tokens.find_or_make(engine.path, read_only) for read_only in (False, True)]
     if found[0] == found[1]:
         raise InvalidInput("the read-only token equals the full one; change TENSORLIB_READ_TOKEN")
     for read_only in (False, True):
-        engine.files.write_whole(tokens.file_of(read_only), found[read_only].encode(), 0o600)
+        engine.write_secret(tokens.file_of(read_only), found[read_only].encode())
     return tokens.Tokens(*found)
 
 
@@ -142,9 +141,9 @@ def _store_flag(path: str) -> str:
     return "" if path == own_default_path() else f" --store {shlex.quote(path)}"
 
 
-def _announce(engine: Engine, banner: bool) -> None:
-    stats, settings, url = engine.stats(), engine.settings, engine.files.description.url
-    for warning in engine.budget.warnings:
+def _greet(engine: Engine, url: str | None, banner: bool) -> None:
+    stats, settings = engine.stats(), engine.settings
+    for warning in engine.warnings:
         log.warning("%s", warning)
     if not stats.leases:
         log.warning("file leases do not work here, so files are not reused and holders are unknown")
@@ -169,26 +168,20 @@ def _announce(engine: Engine, banner: bool) -> None:
 
 
 def _finish(engine: Engine, failure: BaseException | None) -> NoReturn:
-    path = engine.files.path
+    folders = list(filter(None, (engine.path, engine.spill_path)))
     if engine.settings.temporary_for is not None:
-        for folder in (path, *([engine.spill.path] if engine.spill else [])):
+        for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
     elif isinstance(failure, ServiceUnavailable):
         log.error("%s", failure)
     elif failure:
         log.error("the service failed; its tensors stay in the store", exc_info=failure)
     else:
-        engine.space.drain()
-        kept = (
-            engine.space.bytes["stored"]
-            + engine.space.bytes["queued"]
-            + engine.space.bytes["shared"]
-        )
         log.info(
             "stopped. %d tensors stay readable and use %s of memory; to free it: rm -r %s",
-            len(engine.catalogue),
-            format_size(kept),
-            shlex.join([path, *([engine.spill.path] if engine.spill else [])]),
+            len(engine),
+            format_size(engine.drain()),
+            shlex.join(folders),
         )
     # Threads may be deep in a copy. The store is whole at every step, so nothing waits for them.
     os._exit(1 if failure else 0)

@@ -17,7 +17,6 @@ from . import metrics, objects, page, previews, problems, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
 from .parameters import refuse_unknown
-from .shortcut import Shortcut
 
 
 class _Application(FastAPI):
@@ -51,7 +50,7 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine, tokens: Tokens | None, listener: socket.socket) -> None:
         BoundedProtocol.stall_timeout = engine.settings.stall_timeout
         config = uvicorn.Config(
-            Guard(Shortcut(create_app(engine), engine), tokens, engine.tally),
+            Guard(create_app(engine), tokens, engine.tally),
             interface="asgi3",
             http=BoundedProtocol,
             ws="none",

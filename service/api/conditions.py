@@ -8,7 +8,7 @@ from fastapi import Header, Request
 from tensorlib._core.errors import AlreadyExists, VersionConflict
 from tensorlib._core.text import quoted
 
-from ..store.lifecycle import Record
+from ..store.engine import Record
 
 # For the OpenAPI document. FastAPI gives only the first line of a header, and all of them count.
 Condition = Annotated[str | None, Header(description='`*`, or versions such as `"7"`')]

@@ -27,8 +27,7 @@ from tensorlib._core.text import quoted
 from tensorlib._formats.jsontext import plain
 from tensorlib._stored import handle_of, with_view
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record
 
 # The event loop handles a header within both bounds in a few milliseconds.
 _QUICK_BYTES = 16 * KIB
@@ -57,12 +56,7 @@ class Selection(NamedTuple):
 
 
 def view_of(engine: Engine, member: str | None = None, index: str | None = None) -> View:
-    return View(engine.files.path, engine.settings.advertise, member, index)
-
-
-def open_header(engine: Engine, record: Record) -> int:
-    """The file with an object's header: its own, or its stub."""
-    return engine.files.open_read(record.id, engine.files.stubs if record.spilled else None)
+    return View(engine.path, engine.settings.advertise, member, index)
 
 
 def header_in(fd: int, size: int) -> Header:
@@ -74,7 +68,7 @@ def header_in(fd: int, size: int) -> Header:
 
 def quick_header(engine: Engine, record: Record) -> Header | None:
     """An object's header; None if it is too large for the event loop."""
-    fd = open_header(engine, record)
+    fd = engine.open_as_is(record)
     try:
         if read_manifest_size(fd) > _QUICK_BYTES:
             return None
@@ -169,12 +163,6 @@ def _placement(header: Header, entry: Entry, layout: Layout) -> dict[str, Any]:
         "byte_offset": header.data_start + entry.offset + layout.offset * itemsize,
         "byte_strides": [stride * itemsize for stride in layout.strides],
     }
-
-
-def expose(record: Record) -> None:
-    """Note that an object's path is about to go out."""
-    # Whoever opens that path will not check what is in the file, so it must never change.
-    record.reusable = False
 
 
 def descriptor(chosen: Selection) -> Iterator[bytes]:

@@ -15,8 +15,7 @@ from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
 from tensorlib._stored import Stored
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record
 from ..work import workers
 from . import contents, streaming
 from .descriptors import Selection, View, quick_header, select
@@ -89,13 +88,13 @@ def produce(
 
     ``headers`` is complete once the first piece has come. ``brief`` is about the data alone.
     """
-    store, encrypted = engine.files.path, bool(engine.settings.tls_cert)
+    store, encrypted = engine.path, bool(engine.settings.tls_cert)
     with ExitStack() as stack:
-        file = stack.enter_context(FileIO(engine.files.open_read(record.id)))
+        file = stack.enter_context(FileIO(engine.open_as_is(record)))
         size = os.fstat(file.fileno()).st_size
         if header is None:
             brief = brief and read_manifest_size(file.fileno()) <= workers.BRIEF_BYTES
-            relay = Relay(engine.spill.path if engine.spill else None, brief, streaming.piece_size)
+            relay = Relay(engine.spill_path, brief, streaming.piece_size)
             mapped = Mapping(file.fileno(), size, copy_on_write=False)
             segments = relay.segments(file, mapped, headers, store, producer, args)
             stack.pop_all()

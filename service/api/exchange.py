@@ -12,10 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from tensorlib._core.errors import InvalidInput, NotFound
-from tensorlib._core.text import file_name
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record
 
 T = TypeVar("T")
 
@@ -39,17 +37,17 @@ def json_reply(body: object) -> Response:
     return Response(_encode(body), media_type="application/json")
 
 
-async def resident(request: Request, wait: float = 0) -> Record:
-    """The record that the path names. It is in memory until the caller awaits."""
-    engine, name = engine_of(request), name_in(request.scope)
-    if wait and engine.catalogue.current(name) is None:
-        file_name(name)
-        await while_connected(request.receive, engine.catalogue.wait(name, wait))
-    while (record := engine.named(name)).spilled:
-        with suppress(NotFound):  # replaced meanwhile
-            await engine.bring_back(record)
-    engine.catalogue.mark_read(record)
-    return record
+async def resident(request: Request, wait: float = 0, name: str | None = None) -> Record:
+    """The record of a name, by default the path's. It is in memory until the caller awaits."""
+    engine, name = engine_of(request), name_in(request.scope) if name is None else name
+    if wait and engine.current(name) is None:
+        await while_connected(request.receive, engine.wait(name, wait))
+    while True:
+        record = engine.named(name)
+        with suppress(NotFound):  # replaced while it was coming back from disk
+            await engine.restore(record)
+            if engine.current(name) is record:
+                return record
 
 
 async def _disconnection(receive: Receive) -> None:

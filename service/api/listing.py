@@ -5,7 +5,6 @@ import os
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -15,11 +14,10 @@ from tensorlib._core.errors import Damaged
 from tensorlib._core.objectfile import read_manifest_size
 from tensorlib._formats.structure import Segment
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record
 from ..work import workers
 from . import contents, streaming
-from .descriptors import open_header, quick_header, select, summary, view_of
+from .descriptors import quick_header, select, summary, view_of
 from .exchange import engine_of
 
 _SEARCHED_AT_ONCE = 500
@@ -39,10 +37,9 @@ async def respond(request: Request, prefix: str, after: str, limit: int, search:
 
 async def _names(engine: Engine, prefix: str, after: str, count: int, wanted: str) -> list[str]:
     found: list[str] = []
-    await engine.catalogue.expire()  # else one step could pass any number of expired names
     while True:
         step = _SEARCHED_AT_ONCE if wanted else min(_SEARCHED_AT_ONCE, count - len(found))
-        names = [record.name for record in islice(engine.catalogue.listing(prefix, after), step)]
+        names = await engine.names(prefix, after, step)
         found += [name for name in names if wanted in name.casefold()]
         if len(names) < step or len(found) >= count:
             return found[:count]
@@ -54,7 +51,7 @@ async def _page(engine: Engine, names: list[str], following: str | None) -> Asyn
     yield b'{"tensors":['
     separator = b""
     for name in names:
-        if record := engine.catalogue.current(name):
+        if record := engine.current(name):
             with suppress(Damaged):  # the next start sets it aside
                 state = {"spilled": record.spilled, "held": engine.is_held(record)}
                 yield separator + msgspec.json.encode(await _summary(engine, record) | state)
@@ -68,7 +65,7 @@ async def _summary(engine: Engine, record: Record) -> dict[str, Any]:
         return found
     if header := quick_header(engine, record):
         return summary(select(header, view_of(engine)))
-    fd = open_header(engine, record)
+    fd = engine.open_as_is(record)
     try:
         brief = read_manifest_size(fd) <= workers.BRIEF_BYTES
         found = await workers.run(contents.summary, view_of(engine), fds=[fd], brief=brief)

@@ -12,7 +12,7 @@ from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
 
 from ..peers import frame
-from ..store.lifecycle import Record
+from ..store.engine import Record
 from ..work import background
 from . import contents, download, streaming
 from .descriptors import quick_header
@@ -56,7 +56,7 @@ async def get_named_object(
         try:
             return await _send(request, record, None)
         except NotFound:  # replaced while it was coming back from disk
-            if engine.catalogue.current(name) is record:
+            if engine.current(name) is record:
                 raise
 
 
@@ -67,7 +67,7 @@ async def _send(request: Request, record: Record, wanted: Handle | None) -> Resp
             "go stale; put it without mutable=True"
         )
     engine, headers = engine_of(request), dict[str, str]()
-    await engine.bring_back(record)
+    await engine.restore(record)
     header = quick_header(engine, record)
     pieces = download.produce(engine, record, header, headers, contents.frame, wanted)
     return await streaming.reply(request, _with_checksum(pieces), headers, header is None)

@@ -6,8 +6,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from ..store.linux.holders import holders_of
-from ..work import background
 from . import contents
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of
@@ -101,5 +99,5 @@ async def get_holders(request: Request, name: Name, if_match: Condition = None) 
         return json_reply(facts | {"holders": []})
     oid = record.id
     async with _one_scan:
-        found = await background.in_thread(holders_of, engine.files.path, oid)
+        found = await engine.holders(oid)
     return json_reply(facts | {"holders": [holder._asdict() for holder in found]})

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Header, Request, Response
 
 import tensorlib as tl
 
-from ..store.events import EventLog
+from ..store.engine import Engine
 from . import schemas
 from .exchange import Streamed, engine_of, json_reply
 from .problems import documented
@@ -43,18 +43,19 @@ async def get_events(
     request: Request, prefix: str = "", last_event_id: Annotated[str | None, Header()] = None
 ) -> Response:
     """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind."""
-    log = engine_of(request).catalogue.events
-    chunks = _events(log, prefix, last_event_id or log.cursor)
+    engine = engine_of(request)
+    chunks = _events(engine, prefix, last_event_id or engine.cursor)
     return Streamed(chunks, {"Cache-Control": "no-store"}, "text/event-stream")
 
 
-async def _events(log: EventLog, prefix: str, cursor: str) -> AsyncGenerator[bytes | memoryview]:
+async def _events(engine: Engine, prefix: str, cursor: str) -> AsyncGenerator[bytes | memoryview]:
     # An id with no data is no event, but it is where a client that reconnects goes on from.
     yield b": connected\n" + _id(cursor)
     sent, sent_at = cursor, monotonic()
+    timeout = _CATCH_UP if prefix else _HEARTBEAT
     while True:
         try:
-            cursor, events = await log.read(prefix, cursor, _CATCH_UP if prefix else _HEARTBEAT)
+            cursor, events = await engine.events(prefix, cursor, timeout)
         except tl.Busy:  # too many wait; the client reconnects
             return
         if prefix and cursor == sent and not events and monotonic() - sent_at < _HEARTBEAT:

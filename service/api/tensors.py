@@ -5,18 +5,17 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tensorlib._core.arguments import make_target
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import checked_shape
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.protocol import Target
-from tensorlib._core.text import quoted
+from tensorlib._core.text import file_name, quoted
 
-from ..store.lifecycle import Record
+from ..store.engine import Record
 from . import contents, download, listing, schemas
 from .conditions import Condition, check_read, check_write
-from .descriptors import descriptor, expose, quick_header, select, view_of
+from .descriptors import descriptor, quick_header, select, view_of
 from .exchange import engine_of, name_in, resident
 from .ingest import Options
 from .problems import documented
@@ -58,7 +57,7 @@ def _parse_shape(text: str) -> Shape:
 
 async def _described(request: Request, record: Record, status: int, *part: str | None) -> Response:
     engine = engine_of(request)
-    expose(record)
+    engine.expose(record)
     view, header = view_of(engine, *part), quick_header(engine, record)
     if header is None:
         response = await download.respond(request, record, None, contents.descriptor, view)
@@ -115,10 +114,11 @@ async def put_tensor(
     engine, name = engine_of(request), name_in(request.scope)
     replaced = False
 
-    def terms() -> Target:
+    def make_target() -> Target:
         nonlocal replaced
-        target = make_target(name, True, None, ttl, evictable, mutable)
-        current = engine.catalogue.current(name)
+        file_name(name)
+        target = Target(name, True, None, ttl, evictable, mutable)
+        current = engine.current(name)
         check_write(request, name, current)
         replaced = current is not None
         if if_match is not None or if_none_match is not None:
@@ -133,7 +133,9 @@ async def put_tensor(
         request.headers.get("content-type", "").lower().startswith("application/json"),
     )
     decode_metadata(options.metadata)  # refused before the body is read
-    record = await Upload(engine, Body(request, engine.settings.stall_timeout), terms).run(options)
+    record = await Upload(engine, Body(request, engine.settings.stall_timeout), make_target).run(
+        options
+    )
     return await _described(request, record, 200 if replaced else 201)
 
 
@@ -144,7 +146,8 @@ async def delete_tensor(
     """Remove a name. Those who hold the tensor keep their bytes."""
     engine, name = engine_of(request), name_in(request.scope)
     check_write(request, name, engine.named(name))
-    engine.delete(name)
+    with engine.session() as session:
+        session.delete(name)
 
 
 @router.get("/tensors", response_model=schemas.Listing, responses=documented())

@@ -21,8 +21,7 @@ from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.registry import HEAD_BYTES, detect
 from tensorlib._formats.structure import check_length
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record
 from ..work import background, workers
 from ..work.scratch import Scratch
 from . import ingest
@@ -119,35 +118,23 @@ class Body:
 
 
 class Upload:
-    """One PUT. ``terms`` gives its target, and raises if its preconditions do not hold now."""
+    """One PUT. ``target`` is called at each step, and raises if its preconditions do not hold."""
 
-    def __init__(self, engine: Engine, body: Body, terms: Callable[[], Target]) -> None:
+    def __init__(self, engine: Engine, body: Body, target: Callable[[], Target]) -> None:
         self._engine = engine
+        self._session = engine.session()
         self._body = body
-        self._terms = terms
-        self._name_size = len((terms().name or "").encode())
-        self._draft: Record | None = None
-        self._fd = -1
+        self._target = target
+        self._name_size = len((target().name or "").encode())
 
     async def run(self, options: Options) -> Record:
-        writes = self._engine.writes
-        try:
-            try:
-                await self._fill(options)
-            finally:
-                if self._draft:
-                    os.close(self._fd)
-            assert self._draft
-            return await writes.seal(self._draft, self._terms())
-        except BaseException:
-            if self._draft:
-                writes.abort(self._draft)
-            raise
+        with self._session as session:
+            await self._fill(options)
+            return await session.seal(self._draft, self._target())
 
     async def _create(self, manifest_size: int, data_size: int) -> int:
-        created = await self._engine.writes.create(self._terms(), manifest_size, data_size)
-        self._draft, self._fd = created
-        return self._fd
+        self._draft = await self._session.create(self._target(), manifest_size, data_size)
+        return self._session.fds[0]
 
     async def _create_for(self, payload: Payload) -> int:
         return await self._create(len(payload.manifest), payload.data_size)
@@ -192,7 +179,7 @@ class Upload:
     async def _from_file(self, kind: str, options: Options) -> None:
         """These must be read from their end, or twice, so they go to disk first."""
         # A file may hold more than the columns that are wanted, but not without bound.
-        limit, refusal = 4 * self._engine.space.capacity, self._engine.allocator.refusal
+        limit, refusal = 4 * self._engine.capacity, self._engine.refusal
         if (self._body.size or 0) > limit:
             raise refusal(self._body.size or 0)
         with closing(self._scratch(or_memory=False)) as file:
@@ -229,13 +216,13 @@ class Upload:
                     raise self._body.truncated(source + size)
                 if unit > 1:
                     data = np.frombuffer(data, f"u{unit}").byteswap().view(np.uint8).data
-                write_all(self._fd, data, position)  # one socket read's worth, into reserved pages
+                # One socket read's worth, into reserved pages.
+                write_all(self._session.fds[0], data, position)
                 position += len(data)
                 del data  # before waiting for the client
 
     def _scratch(self, *, or_memory: bool) -> Scratch:
-        spill = self._engine.spill
-        return Scratch(spill.path if spill else None, or_memory=or_memory)
+        return Scratch(self._engine.spill_path, or_memory=or_memory)
 
     async def _spool(self, file: Scratch, most: int) -> None:
         while file.size < most and (data := await self._body.read(most - file.size)):

@@ -15,7 +15,10 @@ _MOST_BYTES = 2 * BYTES_PER_THREAD  # from here on the copy takes threads, which
 
 
 class Linger:
-    """It begins at two requests close together, or at one that promises another soon."""
+    """Keeps the event loop polling for a moment when another request is likely to follow.
+
+    That is after two requests in quick succession, and while a client fills a small file.
+    """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -28,12 +31,12 @@ class Linger:
         copying = filling / _BYTES_A_SECOND if filling < _MOST_BYTES else 0
         if (copying or began < self._until) and self._useful and not self._awake:
             self._awake = True
-            self._loop.call_soon(self._turn)
+            self._loop.call_soon(self._poll)
         self._until = now + _SECONDS + copying
 
-    def _turn(self) -> None:
+    def _poll(self) -> None:
         # With a callback pending, the loop polls its sockets without sleeping.
         self._awake = perf_counter() < self._until
         if self._awake:
             os.sched_yield()  # to the client, if it is waiting for this very core
-            self._loop.call_soon(self._turn)
+            self._loop.call_soon(self._poll)

@@ -63,22 +63,22 @@ class ControlServer:
         self.engine = engine
         self.loop = asyncio.get_running_loop()
         self.buffer = memoryview(bytearray(protocol.MESSAGE_BYTES))  # decoding copies out of it
-        self.sessions: set[Session] = set()
-        self.in_flight: dict[bytes, Session] = {}  # by the token of a request that is waiting
+        self.connections: set[Connection] = set()
+        self.in_flight: dict[bytes, Connection] = {}  # by the token of a request that is waiting
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.limit = min(
             limits.CONNECTIONS, max(descriptors - _SPARE_DESCRIPTORS, descriptors // 2)
         )
         self.linger = Linger(self.loop)
         self._stop = stop
-        self._loading: set[str] = set()
-        files = engine.files
-        files.remove(SOCKET, files.root)
+        with suppress(FileNotFoundError):
+            os.unlink(SOCKET, dir_fd=engine.directory)
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with socket_address(files.path) as address:
+        with socket_address(engine.path) as address:
             self._listener.bind(address)
-        os.chmod(SOCKET, 0o666 if files.groups else 0o600, dir_fd=files.root)
-        self._file = os.stat(SOCKET, dir_fd=files.root)
+        groups = {engine.settings.read_group, engine.settings.write_group} - {None}
+        os.chmod(SOCKET, 0o666 if groups else 0o600, dir_fd=engine.directory)
+        self._file = os.stat(SOCKET, dir_fd=engine.directory)
         self._listener.listen(limits.CONNECTIONS)
         self._listener.setblocking(False)
         self._listen()
@@ -92,7 +92,7 @@ class ControlServer:
         self.loop.call_later(seconds, self._listen)
 
     def _accept(self) -> None:
-        if len(self.sessions) >= self.limit + _MOST_SURPLUS:
+        if len(self.connections) >= self.limit + _MOST_SURPLUS:
             return self._pause(0.01)
         try:
             connection, _ = self._listener.accept()
@@ -103,24 +103,23 @@ class ControlServer:
             return self._pause(0.1)
         try:
             connection.setblocking(False)
-            operations = Operations(self.engine, self._loading, self._stop)
-            self.sessions.add(Session(self, connection, operations))
+            operations = Operations(self.engine, self._stop)
+            self.connections.add(Connection(self, connection, operations))
         except OSError:  # the client tries again
             connection.close()
 
     def close(self) -> None:
         self.loop.remove_reader(self._listener.fileno())
-        files = self.engine.files
         # If the directory was emptied, the socket there may be that of another service.
         with suppress(OSError):
-            if os.path.samestat(os.stat(SOCKET, dir_fd=files.root), self._file):
-                files.remove(SOCKET, files.root)
+            if os.path.samestat(os.stat(SOCKET, dir_fd=self.engine.directory), self._file):
+                os.unlink(SOCKET, dir_fd=self.engine.directory)
         self._listener.close()
-        for session in list(self.sessions):
-            session.close()
+        for connection in list(self.connections):
+            connection.close()
 
 
-class Session:
+class Connection:
     """One connection. It never buffers: a client that does not read its reply is dropped."""
 
     def __init__(
@@ -129,9 +128,10 @@ class Session:
         self._server = server
         self._socket = connection
         self._operations = operations
+        self._session = operations.session
         self._role = role_of(connection, server.engine.settings)
-        self._surplus = len(server.sessions) >= server.limit
-        self._task: asyncio.Task[None] | None = None
+        self._surplus = len(server.connections) >= server.limit
+        self.task: asyncio.Task[None] | None = None
         self._closed = False
         self._hang_up = select.poll()
         self._hang_up.register(connection, select.POLLHUP)
@@ -148,11 +148,11 @@ class Session:
         except OSError as error:
             # Linux resets the connection when a peer closes it with a message unread.
             return self.close(unread=isinstance(error, ConnectionResetError))
-        if not size or self._task is not None:
+        if not size or self.task is not None:
             self.close()
         else:
-            self._operations.undo = None
-            self._task = eager.start(self._serve(buffer[:size]))
+            self._session.reply_was_read()
+            self.task = eager.start(self._serve(buffer[:size]))
 
     async def _serve(self, message: memoryview) -> None:
         began, name, failure, filling = perf_counter(), "unknown", None, 0
@@ -169,20 +169,19 @@ class Session:
                 )
             if type(request) is protocol.Confirm:
                 return await self._operations.confirm(request)
-            if role == WRITER and self._hang_up.poll(0):
+            if role == WRITER and type(request) is not protocol.PutBack and self._hang_up.poll(0):
                 return self.close()  # its client has given up, or has sent it again elsewhere
             reply = protocol.OK + protocol.encode(await self._run(handler, request))
             if type(request) is protocol.Create and not request.draft:
                 filling = request.data_size
         except Exception as error:
-            self._operations.close_fds()
+            self._session.close_fds()
             explained = self._explain(error)
             reply, failure = protocol.encode_failure(explained), type(explained).__name__
         except asyncio.CancelledError:
-            self._operations.close_fds()
-            self._operations.end()
+            self._session.close()
             raise
-        self._task = None
+        self.task = None
         self._send(reply)
         now = perf_counter()
         self._server.engine.tally.add("control", name, now - began, failure)
@@ -193,9 +192,9 @@ class Session:
         token, in_flight = getattr(request, "token", protocol.NO_TOKEN), self._server.in_flight
         if token == protocol.NO_TOKEN:
             return await handler(self._operations, request)
-        while (earlier := in_flight.get(token)) and earlier._task:
+        while (earlier := in_flight.get(token)) and earlier.task:
             earlier.close()
-            await asyncio.wait([earlier._task])
+            await asyncio.wait([earlier.task])
         in_flight[token] = self
         try:
             return await handler(self._operations, request)
@@ -218,7 +217,7 @@ class Session:
         return ServiceUnavailable(f"the service failed with {error!r}; its log has the details")
 
     def _send(self, reply: bytes) -> None:
-        fds = self._operations.fds
+        fds = self._session.fds
         try:
             if fds:
                 rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
@@ -228,7 +227,7 @@ class Session:
         except OSError:
             self.close(unread=True)
         finally:
-            self._operations.close_fds()
+            self._session.close_fds()
 
     def close(self, unread: bool = False) -> None:
         """``unread`` says that the last reply is known not to have reached the client."""
@@ -236,11 +235,10 @@ class Session:
             self._closed = True
             self._server.loop.remove_reader(self._socket.fileno())
             self._socket.close()
-            self._server.sessions.discard(self)
-            if self._task is not None:  # after its first step, so that its own clean-up runs
-                self._server.loop.call_soon(self._task.cancel)
-        if self._task is None:
-            undo, self._operations.undo = self._operations.undo, None
-            if unread and undo:
-                undo()
-            self._operations.end()
+            self._server.connections.discard(self)
+            if self.task is not None:  # after its first step, so that its own clean-up runs
+                self._server.loop.call_soon(self.task.cancel)
+        if self.task is None:
+            if unread:
+                self._session.reply_was_lost()
+            self._session.close()

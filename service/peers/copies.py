@@ -11,8 +11,7 @@ from tensorlib._core.handle import Handle, view_copy_id
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import file_name, quoted
 
-from ..store.engine import Engine
-from ..store.lifecycle import Record
+from ..store.engine import Engine, Record, Session
 from ..tokens import find_token
 from ..work import workers
 from . import receiving
@@ -23,23 +22,23 @@ if TYPE_CHECKING:
     from .transfer import Transfer
 
 
-class _Flight:
+class _Fetch:
     """A fetch in progress. Its task gives a descriptor that holds the copy."""
 
     def __init__(self, origin: Origin, handle: Handle, task: asyncio.Task[int]) -> None:
         self.origin = origin
         self.handle = handle
         self.task = task
-        self.askers = 0
+        self.waiting = 0
 
-    def dooms(self, origin: Origin, handle: Handle, error: BaseException) -> bool:
+    def would_fail_too(self, origin: Origin, handle: Handle, error: BaseException) -> bool:
         """Whether another request would end the same way, so need not wait out its own try."""
         return origin == self.origin and (
             handle == self.handle or isinstance(error, ServiceUnavailable)
         )
 
 
-def _let_go(task: asyncio.Task[int]) -> None:
+def _close_result(task: asyncio.Task[int]) -> None:
     if not task.cancelled() and task.exception() is None:
         os.close(task.result())
 
@@ -49,11 +48,11 @@ class Peers:
         self._engine = engine
         self._allowed = Allowed(engine.settings.peers)
         # One at a time for each object, as a whole copy answers all who wait for its views.
-        self._flights: dict[str, _Flight] = {}
+        self._fetches: dict[str, _Fetch] = {}
         self._token: str | None = None
         with suppress(NotFound):  # a service with no HTTP, or no authentication, may have none
             shared = bool(os.environ.get("TENSORLIB_READ_TOKEN", "").strip())
-            self._token = find_token(engine.files.path, read_only=shared)
+            self._token = find_token(engine.path, read_only=shared)
 
     async def fetch(self, handle: Handle) -> Record:
         """The local copy of a handle's object, or of its view. It stays until the caller awaits."""
@@ -63,40 +62,37 @@ class Peers:
             raise InvalidInput("a draft cannot be used from another machine; seal it first")
         origin = self._allowed.check(handle.origin)
         while (record := self._copy_of(handle)) is None:
-            flight = self._flights.get(handle.id)
-            if flight is None or flight.task.done():
+            fetch = self._fetches.get(handle.id)
+            if fetch is None or fetch.task.done():
                 task = asyncio.get_running_loop().create_task(self._fetch(origin, handle))
-                flight = self._flights[handle.id] = _Flight(origin, handle, task)
-            await self._join(flight)
-            error = None if flight.task.cancelled() else flight.task.exception()
-            if error and flight.dooms(origin, handle, error):
+                fetch = self._fetches[handle.id] = _Fetch(origin, handle, task)
+            await self._join(fetch)
+            error = None if fetch.task.cancelled() else fetch.task.exception()
+            if error and fetch.would_fail_too(origin, handle, error):
                 raise error
         return record
 
     def _copy_of(self, handle: Handle) -> Record | None:
-        for oid in (handle.id, view_copy_id(handle)):
-            if oid in self._engine.space.records:
-                return self._engine.find(oid)
-        return None
+        return self._engine.lookup(handle.id) or self._engine.lookup(view_copy_id(handle))
 
-    async def _join(self, flight: _Flight) -> None:
-        """Wait for a flight. It goes on, and its copy is held, for as long as anyone waits."""
-        flight.askers += 1
+    async def _join(self, fetch: _Fetch) -> None:
+        """Wait for a fetch. It goes on, and its copy is held, for as long as anyone waits."""
+        fetch.waiting += 1
         try:
-            await asyncio.wait([flight.task])
+            await asyncio.wait([fetch.task])
         finally:
-            flight.askers -= 1
-            if not flight.askers:
-                if self._flights.get(flight.handle.id) is flight:
-                    del self._flights[flight.handle.id]
-                flight.task.cancel()
-                flight.task.add_done_callback(_let_go)
+            fetch.waiting -= 1
+            if not fetch.waiting:
+                if self._fetches.get(fetch.handle.id) is fetch:
+                    del self._fetches[fetch.handle.id]
+                fetch.task.cancel()
+                fetch.task.add_done_callback(_close_result)
 
     async def _fetch(self, origin: Origin, handle: Handle) -> int:
         path = f"/v1/objects/{handle.id}"
         if handle._member is not None:
             path += f"?view={handle}"
-        with closing(self._transfer(origin)) as transfer:
+        with self._engine.session() as session, closing(self._transfer(origin)) as transfer:
             try:
                 head = await transfer.begin(path)
             except NotFound as error:
@@ -107,40 +103,33 @@ class Peers:
             if (head.id, head.version) != (handle.id, handle.version):
                 raise transfer.damaged("it is not what the handle names")
             came_from = None if head.is_view else str(origin)
-            draft = await self._receive(transfer, head, head.name, came_from, handle)
-        oid = view_copy_id(handle) if head.is_view else handle.id
-        try:
-            # A third machine's copy of this view has the same id, and may have arrived meanwhile.
-            if oid not in self._engine.space.records:
-                await self._engine.writes.keep_copy(draft, oid, head.version)
-        finally:
-            self._engine.writes.abort(draft)  # unless it was kept
-        return self._engine.files.open_read(oid)
+            draft = await self._receive(session, transfer, head, head.name, came_from, handle)
+            oid = view_copy_id(handle) if head.is_view else handle.id
+            await session.seal_copy(draft, oid, head.version)
+            return self._engine.open_as_is(self._engine.find(oid))
 
     async def pull(self, url: str, name: str, target: Target, token: bytes) -> Record:
         """Put the current version of another service's name here, as a version of our own."""
         file_name(name)
-        origin, writes = self._allowed.check(url), self._engine.writes
-        local_name = writes.check(target)
-        with closing(self._transfer(origin)) as transfer:
+        origin = self._allowed.check(url)
+        self._engine.check(target)
+        with self._engine.session() as session, closing(self._transfer(origin)) as transfer:
             head = await transfer.begin(f"/v1/objects?name={quote(name, safe='')}")
             if head.is_view or head.name != name.encode():
                 raise transfer.damaged(f"it is not {quoted(name)}")
-            draft = await self._receive(transfer, head, local_name, None, None)
-        try:
-            return await writes.seal(draft, target, token)
-        except BaseException:
-            writes.abort(draft)
-            raise
+            local_name = (target.name or "").encode()
+            draft = await self._receive(session, transfer, head, local_name, None, None)
+            return await session.seal(draft, target, token)
 
     def _transfer(self, origin: Origin) -> "Transfer":
         from .transfer import Transfer  # brings in HTTP and TLS, which starting does not need
 
-        settings, spill = self._engine.settings, self._engine.spill
-        return Transfer(origin, self._token, settings.stall_timeout, spill.path if spill else None)
+        engine = self._engine
+        return Transfer(origin, self._token, engine.settings.stall_timeout, engine.spill_path)
 
     async def _receive(
         self,
+        session: Session,
         transfer: "Transfer",
         head: Head,
         name: bytes,
@@ -148,13 +137,12 @@ class Peers:
         wanted: Handle | None,
     ) -> Record:
         """A draft that holds all of an object, checked."""
-        writes, sent = self._engine.writes, transfer.manifest
-        draft, fd = None, -1
+        sent, draft = transfer.manifest, None
 
         async def reserve(manifest_size: int) -> int:
-            nonlocal draft, fd
-            draft, fd = await writes.reserve(name, manifest_size, head.data_size)
-            return fd
+            nonlocal draft
+            draft = await session.create_copy(name, manifest_size, head.data_size)
+            return session.fds[0]
 
         try:
             if sent.fd is None:
@@ -168,15 +156,8 @@ class Peers:
                     brief=sent.size <= workers.BRIEF_BYTES,
                     opener=reserve,
                 )
-            await transfer.fill(fd, start, head.data_size)
-        except BaseException as error:
-            if draft:
-                writes.abort(draft)
-            if isinstance(error, InvalidInput):
-                raise transfer.damaged(error) from None
-            raise
-        finally:
-            if draft:
-                os.close(fd)
+            await transfer.fill(session.fds[0], start, head.data_size)
+        except InvalidInput as error:
+            raise transfer.damaged(error) from None
         assert draft
         return draft

@@ -11,7 +11,7 @@ from tensorlib._core.text import format_size, quoted
 
 from ..failures import NO_ROOM, TRANSIENT
 from .catalogue import Catalogue
-from .lifecycle import Record, State
+from .lifecycle import Record
 from .linux import pages
 from .pacing import Pacer
 from .recency import Candidates
@@ -31,7 +31,7 @@ class Allocator:
         self._reclaimer = reclaimer
         self._catalogue = catalogue
         self._spill = spill
-        self._turn = asyncio.Lock()
+        self._planning = asyncio.Lock()
 
     async def allocate(self, end: int, *, zeroed: bool = False) -> tuple[Record, int]:
         """A draft of at least ``end`` bytes, with a writable descriptor for the caller to close."""
@@ -64,7 +64,7 @@ class Allocator:
         # A large request may evict for seconds. Those plan one at a time, and a small one goes by.
         if size <= SMALL + PAGE and await self._evict(size, zeroed) <= 0:
             return
-        async with self._turn:
+        async with self._planning:
             probed_all = False
             while (missing := await self._evict(size, zeroed)) > 0:
                 if probed_all:
@@ -136,7 +136,8 @@ class Allocator:
             raise self.refusal(size)
         for record in chosen:
             try:
-                if record in durable and await self._spill.write(record, durable.discard):
+                if record in durable and await self._spill.write(record):
+                    durable.discard(record)
                     self.spills += 1
             except OSError as error:
                 if error.errno in TRANSIENT:
@@ -149,34 +150,30 @@ class Allocator:
 
     def refusal(self, size: int, remedy: str | None = None) -> StoreFull:
         self.refusals += 1
-        space = self._space
+        space, used, by_state = self._space, self._space.ledger.used, self._space.ledger.bytes
         free = max(0, size - space.missing(size))
-        held = space.bytes["retired"] + space.bytes["shared"]
+        held = by_state["retired"] + by_state["abandoned"] + by_state["shared"]
         if remedy is not None:
             pass
         elif size > space.capacity:
             remedy = "raise --capacity, and the tmpfs size and memory limit with it"
         elif space.over(size) <= 0:
             remedy = "other programs fill the store's file system; free or enlarge it (--shm-size)"
-        elif space.used + size <= space.capacity:
+        elif used + size <= space.capacity:
             remedy = space.budget.remedy
-        elif space.bytes["queued"] > space.used // 2:
+        elif by_state["queued"] > used // 2:
             remedy = "give the queues a maxsize, check their consumers, or raise --capacity"
-        elif space.bytes["drafts"] > space.used // 2:
+        elif by_state["writing"] > used // 2:
             remedy = "wait for the other writers, abort unwanted drafts, or raise --capacity"
         else:
             more = "let go of held tensors" if self._spill else "set --spill-dir"
             remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"
-        uses: tuple[tuple[State, str], ...] = (
-            ("stored", "named tensors"),
-            ("queued", "queues"),
-            ("drafts", "unsealed writes"),
-        )
-        taken = "".join(
-            f"{label} take {format_size(nbytes)}, "
-            for state, label in uses
-            if (nbytes := space.bytes[state])
-        )
+        uses = {
+            "named tensors": by_state["stored"] + by_state["spilled"],
+            "queues": by_state["queued"],
+            "unsealed writes": by_state["writing"],
+        }
+        taken = "".join(f"{use} take {format_size(n)}, " for use, n in uses.items() if n)
         return StoreFull(
             f"no room for {format_size(size)} ({size} bytes): {format_size(free)} of "
             f"{format_size(space.capacity)} is free, {taken}and readers hold "

@@ -1,14 +1,14 @@
 """The names. A link or an unlink in the names directory is the commit."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from sortedcontainers import SortedDict, SortedList
 
 from tensorlib._core.directory import Directory
-from tensorlib._core.errors import AlreadyExists, VersionConflict
-from tensorlib._core.objectfile import CACHED, EVICTABLE
+from tensorlib._core.errors import AlreadyExists, NotFound, VersionConflict
+from tensorlib._core.objectfile import CACHED, EVICTABLE, Header
 from tensorlib._core.protocol import NO_TOKEN, Event
 from tensorlib._core.text import file_name, quoted
 
@@ -17,7 +17,9 @@ from .journal import REMOVES, Journal
 from .lifecycle import Record
 from .pacing import Pacer
 from .recency import Candidates, Reads
+from .reclaim import Reclaimer
 from .space import Space
+from .spill import Spill
 from .waiters import Waiters
 
 
@@ -27,20 +29,20 @@ class Catalogue:
         space: Space,
         journal: Journal,
         waiters: Waiters,
-        retire: Callable[[Record], None],
-        may_spill: bool,
+        reclaimer: Reclaimer,
+        spill: Spill | None,
     ) -> None:
         self.events = EventLog(waiters)
         # What pressure may drop, and what it may spill.
         self.evictable = Candidates()
         self.durable = Candidates()
-        self._may_spill = may_spill
+        self._spill = spill
         self._reads = Reads(space.files)
         self._space = space
         self._files = space.files
         self._journal = journal
         self._waiters = waiters
-        self._retire = retire
+        self._reclaimer = reclaimer
         self._names: dict[str, Record] = SortedDict()
         self._expiries = SortedList()
 
@@ -52,6 +54,12 @@ class Catalogue:
         if record is not None and 0 < record.expires <= time.time():
             self.remove(record, "expire")
             return None
+        return record
+
+    def named(self, name: str) -> Record:
+        file_name(name)
+        if (record := self.current(name)) is None:
+            raise NotFound(f"no tensor is named {quoted(name)}")
         return record
 
     def listing(self, prefix: str, after: str) -> Iterator[Record]:
@@ -80,10 +88,11 @@ class Catalogue:
     async def wait(self, name: str, timeout: float | None) -> bool:
         return await self._waiters.until(("name", name), lambda: self.current(name), timeout)
 
-    def publish(self, record: Record) -> None:
-        files, old = self._files, self._names.get(record.name)
+    def publish(self, name: str, record: Record, header: Header) -> None:
+        files, old = self._files, self._names.get(name)
         link = files.link if old is None else files.link_over
-        link(record.id, files.objects, file_name(record.name), files.names)
+        link(record.id, files.objects, file_name(name), files.names)
+        self._space.ledger.seal(record, "store", header)
         if old is not None:
             self._drop(old)
         self.enter(record)
@@ -92,7 +101,6 @@ class Catalogue:
 
     def enter(self, record: Record) -> None:
         """Index a record whose link is in place."""
-        self._space.move(record, "stored")
         if not record.flags & CACHED:  # its name belongs to another machine
             self._names[record.name] = record
         if record.expires:
@@ -104,7 +112,7 @@ class Catalogue:
         return self.evictable if record.flags & EVICTABLE else self.durable
 
     def add_candidate(self, record: Record) -> None:
-        if record.flags & EVICTABLE or self._may_spill:
+        if record.flags & EVICTABLE or self._spill:
             self._reads.watch(by_id=bool(record.flags & CACHED))
             self._candidates(record).add(record)
 
@@ -119,11 +127,16 @@ class Catalogue:
             if not (reads := self._reads.take()):
                 return
             for by_id, key in reads:
-                record = (self._space.records if by_id else self._names).get(key)
+                record = (self._space.ledger.records if by_id else self._names).get(key)
                 # A listing reads headers by id too, but those of named objects alone.
                 if record and by_id == bool(record.flags & CACHED):
                     self._candidates(record).touch(record)
             await pace()
+
+    def delete(self, name: str, if_version: int | None, token: bytes) -> None:
+        record = self.named(name)
+        self.check(name, True, if_version)
+        self.remove(record, "delete", token)
 
     def remove(
         self, record: Record, why: Literal["delete", "expire", "evict"], token: bytes = NO_TOKEN
@@ -141,7 +154,14 @@ class Catalogue:
         if record.expires:
             self._expiries.discard((record.expires, record.name))
         self._candidates(record).discard(record)
-        self._retire(record)
+        if not record.spilled:
+            self._reclaimer.retire(record, "remove")
+            return
+        self._files.discard(record.id, self._files.stubs)
+        if self._spill:
+            self._spill.discard(record)
+        self._space.ledger.apply(record, "remove")
+        self._reclaimer.forget(record)
 
     def expire_one(self) -> Record | None:
         if not self._expiries or self._expiries[0][0] > time.time():

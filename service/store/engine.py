@@ -1,12 +1,13 @@
-"""The store's parts, put together and kept in order."""
+"""The store, put together from its parts. This is all of it that a transport imports."""
 
 import asyncio
 import logging
 import os
+from itertools import islice
 
-from tensorlib._core.errors import Damaged, InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._core.objectfile import CACHED, MUTABLE
-from tensorlib._core.protocol import NO_TOKEN, Stats
+from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable, StoreFull
+from tensorlib._core.objectfile import MUTABLE
+from tensorlib._core.protocol import NO_TOKEN, Event, Stats, Target
 from tensorlib._core.text import file_name, quoted
 
 from ..settings import Settings
@@ -15,202 +16,244 @@ from ..work import background
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .journal import Journal
-from .lifecycle import Record
+from .lifecycle import Ledger, Record
 from .linux import cgroups, pages
 from .linux.files import Files
+from .linux.holders import Holder, holders_of
 from .queues import Queues
-from .receipts import TAKEN, Receipts
+from .receipts import Receipts
 from .reclaim import Reclaimer
 from .recovery import Recovery
+from .restore import Restorer
+from .session import Parts, Session, Written
 from .space import Space
 from .spill import Spill
-from .waiters import Waiters
+from .waiters import Locks, Waiters
 from .writes import Writes
+
+__all__ = ["Engine", "Record", "Session", "Written"]
 
 log = logging.getLogger("tensorlib")
 
 
 class Engine:
+    """Reading and waiting are here. Whatever changes the store goes through a ``session()``."""
+
     def __init__(self, settings: Settings) -> None:
         """Lock the store and recover it. Needs a running event loop."""
         self.settings = settings
-        self.files = files = Files(settings)
-        found = Recovery(files)
-        self.budget = cgroups.budget(files.path, settings.capacity)
-        huge = settings.huge_pages and pages.can_collapse(files.objects)
-        self.space = space = Space(files, self.budget, huge)
-        self.receipts = Receipts(files.root)
-        self.journal = journal = Journal(files.root)
-        found.repair(journal)
-
-        spilled = [record for record in found.named if record.spilled]
-        spill_dir = settings.spill_dir or (files.description.spill_dir if spilled else None)
-        self.spill = Spill(space, spill_dir) if spill_dir else None
-        self.waiters = Waiters()
-        self.reclaimer = Reclaimer(space, settings.grace)
-        self.catalogue = Catalogue(space, journal, self.waiters, self._retire, bool(spill_dir))
-        self.queues = Queues(space, journal, self.waiters, self.reclaimer)
-        self.allocator = Allocator(space, self.reclaimer, self.catalogue, self.spill)
-        self.writes = Writes(
-            space, journal, self.allocator, self.reclaimer, self.catalogue, self.queues
-        )
+        self.path = settings.store
         self.tally = Tally()
-        self.restores = 0
-        self._restoring: set[Record] = set()
-        background.start(int)  # so that the first large put need not wait for a thread
-        self._adopt(found)
-        if self.spill:
-            self.spill.keep_only(spilled)
+        self._files = files = Files(settings)
+        self._ledger = ledger = Ledger()
+        found = Recovery(files, ledger)
+        budget = cgroups.budget(files.path, settings.capacity)
+        self.capacity, self.warnings = budget.capacity, budget.warnings
+        journal = Journal(files.root)
+        receipts = Receipts(files.root, journal)
+        found.repair(journal, receipts.undelivered())
+
+        huge = settings.huge_pages and pages.can_collapse(files.objects)
+        self._space = space = Space(files, ledger, budget, huge)
+        spilled = [record for record in found.stored if record.spilled]
+        spill_dir = settings.spill_dir or (files.description.spill_dir if spilled else None)
         files.description.spill_dir = spill_dir
-        files.description.origin = settings.advertise
+        self._spill = spill = Spill(space, spill_dir, spilled) if spill_dir else None
+        self.spill_path = spill.path if spill else None  # where temporary files go too
 
-    def _adopt(self, found: Recovery) -> None:
-        for record in found.named:
-            self.catalogue.enter(self.space.add(record, "stored"))
-        self.queues.maxsizes.update(found.maxsizes)
+        waiters = Waiters()
+        self._reclaimer = reclaimer = Reclaimer(space, settings.grace)
+        self._catalogue = catalogue = Catalogue(space, journal, waiters, reclaimer, spill)
+        self._queues = queues = Queues(space, journal, waiters, reclaimer)
+        self._allocator = allocator = Allocator(space, reclaimer, catalogue, spill)
+        self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
+        self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
+        self._parts = Parts(
+            files, ledger, catalogue, queues, writes, reclaimer, receipts, Locks(waiters)
+        )
+        background.start(int)  # so that there is always a thread
+        for record in found.stored:
+            catalogue.enter(record)
+        queues.maxsizes.update(found.maxsizes)
         for name, record in found.queued:
-            self.queues.enter(name, self.space.add(record, "queued"))
-        # An item on its way to a consumer is kept under the token that will ask for it again.
-        taken = {r.id: token for token, r in self.receipts.by_token.items() if r.outcome == TAKEN}
-        for record in found.loose:
-            if record.flags & CACHED:
-                self.catalogue.enter(self.space.add(record, "stored"))
-                continue
-            awaited = record.id in found.awaited or record.id in taken
-            if awaited:
-                self.reclaimer.pin(record, taken.get(record.id, NO_TOKEN))
-            self.reclaimer.retire(
-                self.space.add(record, "retired"), "shared" if awaited else "retired"
-            )
+            queues.enter(name, record)
+        for record, token in found.loose:
+            reclaimer.watch(record)
+            if record.state == "shared":
+                reclaimer.pin(record, token or NO_TOKEN)
 
-    def _retire(self, record: Record) -> None:
-        if not record.spilled:
-            self.reclaimer.retire(record)
-            return
-        if self.spill:
-            self.spill.discard(record)
-        self.files.discard(record.id, self.files.stubs)
-        self.space.forget(record)
+    def session(self) -> Session:
+        return Session(self._parts)
+
+    # Finding objects
+
+    def lookup(self, oid: str) -> Record | None:
+        """A sealed object, by id."""
+        record = self._ledger.records.get(oid)
+        return record if record and record.version else None
 
     def find(self, oid: str) -> Record:
-        """A sealed object, by id."""
-        record = self.space.records.get(oid)
-        if record is None or not record.version:
+        if (record := self.lookup(oid)) is None:
             raise NotFound("that version is gone: it was deleted or replaced, and nothing held it")
         return record
 
+    def draft(self, oid: str) -> Record:
+        return self._writes.draft(oid)
+
+    def current(self, name: str) -> Record | None:
+        return self._catalogue.current(name)
+
     def named(self, name: str) -> Record:
-        file_name(name)
-        record = self.catalogue.current(name)
-        if record is None:
-            raise NotFound(f"no tensor is named {quoted(name)}")
-        return record
+        return self._catalogue.named(name)
 
-    def is_held(self, record: Record) -> bool | None:
-        return False if record.spilled else self.files.is_held(record.id)
+    async def names(self, prefix: str, after: str, count: int) -> list[str]:
+        await self._catalogue.expire()  # else one step could pass any number of expired names
+        return [record.name for record in islice(self._catalogue.listing(prefix, after), count)]
 
-    def delete(self, name: str, if_version: int | None = None, token: bytes = NO_TOKEN) -> None:
-        record = self.named(name)
-        self.catalogue.check(name, True, if_version)
-        self.catalogue.remove(record, "delete", token)
+    def check(self, target: Target) -> None:
+        """Raise unless the target would take an object now."""
+        self._writes.check(target)
+
+    # Opening them. The caller closes each descriptor, which holds its object until then.
+
+    async def restore(self, record: Record) -> None:
+        """Count a read. On return the object is in memory, until the caller awaits."""
+        if record.spilled:
+            await self._restorer.restore(record)
+        self._catalogue.mark_read(self.find(record.id))
 
     async def open(self, record: Record, *, writable: bool = False) -> int:
-        """A descriptor that holds the object, which is first restored if it was spilled."""
         if writable and not record.flags & MUTABLE:
             raise InvalidInput("the object is immutable; put it with mutable=True")
-        await self.bring_back(record)
-        self.catalogue.mark_read(record)
+        await self.restore(record)
         if not writable:
-            return self.files.open_read(record.id)
-        record.spilling = False
-        return self.files.open_sealed_for_writing(record.id)
+            return self.open_as_is(record)
+        if self._spill:
+            self._spill.interrupt(record)
+        return self._files.open_sealed_for_writing(record.id)
 
-    async def bring_back(self, record: Record) -> None:
-        """On return the object is in memory, for as long as the caller does not await."""
-        if record.spilled:
-            await self.waiters.until(record, lambda: record not in self._restoring, None)
-        if self.find(record.id).spilled:
-            self._restoring.add(record)
-            try:
-                await self._restore(record)
-            finally:
-                self._restoring.discard(record)
-                self.waiters.wake(record)
+    def open_as_is(self, record: Record) -> int:
+        """For reading. A spilled object gives its stub, which has the header alone."""
+        return self._files.open_read(record.id, self._files.stubs if record.spilled else None)
 
-    async def _restore(self, record: Record) -> None:
-        if self.spill is None:
-            raise Damaged(
-                f"{quoted(record.name)} is spilled; start the service with its --spill-dir"
-            )
-        files = self.files
-        copy, fd = await self.allocator.allocate(record.end)
-        copy.open = False
-        try:
-            self.find(record.id)
-            try:
-                await self.spill.read(record, fd)
-            finally:
-                self.find(record.id)  # if it was deleted meanwhile, that is the error
-            os.fchmod(fd, files.sealed_mode)
-            files.link(copy.id, files.objects, record.id, files.objects)
-            files.link_over(copy.id, files.objects, file_name(record.name), files.names)
-        except BaseException:
-            files.discard(record.id, files.objects)
-            self.space.free(copy, fd)
-            raise
-        os.close(fd)
-        files.discard(copy.id, files.objects)
-        self.space.forget(copy)
-        self.space.resize(record, copy.size)
-        self.spill.discard(record)
-        record.huge = copy.huge
-        record.reusable &= copy.reusable
-        self.catalogue.add_candidate(record)
-        self.restores += 1
+    def open_draft(self, oid: str) -> int:
+        return self._files.open_draft(self.draft(oid).id)
+
+    def expose(self, record: Record) -> None:
+        """Note that an object's path goes out to someone who will not check what is in the file."""
+        self._ledger.forbid_reuse(record)
+
+    def pin(self, oid: str, token: bytes) -> None:
+        """Keep an object that has no name for the grace time, or until ``unpin``."""
+        self._reclaimer.pin(self.find(oid), token)
+
+    def unpin(self, oid: str, token: bytes) -> None:
+        self._reclaimer.unpin(self.find(oid), token)
+
+    # Waiting
+
+    async def wait(self, name: str, timeout: float | None) -> None:
+        """Return when the name exists, or when the time is up."""
+        file_name(name)
+        await self._catalogue.wait(name, timeout)
+
+    @property
+    def cursor(self) -> str:
+        """The present place among the events."""
+        return self._catalogue.events.cursor
+
+    async def events(
+        self, prefix: str, cursor: str, timeout: float | None
+    ) -> tuple[str, list[Event]]:
+        """The events after a cursor, and the cursor after them; none if the time runs out."""
+        return await self._catalogue.events.read(prefix, cursor, timeout)
+
+    # How the store is doing
+
+    @property
+    def has_leases(self) -> bool:
+        return self._files.leases
+
+    def is_held(self, record: Record) -> bool | None:
+        return False if record.spilled else self._files.is_held(record.id)
+
+    async def holders(self, oid: str) -> list[Holder]:
+        return await background.in_thread(holders_of, self.path, oid)
+
+    def queue_length(self, name: str) -> int:
+        file_name(name)
+        return self._queues.length(name)
+
+    def refusal(self, size: int) -> StoreFull:
+        return self._allocator.refusal(size)
+
+    def stats(self) -> Stats:
+        self._reclaimer.probe_recent()
+        by_state, allocator = self._ledger.bytes, self._allocator
+        return Stats(
+            store=self.path,
+            capacity=self.capacity,
+            used=self._ledger.used,
+            stored=by_state["stored"] + by_state["spilled"],
+            queued=by_state["queued"],
+            shared=by_state["shared"],
+            retired=by_state["retired"] + by_state["abandoned"],
+            drafts=by_state["writing"],
+            pooled=by_state["pooled"],
+            spilled=self._spill.bytes if self._spill else 0,
+            objects=len(self._catalogue),
+            queue_items=len(self._queues),
+            evictions=allocator.evictions,
+            spills=allocator.spills,
+            restores=self._restorer.count,
+            refusals=allocator.refusals,
+            reuses=self._space.reuses,
+            damaged=len(os.listdir(self._files.damaged)),
+            huge_pages=self._space.huge,
+            leases=self._files.leases,
+            pid=os.getpid(),
+        )
 
     def check_intact(self) -> None:
-        if not self.files.is_intact():
+        if not self._files.is_intact():
             raise ServiceUnavailable(
-                f"the store {quoted(self.files.path)} was removed under the service, and its "
+                f"the store {quoted(self.path)} was removed under the service, and its "
                 "tensors with it. If that came with a logout, it was systemd's RemoveIPC: run the "
                 "service as a system unit, or enable lingering"
             )
 
-    async def keep_house(self) -> None:
+    # The service's own life
+
+    @property
+    def directory(self) -> int:
+        """A descriptor of the store's directory, for the service's socket."""
+        return self._files.root
+
+    def announce(self, url: str | None) -> None:
+        """Write store.json, whose presence tells clients that the store is there."""
+        self._files.description.url, self._files.description.origin = url, self.settings.advertise
+        self._files.describe()
+
+    def write_secret(self, name: str, content: bytes) -> None:
+        self._files.write_whole(name, content, 0o600)
+
+    def drain(self) -> int:
+        """Free the pool, and say how many bytes stay in use once the service has stopped."""
+        self._space.drain()
+        return sum(self._ledger.bytes[state] for state in ("stored", "spilled", "queued", "shared"))
+
+    def __len__(self) -> int:
+        return len(self._catalogue)
+
+    async def run_housekeeping(self) -> None:
         """Expire names and drain the pool, until the store vanishes or its parent process ends."""
         while self.settings.temporary_for in (None, os.getppid()):
             self.check_intact()
-            self.files.sweep()
-            self.space.drain(only_idle=True)
+            self._files.sweep()
+            self._space.drain(only_idle=True)
             try:
-                await self.catalogue.expire()
-                await self.catalogue.note_reads(batches=64)
+                await self._catalogue.expire()
+                await self._catalogue.note_reads(batches=64)
             except OSError as error:
                 log.error("housekeeping failed (%s), and will be tried again", error.strerror)
             await asyncio.sleep(0.5)
-
-    def stats(self) -> Stats:
-        space, allocator = self.space, self.allocator
-        return Stats(
-            store=self.files.path,
-            capacity=space.capacity,
-            used=space.used,
-            stored=space.bytes["stored"],
-            queued=space.bytes["queued"],
-            shared=space.bytes["shared"],
-            retired=space.bytes["retired"],
-            drafts=space.bytes["drafts"],
-            pooled=space.bytes["pooled"],
-            spilled=self.spill.bytes if self.spill else 0,
-            objects=len(self.catalogue),
-            queue_items=len(self.queues),
-            evictions=allocator.evictions,
-            spills=allocator.spills,
-            restores=self.restores,
-            refusals=allocator.refusals,
-            reuses=space.reuses,
-            damaged=len(os.listdir(self.files.damaged)),
-            huge_pages=space.huge,
-            leases=self.files.leases,
-            pid=os.getpid(),
-        )

@@ -1,47 +1,156 @@
-"""What the service remembers of each object file."""
+"""The life of an object file: its record, its states, and every transition between them.
 
+The ledger is the only writer of records, so the bytes that it counts for each state are always
+those of the records in that state.
+"""
+
+from collections import Counter
 from typing import Literal, TypeAlias
 
 import msgspec
 
 from tensorlib._core.objectfile import SPILLED, Header
 
-State: TypeAlias = Literal["drafts", "stored", "queued", "shared", "retired", "pooled", "freed"]
+State: TypeAlias = Literal[
+    "writing",  # a draft, which its writer is filling
+    "abandoned",  # a draft whose writer has disconnected, but may return while it holds the file
+    "stored",  # under a name, or kept as a copy of another machine's object
+    "spilled",  # under a name, with only its header in memory
+    "queued",  # waiting in a queue
+    "shared",  # without a name, and in use: from Store.share, or taken from a queue
+    "retired",  # no longer wanted, and freed once nobody holds it
+    "pooled",  # free, and kept briefly for reuse
+    "freed",
+]
+Event: TypeAlias = Literal[
+    "store", "enqueue", "share", "disconnect", "reconnect", "abort", "remove", "spill", "restore",
+    "take", "put back", "pool", "reuse", "free",
+]  # fmt: skip
+
+# Every transition is in this table. Any other is a fault, and raises.
+TRANSITIONS: dict[State, dict[Event, State]] = {
+    "writing": {
+        "store": "stored",
+        "enqueue": "queued",
+        "share": "shared",
+        "disconnect": "abandoned",
+        "abort": "retired",
+        "free": "freed",
+    },
+    "abandoned": {"reconnect": "writing", "abort": "retired", "pool": "pooled", "free": "freed"},
+    "stored": {"remove": "retired", "spill": "spilled"},
+    "spilled": {"remove": "freed", "restore": "stored"},
+    "queued": {"take": "shared"},
+    "shared": {"put back": "queued", "pool": "pooled", "free": "freed"},
+    "retired": {"put back": "queued", "pool": "pooled", "free": "freed"},
+    "pooled": {"reuse": "writing", "free": "freed"},
+    "freed": {},
+}
 
 
 class Record(msgspec.Struct, eq=False, gc=False):
-    """Hidden from the garbage collector, whose full passes would grow with the store."""
+    """What the service remembers of one object file.
+
+    It is hidden from the garbage collector, whose full passes would grow with the store.
+    """
 
     id: str
     size: int  # whole pages: what it counts against the capacity
     end: int  # the file is zero from here on
-    state: State = "drafts"
-    open: bool = True  # neither sealed nor aborted
-    huge: bool = False
-    reusable: bool = False
+    state: State = "writing"
+    huge: bool = False  # most of its pages are huge ones
+    reusable: bool = False  # once free, its file may hold another object
+    # From its header, once it is sealed.
     name: str = ""
     version: int = 0
     expires: float = 0.0
     flags: int = 0
-    disk_size: int = 0
-    spilling: bool = False
-    pins: dict[bytes, float] | None = None  # deadlines, by token
-    due: float = 0.0  # of the next probe, or of leaving the pool
-    delay: float = 0.0
-    used: int = 0  # its place in the order of use
-    place: str | None = None  # the queue in which this draft has a place reserved
+
+    @property
+    def is_draft(self) -> bool:
+        return self.state in ("writing", "abandoned")
 
     @property
     def spilled(self) -> bool:
-        return bool(self.flags & SPILLED)
+        return self.state == "spilled"
 
-    def adopt(self, header: Header) -> None:
-        self.open = False
-        self.name = header.name.decode(errors="replace")
-        self.version = header.version
-        self.expires = header.expires
-        self.flags = header.flags
 
-    def reopen(self) -> None:
-        """Undo ``adopt``, for a draft whose commit failed."""
-        self.open, self.name, self.version, self.expires, self.flags = True, "", 0, 0.0, 0
+class Ledger:
+    """All the records, by id, and the bytes that they take."""
+
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}
+        self.bytes: Counter[State] = Counter()
+        self.used = 0
+
+    def add(self, record: Record, header: Header | None = None) -> Record:
+        """Enter a new file, or with its header one that was found at the start."""
+        if header is not None:
+            _describe(record, header)
+        self.records[record.id] = record
+        self.bytes[record.state] += record.size
+        self.used += record.size
+        return record
+
+    def apply(self, record: Record, event: Event) -> None:
+        state = TRANSITIONS[record.state].get(event)
+        if state is None:
+            raise RuntimeError(f"object {record.id} is {record.state}, and cannot {event}")
+        self.bytes[record.state] -= record.size
+        record.state = state
+        if state == "freed":
+            self.used -= record.size
+            del self.records[record.id]
+        else:
+            self.bytes[state] += record.size
+
+    # The transitions that change more than the state.
+
+    def seal(self, record: Record, event: Event, header: Header) -> None:
+        self.apply(record, event)
+        _describe(record, header)
+
+    def spill(self, record: Record, stub_size: int) -> None:
+        self.apply(record, "spill")
+        self._resize(record, stub_size)
+
+    def restore(self, record: Record, copy: Record) -> None:
+        """The file of ``copy``, which was filled from the disk, becomes the record's own."""
+        self.apply(copy, "free")
+        self.apply(record, "restore")
+        self._resize(record, copy.size)
+        record.huge, record.reusable = copy.huge, record.reusable and copy.reusable
+
+    def pool(self, record: Record, new_id: str) -> Record:
+        """The file goes on as a new record, so that whoever has the old one sees it as freed."""
+        self.apply(record, "pool")
+        self.apply(record, "free")
+        return self.add(Record(new_id, record.size, record.end, "pooled", record.huge, True))
+
+    def reuse(self, record: Record, end: int) -> None:
+        self.apply(record, "reuse")
+        record.end = end
+
+    # Changes within a state.
+
+    def rename(self, record: Record, new_id: str) -> None:
+        del self.records[record.id]
+        record.id = new_id
+        self.records[new_id] = record
+
+    def set_huge(self, record: Record, huge: bool) -> None:
+        record.huge = huge
+
+    def forbid_reuse(self, record: Record) -> None:
+        record.reusable = False
+
+    def _resize(self, record: Record, size: int) -> None:
+        self.bytes[record.state] += size - record.size
+        self.used += size - record.size
+        record.size = size
+
+
+def _describe(record: Record, header: Header) -> None:
+    record.name = header.name.decode(errors="replace")
+    record.version, record.expires = header.version, header.expires
+    record.flags = header.flags & ~SPILLED  # the state says that

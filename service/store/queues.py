@@ -5,6 +5,7 @@ import os
 from collections import Counter, deque
 
 from tensorlib._core.errors import QueueEmpty, QueueFull
+from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
 from tensorlib._core.text import file_name, quoted
 
@@ -75,16 +76,16 @@ class Queues:
             del self._reserved[name]
         self._waiters.wake(("place", name))
 
-    def append(self, name: str, record: Record) -> None:
-        self._link(name, record)
+    def append(self, name: str, record: Record, header: Header) -> None:
+        self._link(name, record.id, header.version)
+        self._space.ledger.seal(record, "enqueue", header)
         self.enter(name, record)
 
-    def _link(self, name: str, record: Record) -> None:
+    def _link(self, name: str, oid: str, version: int) -> None:
         files = self._files
-        files.link(record.id, files.objects, entry_name(name, str(record.version)), files.queues)
+        files.link(oid, files.objects, entry_name(name, str(version)), files.queues)
 
     def enter(self, name: str, record: Record, position: int | None = None) -> None:
-        self._space.move(record, "queued")
         items = self._items.setdefault(name, deque())
         items.insert(len(items) if position is None else position, record)
         self._count += 1
@@ -106,15 +107,14 @@ class Queues:
     def put_back(self, name: str, record: Record) -> None:
         """Undo a take whose item did not reach its consumer. It may pass the maxsize."""
         try:
-            self._link(name, record)
+            self._link(name, record.id, record.version)
         except OSError as error:
             log.error(
                 "an item is back in the queue %s, but will not outlive the service (%s)",
                 quoted(name),
                 error.strerror,
             )
-        record.pins = None
-        self._reclaimer.revive(record, "queued")
+        self._reclaimer.revive(record, "put back")
         items = self._items.get(name, ())
         later = (i for i, item in enumerate(items) if item.version > record.version)
         self.enter(name, record, next(later, None))
@@ -123,7 +123,7 @@ class Queues:
         items = self._items[name]
         self._journal.begin(REMOVES, items[0].id, token)
         self._files.remove(entry_name(name, str(items[0].version)), self._files.queues)
-        self._reclaimer.retire(items.popleft(), "shared")
+        self._reclaimer.retire(items.popleft(), "take")
         self._count -= 1
         if not items:
             del self._items[name]

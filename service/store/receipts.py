@@ -14,12 +14,14 @@ from typing import NamedTuple
 from tensorlib._core.objectfile import NewerFormat
 from tensorlib._core.protocol import NO_TOKEN
 
+from .journal import Journal
+
 FORMAT = 1
 KEPT = 4096
 
 # What the request did.
 DONE = 1
-TAKEN = 2  # it removed an item from a queue
+TAKEN = 2  # it removed an item from a queue, and its consumer has not confirmed
 UNDONE = 3  # and that item was put back, so the request may run again
 
 _SLOT = struct.Struct("<BB6xQ16s16sQ8x")
@@ -33,7 +35,8 @@ class Receipt(NamedTuple):
 
 
 class Receipts:
-    def __init__(self, root: int) -> None:
+    def __init__(self, root: int, journal: Journal) -> None:
+        self._journal = journal
         self._fd = os.open("receipts", os.O_RDWR | os.O_CREAT, 0o600, dir_fd=root)
         size = os.fstat(self._fd).st_size
         slots = list(_SLOT.iter_unpack(os.pread(self._fd, size - size % _SLOT.size, 0)))
@@ -47,6 +50,16 @@ class Receipts:
             _, outcome, self._sequence, token, oid, version = slots[slot]
             if outcome:
                 self.by_token[token] = Receipt(outcome, oid.hex(), version, slot)
+
+    def recall(self, token: bytes) -> tuple[str, int] | None:
+        """The object and version of the request with this token, if it took effect."""
+        if (receipt := self.by_token.get(token)) is None:
+            return self._journal.recall(token)
+        return None if receipt.outcome == UNDONE else (receipt.id, receipt.version)
+
+    def undelivered(self) -> dict[str, bytes]:
+        """The items that may be on their way to consumers, and the tokens that will ask again."""
+        return {r.id: token for token, r in self.by_token.items() if r.outcome == TAKEN}
 
     def open_slot(self) -> int:
         if len(self._closed) > KEPT:

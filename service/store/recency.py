@@ -28,32 +28,34 @@ class Candidates:
         self.nbytes = 0
         self._clock = 0
         self._by_time = SortedDict()
+        self._entries: dict[Record, tuple[int, int]] = {}  # its time, and its size then
 
     def __contains__(self, record: Record) -> bool:
-        return self._by_time.get(record.used) is record
+        return record in self._entries
 
     def add(self, record: Record) -> None:
-        record.used = self._clock = self._clock + 1
-        self._by_time[record.used] = record
+        self._clock += 1
+        self._by_time[self._clock] = record
+        self._entries[record] = self._clock, record.size
         self.nbytes += record.size
 
     def discard(self, record: Record) -> None:
-        """Call it before the record's size changes."""
-        if record in self:
-            del self._by_time[record.used]
-            self.nbytes -= record.size
+        if entry := self._entries.pop(record, None):
+            del self._by_time[entry[0]]
+            self.nbytes -= entry[1]
 
     def touch(self, record: Record) -> None:
-        if record in self:
+        if record in self._entries:
             self.discard(record)
             self.add(record)
 
     def __iter__(self) -> Iterator[Record]:
-        """The caller may await between steps. What is added or touched meanwhile is left out."""
-        time, last = 0, self._clock
-        while batch := list(islice(self._by_time.irange(time + 1, last), 16)):
+        """Each one once, even if the caller awaits between steps and the order changes."""
+        time, seen = 0, set[Record]()
+        while batch := list(islice(self._by_time.irange(time + 1), 16)):
             for time in batch:
-                if (record := self._by_time.get(time)) is not None:
+                if (record := self._by_time.get(time)) is not None and record not in seen:
+                    seen.add(record)
                     yield record
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from itertools import count, islice
 
-from .lifecycle import Record, State
+from .lifecycle import Event, Record
 from .linux.leases import lease
 from .pacing import SLICE, Pacer
 from .space import Space
@@ -21,47 +21,60 @@ class Reclaimer:
         self._space = space
         self._files = space.files
         self._loop = asyncio.get_running_loop()
-        self._waiting: dict[Record, None] = {}
+        self._waiting: dict[Record, float] = {}  # when each is probed next
+        self._pins: dict[Record, dict[bytes, float]] = {}  # deadlines, by token
         self._fresh: list[Record] = []
-        self._schedule: list[tuple[float, int, Record]] = []
+        self._schedule: list[tuple[float, int, float, Record]] = []  # due, order, last delay
         self._order = count()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = 0.0
 
-    def retire(self, record: Record, state: State = "retired") -> None:
+    def retire(self, record: Record, event: Event) -> None:
+        """Apply an event after which only holders and pins keep the file."""
+        self._space.ledger.apply(record, event)
+        self.watch(record)
+
+    def watch(self, record: Record) -> None:
         """Free a file when it can be. The first probe comes after the reply has gone out."""
-        self._space.move(record, state)
-        self._waiting[record] = None
-        record.delay = _FIRST_DELAY
+        self._waiting[record] = 0.0
         if not self._fresh:
             self._loop.call_soon(self._probe_fresh)
         self._fresh.append(record)
 
-    def revive(self, record: Record, state: State = "drafts") -> None:
+    def revive(self, record: Record, event: Event) -> None:
         """Take back a draft whose writer has reconnected, or an item that was not delivered."""
+        self._space.ledger.apply(record, event)
+        self.forget(record)
+
+    def forget(self, record: Record) -> None:
         self._waiting.pop(record, None)
-        self._space.move(record, state)
+        self._pins.pop(record, None)
 
     def pin(self, record: Record, token: bytes, at_least: float = 0) -> None:
-        _is_pinned(record)
-        record.pins = record.pins or {}
-        record.pins[token] = time.monotonic() + max(self.grace, at_least)
+        self._is_pinned(record)
+        self._pins.setdefault(record, {})[token] = time.monotonic() + max(self.grace, at_least)
 
     def unpin(self, record: Record, token: bytes) -> None:
-        if record.pins:
-            record.pins.pop(token, None)
+        self._pins.get(record, {}).pop(token, None)
+
+    def _is_pinned(self, record: Record) -> bool:
+        """It drops the pins that have expired."""
+        pins, now = self._pins.get(record, {}), time.monotonic()
+        while pins and pins[oldest := next(iter(pins))] <= now:
+            del pins[oldest]
+        return bool(pins)
 
     def probe(self, record: Record) -> bool:
         """Release the file if nothing keeps it. True if it no longer waits."""
         if record not in self._waiting:
             return True
-        if record.pins and _is_pinned(record):
+        if record in self._pins and self._is_pinned(record):
             return False
         try:
             fd = self._files.open_read(record.id)
         except FileNotFoundError:  # removed by hand
-            del self._waiting[record]
-            self._space.forget(record)
+            self.forget(record)
+            self._space.ledger.apply(record, "free")
             return True
         except OSError:  # out of descriptors, for now
             return False
@@ -72,7 +85,7 @@ class Reclaimer:
         if held:
             os.close(fd)
             return False
-        del self._waiting[record]
+        self.forget(record)
         self._space.release(record, fd)
         return True
 
@@ -93,16 +106,15 @@ class Reclaimer:
     def _probe_fresh(self) -> None:
         end = time.monotonic() + SLICE
         while self._fresh and time.monotonic() < end:
-            self._probe_or_defer(self._fresh.pop())
+            self._probe_or_defer(self._fresh.pop(), _FIRST_DELAY)
         if self._fresh:
             self._loop.call_soon(self._probe_fresh)
 
-    def _probe_or_defer(self, record: Record) -> None:
+    def _probe_or_defer(self, record: Record, delay: float) -> None:
         if self.probe(record):
             return
-        record.due = time.monotonic() + record.delay
-        record.delay = min(record.delay * 4, max(1.0, len(self._waiting) / _PROBES_A_SECOND))
-        heapq.heappush(self._schedule, (record.due, next(self._order), record))
+        due = self._waiting[record] = time.monotonic() + delay
+        heapq.heappush(self._schedule, (due, next(self._order), delay, record))
         self._arm()
 
     def _arm(self) -> None:
@@ -117,23 +129,15 @@ class Reclaimer:
     def _probe_due(self) -> None:
         now = time.monotonic()
         try:
-            while time.monotonic() < now + SLICE:
+            while self._schedule and time.monotonic() < now + SLICE:
+                due, _, delay, record = self._schedule[0]
+                delay = min(delay * 4, max(1.0, len(self._waiting) / _PROBES_A_SECOND))
                 # Probes that are nearly due go now, so that many files share one wake-up.
-                if (
-                    not self._schedule
-                    or self._schedule[0][0] > now + self._schedule[0][2].delay / 8
-                ):
+                if due > now + delay / 8:
                     break
-                due, _, record = heapq.heappop(self._schedule)
-                if due == record.due:
-                    self._probe_or_defer(record)
+                heapq.heappop(self._schedule)
+                if self._waiting.get(record) == due:
+                    self._probe_or_defer(record, delay)
         finally:
             self._timer = None
             self._arm()
-
-
-def _is_pinned(record: Record) -> bool:
-    pins, now = record.pins or {}, time.monotonic()
-    while pins and pins[oldest := next(iter(pins))] <= now:
-        del pins[oldest]
-    return bool(pins)

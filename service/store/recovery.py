@@ -21,7 +21,7 @@ from tensorlib._core.objectfile import (
 from tensorlib._core.text import file_name, name_of_file, quoted
 
 from .journal import ADDS, REMOVES, Journal
-from .lifecycle import Record
+from .lifecycle import Ledger, Record, State
 from .linux import pages
 from .linux.files import Files, new_id
 
@@ -41,13 +41,15 @@ class Found(msgspec.Struct, gc=False):
 class Recovery:
     """Reads the whole store first, so that one in a newer format is refused untouched."""
 
-    def __init__(self, files: Files) -> None:
-        self.named: list[Record] = []  # each list oldest first
+    def __init__(self, files: Files, ledger: Ledger) -> None:
+        self.stored: list[Record] = []  # each list oldest first
         self.queued: list[tuple[str, Record]] = []
-        self.loose: list[Record] = []
+        # Those with no name. One that a retry or a pickle may yet ask for is "shared", and has
+        # the token of that retry if it is known.
+        self.loose: list[tuple[Record, bytes | None]] = []
         self.maxsizes: dict[str, int] = {}
-        self.awaited: set[str] = set()  # loose objects that a retry or a pickle may yet ask for
         self._files = files
+        self._ledger = ledger
         self._by_inode: dict[int, Found] = {}
         self._names = self._scan(files.names)
         self._queues = self._scan(files.queues)
@@ -84,24 +86,25 @@ class Recovery:
             found.manifest_size, found.header.manifest = len(found.header.manifest), b""
         return found
 
-    def repair(self, journal: Journal) -> None:
-        files = self._files
+    def repair(self, journal: Journal, undelivered: dict[str, bytes]) -> None:
+        """Mend the directory, and enter its objects in the ledger."""
+        files, awaited = self._files, dict[str, bytes | None](undelivered)
         for entry, found in self._names.items():
             expected = os.fsencode(entry).replace(b"\x1f", b"/")
             if record := self._linked(entry, files.names, found, expected):
-                self.named.append(record)
+                self.stored.append(record)
         for entry, found in self._queues.items():
             self._queue_entry(entry, found)
-        self.named.sort(key=lambda record: record.version)
+        self.stored.sort(key=lambda record: record.version)
         self.queued.sort(key=lambda item: item[1].version)
-        live = {record.id: record for record in self.named}
+        live = {record.id: record for record in self.stored}
         live.update((record.id, record) for _, record in self.queued)
 
         def landed(action: int, oid: str) -> bool:
             found = self._objects.get(oid)
             if action == REMOVES:
                 if oid not in live and found and found.header and not found.header.name:
-                    self.awaited.add(oid)  # a queue's item on its way to its consumer
+                    awaited.setdefault(oid)  # a queue's item on its way to its consumer
                 return oid not in live
             if action == ADDS and oid not in live and found and found.header:
                 self._unseal(oid, found, found.header)
@@ -116,7 +119,7 @@ class Recovery:
                 files.remove(oid, files.stubs)
         for oid, found in self._objects.items():
             if oid not in live:
-                self._loose(oid, found)
+                self._loose(oid, found, awaited)
             elif live[oid].spilled:
                 files.remove(oid, files.objects)
 
@@ -125,7 +128,8 @@ class Recovery:
         if header is None or header.name != name or not _is_name(name):
             self._set_aside(entry, folder, found.problem or "its header does not match its link")
             return None
-        record = _record(header.id, found)
+        state: State = "spilled" if header.flags & SPILLED else "stored" if name else "queued"
+        record = self._record(header.id, found, state)
         home, there = (
             (files.stubs, self._stubs) if record.spilled else (files.objects, self._objects)
         )
@@ -165,7 +169,7 @@ class Recovery:
             os.close(fd)
         self._objects[oid] = msgspec.structs.replace(found, header=None)
 
-    def _loose(self, oid: str, found: Found) -> None:
+    def _loose(self, oid: str, found: Found, awaited: dict[str, bytes | None]) -> None:
         files, header = self._files, found.header
         if not stat.S_ISREG(found.mode):
             self._set_aside(oid, files.objects, "it is not a regular file")
@@ -173,19 +177,20 @@ class Recovery:
             files.remove(oid, files.objects)  # half made, pooled, or the twin of one set aside
         else:
             os.chmod(oid, files.sealed_mode if header else DRAFT_MODE, dir_fd=files.objects)
-            self.loose.append(_record(oid, found))
-            if header and header.flags & SHARED:
-                self.awaited.add(oid)
+            if header is None:
+                self.loose.append((self._record(oid, found, "abandoned"), None))
+            elif header.flags & CACHED:
+                self.stored.append(self._record(oid, found, "stored"))
+            else:
+                state: State = "shared" if header.flags & SHARED or oid in awaited else "retired"
+                self.loose.append((self._record(oid, found, state), awaited.get(oid)))
 
-
-def _record(oid: str, found: Found) -> Record:
-    """Never reusable: its path may have gone out over HTTP before the restart."""
-    record = Record(oid, pages.file_size(found.size, False), found.size)
-    if header := found.header:
-        record.adopt(header)
-        record.end = data_start(len(header.name), found.manifest_size) + header.data_size
-        record.disk_size = record.end if record.spilled else 0
-    return record
+    def _record(self, oid: str, found: Found, state: State) -> Record:
+        """Never reusable: its path may have gone out over HTTP before the restart."""
+        header, end = found.header, found.size
+        if header:
+            end = data_start(len(header.name), found.manifest_size) + header.data_size
+        return self._ledger.add(Record(oid, pages.file_size(found.size, False), end, state), header)
 
 
 def _is_name(name: bytes) -> bool:

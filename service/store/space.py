@@ -1,9 +1,8 @@
-"""The ledger of all object files: making, pooling and freeing them."""
+"""Object files as memory: making, pooling and freeing them."""
 
 import asyncio
 import os
 import time
-from collections import Counter
 from contextlib import suppress
 
 from tensorlib._core.fill import write_all
@@ -11,7 +10,7 @@ from tensorlib._core.limits import MIB
 from tensorlib._core.objectfile import DRAFT_MODE, SMALL
 
 from ..work import background
-from .lifecycle import Record, State
+from .lifecycle import Ledger, Record
 from .linux import pages
 from .linux.cgroups import Budget
 from .linux.files import Files, new_id
@@ -24,49 +23,25 @@ _POOL_SECONDS = 3.0
 
 
 class Space:
-    def __init__(self, files: Files, budget: Budget, huge: bool) -> None:
+    def __init__(self, files: Files, ledger: Ledger, budget: Budget, huge: bool) -> None:
         self.files = files
+        self.ledger = ledger
+        self.budget = budget
         self.capacity = budget.capacity
         self.huge = huge
-        self.records: dict[str, Record] = {}
-        self.bytes: Counter[State] = Counter()
-        self.used = 0
         self.reuses = 0
-        self.budget = budget
-        self._pool: list[Record] = []  # oldest first
+        self._pool: dict[Record, float] = {}  # oldest first, with the time at which each is freed
         self._reserving: dict[asyncio.Future[None], tuple[int, int]] = {}  # descriptor, size
         self._freeing: set[asyncio.Future[None]] = set()
-
-    def add(self, record: Record, state: State) -> Record:
-        record.state = state
-        self.records[record.id] = record
-        self.bytes[state] += record.size
-        self.used += record.size
-        return record
-
-    def move(self, record: Record, state: State) -> None:
-        self.bytes[record.state] -= record.size
-        self.bytes[state] += record.size
-        record.state = state
-
-    def resize(self, record: Record, size: int) -> None:
-        self.bytes[record.state] += size - record.size
-        self.used += size - record.size
-        record.size = size
-
-    def forget(self, record: Record) -> None:
-        self.bytes[record.state] -= record.size
-        self.used -= record.size
-        record.state = "freed"
-        del self.records[record.id]
 
     def over(self, size: int) -> int:
         """By how much a new file would pass the capacity or the memory limit."""
         reserving = 0
         for fd, promised in self._reserving.values():
             reserving += max(0, promised - os.fstat(fd).st_blocks * 512)
-        shortfall = self.budget.shortfall(size, self.used, len(self.records), reserving)
-        return max(self.used + size - self.capacity, shortfall)
+        used = self.ledger.used
+        shortfall = self.budget.shortfall(size, used, len(self.ledger.records), reserving)
+        return max(used + size - self.capacity, shortfall)
 
     def missing(self, size: int) -> int:
         """The bytes to free before a new file fits, with other users of the tmpfs counted."""
@@ -74,17 +49,17 @@ class Space:
 
     async def new(self, size: int, end: int) -> tuple[Record, int]:
         """A zeroed file with every page reserved, and a writable descriptor of it."""
-        record = Record(new_id(), size, end)
-        record.reusable = size > SMALL and self.files.leases
+        record = Record(new_id(), size, end, reusable=size > SMALL and self.files.leases)
         fd = self.files.create(record.id)
-        self.add(record, "drafts")
+        self.ledger.add(record)
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reserving[done] = fd, size
         try:
             if size <= _RESERVED_ON_THE_LOOP:
                 pages.reserve(fd, size, False)
             else:
-                record.huge = await background.in_thread(pages.reserve, fd, size, self.huge)
+                huge = await background.in_thread(pages.reserve, fd, size, self.huge)
+                self.ledger.set_huge(record, huge)
         except BaseException:
             self.free(record, fd)
             raise
@@ -107,15 +82,14 @@ class Space:
     def reuse(self, record: Record, end: int) -> tuple[Record, int]:
         """Take a file from the pool. Its writer overwrites all of it up to ``end``."""
         fd = self.files.open_draft(record.id)
-        self._pool.remove(record)
-        self.move(record, "drafts")
+        del self._pool[record]
         try:
             if end < record.end:
                 write_all(fd, bytes(record.end - end), end)
         except OSError:
             self.free(record, fd)
             raise
-        record.end, record.open = end, True
+        self.ledger.reuse(record, end)
         self.reuses += 1
         return record, fd
 
@@ -124,26 +98,28 @@ class Space:
         if not record.reusable or record.size > self.capacity // 2:
             self.free(record, fd)
             return
-        pooled = Record(new_id(), record.size, record.end)
-        pooled.huge, pooled.reusable, pooled.open = record.huge, True, False
-        pooled.due = time.monotonic() + _POOL_SECONDS
+        pooled = new_id()
         try:
             # From here no old path leads to the file, so a late reader's check must fail.
-            self.files.rename(record.id, pooled.id)
+            self.files.rename(record.id, pooled)
             os.fchmod(fd, DRAFT_MODE)
         except OSError:
-            self.files.discard(pooled.id, self.files.objects)
+            self.files.discard(pooled, self.files.objects)
             self.free(record, fd)
             return
         os.close(fd)
-        self.forget(record)
-        self._pool.append(self.add(pooled, "pooled"))
-        while len(self._pool) > _POOL_FILES or self.bytes["pooled"] > self.capacity // 2:
-            self.free(self._pool.pop(0))
+        self._pool[self.ledger.pool(record, pooled)] = time.monotonic() + _POOL_SECONDS
+        while len(self._pool) > _POOL_FILES or self.ledger.bytes["pooled"] > self.capacity // 2:
+            self._free_pooled(next(iter(self._pool)))
 
     def drain(self, *, only_idle: bool = False) -> None:
-        while self._pool and (not only_idle or self._pool[0].due <= time.monotonic()):
-            self.free(self._pool.pop(0))
+        for record, due in list(self._pool.items()):
+            if not only_idle or due <= time.monotonic():
+                self._free_pooled(record)
+
+    def _free_pooled(self, record: Record) -> None:
+        del self._pool[record]
+        self.free(record)
 
     def free(self, record: Record, fd: int | None = None) -> None:
         """Unlink a file, which is safe even if it is mapped. Takes over ``fd``."""
@@ -151,7 +127,7 @@ class Space:
             with suppress(OSError):  # the unlink then frees it, on the loop
                 fd = self.files.open_read(record.id)
         self.files.discard(record.id, self.files.objects)
-        self.forget(record)
+        self.ledger.apply(record, "free")
         if fd is not None:
             self.close_last(fd, record.size)
 
@@ -160,12 +136,11 @@ class Space:
         if size <= _FREED_ON_THE_LOOP:
             os.close(fd)
             return
-        dying = self.add(Record(new_id(), size, size), "retired")
-        dying.open = False
+        dying = self.ledger.add(Record(new_id(), size, size, "retired"))
         future = background.start(os.close, fd)
         self._freeing.add(future)
         future.add_done_callback(self._freeing.discard)
-        future.add_done_callback(lambda _: self.forget(dying))
+        future.add_done_callback(lambda _: self.ledger.apply(dying, "free"))
 
     async def settled(self) -> None:
         if self._freeing:

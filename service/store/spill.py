@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from zlib import crc32
 
@@ -23,8 +22,9 @@ log = logging.getLogger("tensorlib")
 
 
 class Spill:
-    def __init__(self, space: Space, directory: str) -> None:
-        self.bytes = 0
+    def __init__(self, space: Space, directory: str, spilled: list[Record]) -> None:
+        self.bytes = sum(record.end for record in spilled)
+        self._under_way: set[Record] = set()
         # Stores may share a spill directory, and never touch each other's files.
         self.path = os.path.join(directory, space.files.description.id)
         self._space = space
@@ -45,12 +45,12 @@ class Spill:
                 quoted(directory),
                 others,
             )
+        self._keep_only(spilled)
 
     def _file(self, oid: str) -> str:
         return os.path.join(self.path, oid)
 
-    def keep_only(self, records: list[Record]) -> None:
-        self.bytes = sum(record.disk_size for record in records)
+    def _keep_only(self, records: list[Record]) -> None:
         present = set(os.listdir(self.path))
         wanted = {record.id for record in records}
         for entry in present - wanted:
@@ -71,29 +71,27 @@ class Spill:
         if fd is not None:
             background.start(os.close, fd)
 
-    async def write(self, record: Record, on_spilled: Callable[[Record], None]) -> bool:
-        """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing.
+    def interrupt(self, record: Record) -> None:
+        """The object is about to be written to, so a copy that is being made is of no use."""
+        self._under_way.discard(record)
 
-        ``on_spilled`` is called while the record still has its size in memory.
-        """
+    async def write(self, record: Record) -> bool:
+        """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing."""
         files, size = self._files, record.size
         if files.is_held(record.id):  # taken since it was chosen, perhaps for writing
             return False
         fd = files.open_read(record.id)
-        record.spilling = True  # cleared by whoever is given write access
+        self._under_way.add(record)
         try:
             out = files.create(self._file(record.id), 0o600, files.root)
             checksum = await background.in_thread(_to_disk, fd, out, record.end)
             if record.state == "stored":
                 stub_size = await self._stub(record, fd, checksum)
                 if self._switch(record, fd):
-                    on_spilled(record)
-                    record.flags |= SPILLED
-                    record.disk_size = record.end
-                    self.bytes += record.disk_size
-                    self._space.resize(record, pages.file_size(stub_size, False))
+                    self._space.ledger.spill(record, pages.file_size(stub_size, False))
+                    self.bytes += record.end
         finally:
-            record.spilling = False
+            self._under_way.discard(record)
             if record.spilled:
                 self._space.close_last(fd, size)
             else:
@@ -113,7 +111,8 @@ class Spill:
     def _switch(self, record: Record, fd: int) -> bool:
         """Give the name to the stub, if nobody has taken or changed the object."""
         files = self._files
-        if not (record.state == "stored" and record.spilling and (not files.leases or lease(fd))):
+        unchanged = record.state == "stored" and record in self._under_way
+        if not unchanged or (files.leases and not lease(fd)):
             return False
         files.link_over(record.id, files.stubs, file_name(record.name), files.names)
         files.discard(record.id, files.objects)
@@ -144,11 +143,8 @@ class Spill:
             return copy_file(file.fileno(), fd, record.end)
 
     def discard(self, record: Record) -> None:
-        """Remove the stub and the disk file of an object that was restored or lost its name."""
-        self._files.discard(record.id, self._files.stubs)
-        self.bytes -= record.disk_size
-        record.disk_size = 0
-        record.flags &= ~SPILLED
+        """Remove the disk file of an object that was restored or lost its name."""
+        self.bytes -= record.end
         self._remove(record.id)
 
 

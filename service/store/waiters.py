@@ -12,7 +12,7 @@ class Waiters:
     """Those who wait on one key stand in a line, and must all wait for the same condition.
 
     A change wakes only the first, who wakes the next as it leaves. So it costs the same however
-    many wait, and other requests are served between the turns of a long line.
+    many wait, and other requests are served between those in a long line.
     """
 
     def __init__(self) -> None:
@@ -66,3 +66,20 @@ class Waiters:
                 del self._lines[key]
             elif was_first:
                 self.wake(key)
+
+
+class Locks:
+    """A lock for each key, which exists only while it is held."""
+
+    def __init__(self, waiters: Waiters) -> None:
+        self._waiters = waiters
+        self._held: set[Hashable] = set()
+
+    async def acquire(self, key: Hashable, timeout: float | None) -> bool:
+        if free := await self._waiters.until((self, key), lambda: key not in self._held, timeout):
+            self._held.add(key)
+        return free
+
+    def release(self, key: Hashable) -> None:
+        self._held.remove(key)
+        self._waiters.wake((self, key))

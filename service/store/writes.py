@@ -45,11 +45,13 @@ class Writes:
     ) -> None:
         self._space = space
         self._files = space.files
+        self._ledger = space.ledger
         self._journal = journal
         self._allocator = allocator
         self._reclaimer = reclaimer
         self._catalogue = catalogue
         self._queues = queues
+        self._places: dict[Record, str] = {}  # the queue in which each draft has a place reserved
 
     def check(self, target: Target) -> bytes:
         """Raise unless the target would take an object now. Gives the name for its header."""
@@ -81,13 +83,13 @@ class Writes:
             while short or not self._has_place(target):
                 if target.queue is not None:
                     await self._queues.wait_for_place(target.queue, target.timeout)
-                with self._sparing(target):
+                with self._holding_expected(target):
                     await self._allocator.make_room(record.size)
                 self.check(target)
                 short = False
             header = self._begin(record, target, Header("", 0, name, manifest, data_size, 0), token)
             content = (header.pack() + body[manifest_size:]).ljust(end, b"\0")
-            self._space.add(record, "drafts")
+            self._ledger.add(record)
             try:
                 fd = self._files.create(record.id, self._files.sealed_mode)
                 try:
@@ -120,7 +122,7 @@ class Writes:
         except BaseException:
             self._queues.release_place(queue)
             raise
-        record.place = queue
+        self._places[record] = queue
         return record, fd
 
     async def _create(
@@ -128,7 +130,7 @@ class Writes:
     ) -> tuple[Record, int]:
         name = self.check(target)
         try:
-            with self._sparing(target):
+            with self._holding_expected(target):
                 return await self.reserve(name, manifest_size, data_size, zeroed=zeroed)
         except StoreFull as error:
             old = self._catalogue.current(target.name or "")
@@ -140,7 +142,7 @@ class Writes:
             raise
 
     @contextmanager
-    def _sparing(self, target: Target) -> Iterator[None]:
+    def _holding_expected(self, target: Target) -> Iterator[None]:
         """Hold the version that a put expects, so that making room for the put cannot evict it."""
         expected = self._catalogue.current(target.name or "") if target.if_version else None
         evictable = expected is not None and expected.flags & objectfile.EVICTABLE
@@ -164,28 +166,28 @@ class Writes:
         return record, fd
 
     def draft(self, oid: str) -> Record:
-        record = self._space.records.get(oid)
-        if record is None or not record.open:
+        record = self._ledger.records.get(oid)
+        if record is None or not record.is_draft:
             raise NotFound("the draft is no longer open: it was sealed, aborted or lost")
         return record
 
     def abort(self, record: Record) -> None:
-        self.abandon(record)
-        record.open = False
+        self._release_place(record)
+        if record.is_draft:
+            self._reclaimer.retire(record, "abort")
 
     def abandon(self, record: Record) -> None:
         """Its writer is gone. While the draft is held, the writer may yet return to seal it."""
         self._release_place(record)
-        if record.open and record.state == "drafts":
-            self._reclaimer.retire(record)
+        if record.state == "writing":
+            self._reclaimer.retire(record, "disconnect")
 
     def _release_place(self, draft: Record) -> None:
-        if draft.place is not None:
-            self._queues.release_place(draft.place)
-            draft.place = None
+        if (queue := self._places.pop(draft, None)) is not None:
+            self._queues.release_place(queue)
 
     async def _wait_for_place(self, draft: Record, target: Target) -> None:
-        if target.queue is not None and target.queue != draft.place:
+        if target.queue is not None and target.queue != self._places.get(draft):
             await self._queues.wait_for_place(target.queue, target.timeout)
         self._still_open(draft)
 
@@ -197,18 +199,18 @@ class Writes:
             os.close(fd)
 
     async def seal(
-        self, record: Record, target: Target, token: bytes = NO_TOKEN, *, lent: bool = False
+        self, record: Record, target: Target, token: bytes = NO_TOKEN, *, by_user: bool = False
     ) -> Record:
         """Commit a draft, or a copy if others can still write to it. On failure it stays open.
 
-        ``lent`` says that the user had the draft's memory, and may have passed it on.
+        ``by_user`` says that the user had the draft's memory, and may have passed it on.
         """
         self._still_open(record)
         checked = await self._checked(record)
         for pause in (*_PAUSES, None):
             await self._wait_for_place(record, target)
             written = self._files.is_held(record.id, by_writer=True)
-            if not written and (written is False or not lent):
+            if not written and (written is False or not by_user):
                 return self._seal_file(record, checked, target, token)
             if pause is None or written is None:
                 break
@@ -231,8 +233,8 @@ class Writes:
         return copy
 
     def _still_open(self, record: Record) -> None:
-        if self.draft(record.id).state != "drafts":
-            self._reclaimer.revive(record)
+        if self.draft(record.id).state == "abandoned":
+            self._reclaimer.revive(record, "reconnect")
 
     async def _copy(self, record: Record) -> Record:
         source = self._files.open_read(record.id)
@@ -266,7 +268,6 @@ class Writes:
             self._write_header(fd, header, checked)
             self._commit(record, target, header)
         except OSError as error:
-            record.reopen()
             with suppress(OSError):
                 os.fchmod(fd, objectfile.DRAFT_MODE)
                 os.pwrite(
@@ -285,10 +286,10 @@ class Writes:
         # The manifest is in place, and one short write cannot be torn by a kill.
         os.pwrite(fd, header.pack_prefix(checked.manifest_size, checked.extend), 0)
 
-    async def keep_copy(self, draft: Record, oid: str, version: int) -> None:
+    async def seal_copy(self, draft: Record, oid: str, version: int) -> None:
         """Seal another machine's object under its own id and version. It stays until evicted."""
         checked = await self._checked(draft)
-        if oid in self._space.records:  # a third machine's copy of the same view came first
+        if oid in self._ledger.records:  # a third machine's copy of the same view came first
             return
         flags = objectfile.CACHED | objectfile.EVICTABLE
         header = Header(oid, version, checked.name, b"", checked.data_size, time.time(), 0, flags)
@@ -298,23 +299,21 @@ class Writes:
         finally:
             os.close(fd)
         self._files.rename(draft.id, oid)
-        self._space.records[oid] = self._space.records.pop(draft.id)
-        draft.id = oid
-        draft.adopt(header)
+        self._ledger.rename(draft, oid)
+        self._ledger.seal(draft, "store", header)
         self._catalogue.enter(draft)
 
     def _exchange(self, heir: Record, owner: Record) -> None:
         """Give one file the id of another, which gets a new one. The id always has a file."""
-        files, oid, spare, records = self._files, owner.id, new_id(), self._space.records
+        files, oid, spare = self._files, owner.id, new_id()
         files.link(oid, files.objects, spare, files.objects)
         try:
             files.rename(heir.id, oid)
         except OSError:
             files.discard(spare, files.objects)
             raise
-        del records[heir.id]
-        heir.id, owner.id = oid, spare
-        records[oid], records[spare] = heir, owner
+        self._ledger.rename(owner, spare)
+        self._ledger.rename(heir, oid)
 
     def _begin(self, record: Record, target: Target, header: Header, token: bytes) -> Header:
         shared = target.name is None and target.queue is None
@@ -328,13 +327,13 @@ class Writes:
         return header
 
     def _commit(self, record: Record, target: Target, header: Header) -> Record:
-        record.adopt(header)
         if target.name is not None:
-            self._catalogue.publish(record)
+            self._catalogue.publish(target.name, record, header)
         elif target.queue is not None:
-            self._queues.append(target.queue, record)
+            self._queues.append(target.queue, record, header)
         else:
+            self._ledger.seal(record, "share", header)
+            self._reclaimer.watch(record)
             if not self._files.leases:  # nothing can tell who holds it
                 self._reclaimer.pin(record, NO_TOKEN)
-            self._reclaimer.retire(record, "shared")
         return record

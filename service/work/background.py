@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,8 +20,21 @@ def _give_way() -> None:
 _threads = ThreadPoolExecutor(32, "tensorlib-bulk", _give_way)
 
 
+def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+            del future  # a cycle through the traceback would keep the job's files open
+
+
 def start(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-    return asyncio.get_running_loop().run_in_executor(_threads, function, *args)
+    future = Future[T]()
+    # At a limit on threads, submit raises after it has queued the job, which an older thread runs.
+    with suppress(RuntimeError):
+        _threads.submit(_run, future, function, args)
+    return asyncio.wrap_future(future)
 
 
 async def in_thread(

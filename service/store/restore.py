@@ -1,0 +1,72 @@
+"""Bringing spilled objects back into memory."""
+
+import os
+
+from tensorlib._core.errors import Damaged, NotFound
+from tensorlib._core.text import file_name, quoted
+
+from .allocator import Allocator
+from .catalogue import Catalogue
+from .lifecycle import Record
+from .space import Space
+from .spill import Spill
+from .waiters import Locks, Waiters
+
+
+class Restorer:
+    def __init__(
+        self,
+        space: Space,
+        allocator: Allocator,
+        catalogue: Catalogue,
+        spill: Spill | None,
+        waiters: Waiters,
+    ) -> None:
+        self.count = 0
+        self._space = space
+        self._allocator = allocator
+        self._catalogue = catalogue
+        self._spill = spill
+        self._locks = Locks(waiters)
+
+    async def restore(self, record: Record) -> None:
+        """Of the requests for one object, the first does the work and the others wait for it."""
+        await self._locks.acquire(record, None)
+        try:
+            if record.spilled:
+                await self._read_back(record)
+        finally:
+            self._locks.release(record)
+
+    async def _read_back(self, record: Record) -> None:
+        if self._spill is None:
+            raise Damaged(
+                f"{quoted(record.name)} is spilled; start the service with its --spill-dir"
+            )
+        files = self._space.files
+        copy, fd = await self._allocator.allocate(record.end)
+        try:
+            _check_named(record)
+            try:
+                await self._spill.read(record, fd)
+            finally:
+                _check_named(record)  # if it was deleted meanwhile, that is the error
+            os.fchmod(fd, files.sealed_mode)
+            files.link(copy.id, files.objects, record.id, files.objects)
+            files.link_over(copy.id, files.objects, file_name(record.name), files.names)
+        except BaseException:
+            files.discard(record.id, files.objects)
+            self._space.free(copy, fd)
+            raise
+        os.close(fd)
+        files.discard(copy.id, files.objects)
+        self._space.ledger.restore(record, copy)
+        files.discard(record.id, files.stubs)
+        self._spill.discard(record)
+        self._catalogue.add_candidate(record)
+        self.count += 1
+
+
+def _check_named(record: Record) -> None:
+    if not record.spilled:
+        raise NotFound("that version is gone: it was deleted or replaced, and nothing held it")

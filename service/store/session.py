@@ -1,0 +1,218 @@
+"""One client's dealings with the store, over any transport: its drafts, locks, retries and undo."""
+
+import os
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple, Self
+
+from tensorlib._core.objectfile import SHARED
+from tensorlib._core.protocol import NO_TOKEN, Target
+from tensorlib._core.text import file_name
+
+from .catalogue import Catalogue
+from .lifecycle import Ledger, Record
+from .linux.files import Files
+from .queues import Queues
+from .receipts import DONE, TAKEN, UNDONE, Receipts
+from .reclaim import Reclaimer
+from .waiters import Locks
+from .writes import Writes
+
+_DELIVERY_SECONDS = 10.0  # the least that a taken item is kept for its consumer to confirm
+
+
+class Parts(NamedTuple):
+    """What all sessions share."""
+
+    files: Files
+    ledger: Ledger
+    catalogue: Catalogue
+    queues: Queues
+    writes: Writes
+    reclaimer: Reclaimer
+    receipts: Receipts
+    locks: Locks
+
+
+class Written(NamedTuple):
+    id: str
+    version: int
+
+
+class Session:
+    """It lasts as long as a control connection or an HTTP request, and ends with ``close``.
+
+    A request that changes the store may have a token. With the token of one that has taken
+    effect, it gets that outcome and changes nothing. Nothing may be awaited between a commit and
+    its receipt, as the journal covers only one commit that has none.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        self.fds: list[int] = []  # opened for the client, until ``close_fds``
+        self._parts = parts
+        self._drafts: set[Record] = set()
+        self._locks: set[str] = set()
+        self._slot: int | None = None  # among the receipts
+        self._last_take: tuple[bytes, str] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close_fds(self) -> None:
+        while self.fds:
+            os.close(self.fds.pop())
+
+    def close(self) -> None:
+        """Let go of all that belongs to the client."""
+        self.close_fds()
+        while self._drafts:
+            self._parts.writes.abandon(self._drafts.pop())
+        while self._locks:
+            self._parts.locks.release(self._locks.pop())
+        if self._slot is not None:
+            self._parts.receipts.close_slot(self._slot)
+            self._slot = None
+
+    # Retries
+
+    def _remember(self, token: bytes, oid: str = "", version: int = 0, outcome: int = DONE) -> None:
+        if token != NO_TOKEN:
+            if self._slot is None:
+                self._slot = self._parts.receipts.open_slot()
+            self._parts.receipts.write(self._slot, token, outcome, oid, version)
+
+    def already_written(self, token: bytes, target: Target) -> Written | None:
+        """What an earlier try of this write stored, if it took effect."""
+        if (done := self._parts.receipts.recall(token)) is None:
+            return None
+        # A shared object whose reply was lost had no holder. Nobody saw it, so it is made again.
+        is_shared = target.name is None and target.queue is None
+        if is_shared and done[0] not in self._parts.ledger.records:
+            return None
+        self._remember(token, *done)
+        return Written(*done)
+
+    async def write_once(
+        self, token: bytes, target: Target, write: Callable[[], Awaitable[Record]]
+    ) -> Written:
+        if written := self.already_written(token, target):
+            return written
+        record = await write()
+        self._remember(token, record.id, record.version)
+        return Written(record.id, record.version)
+
+    # Objects
+
+    async def put(
+        self, token: bytes, target: Target, manifest_size: int, data_size: int, body: bytes
+    ) -> Written:
+        """Write and commit a small object in one step."""
+        put = self._parts.writes.put
+        return await self.write_once(
+            token, target, lambda: put(target, manifest_size, data_size, body, token)
+        )
+
+    async def create(
+        self, target: Target, manifest_size: int, data_size: int, *, zeroed: bool = False
+    ) -> Record:
+        """A draft, whose writable descriptor is then ``fds[0]``."""
+        create = self._parts.writes.create
+        return self._own(*await create(target, manifest_size, data_size, zeroed=zeroed))
+
+    async def create_copy(self, name: bytes, manifest_size: int, data_size: int) -> Record:
+        """Likewise, for another machine's object. Its name is not one of this store's."""
+        return self._own(*await self._parts.writes.reserve(name, manifest_size, data_size))
+
+    def _own(self, draft: Record, fd: int) -> Record:
+        self._drafts.add(draft)
+        self.fds.append(fd)
+        return draft
+
+    async def seal(
+        self, draft: Record, target: Target, token: bytes = NO_TOKEN, *, by_user: bool = False
+    ) -> Record:
+        """Commit a draft, or a copy of it; see ``Writes.seal``. It may be another session's."""
+        self.close_fds()  # a file that is open for writing cannot be sealed
+        self._drafts.add(draft)
+        record = await self._parts.writes.seal(draft, target, token, by_user=by_user)
+        self._drafts.discard(draft)
+        return record
+
+    async def seal_copy(self, draft: Record, oid: str, version: int) -> None:
+        self.close_fds()
+        await self._parts.writes.seal_copy(draft, oid, version)
+
+    def abort(self, oid: str) -> None:
+        if record := self._parts.ledger.records.get(oid):
+            self._drafts.discard(record)
+            self._parts.writes.abort(record)
+
+    def delete(self, name: str, if_version: int | None = None, token: bytes = NO_TOKEN) -> None:
+        if not self._parts.receipts.recall(token):
+            self._parts.catalogue.delete(name, if_version, token)
+        self._remember(token)
+
+    async def lock(self, name: str, timeout: float | None) -> bool:
+        """Wait to be the only one that loads a name. The lock ends with the session."""
+        file_name(name)
+        if locked := await self._parts.locks.acquire(name, timeout):
+            self._locks.add(name)
+        return locked
+
+    # Queues
+
+    def set_maxsize(self, token: bytes, queue: str, maxsize: int) -> None:
+        if not self._parts.receipts.recall(token):
+            self._parts.queues.set_maxsize(queue, maxsize)
+        self._remember(token)
+
+    async def delete_queue(self, token: bytes, queue: str) -> None:
+        if not self._parts.receipts.recall(token):
+            await self._parts.queues.delete(queue)
+        self._remember(token)
+
+    async def take(self, token: bytes, queue: str, timeout: float | None, keep: bool) -> None:
+        """Remove the oldest item, whose descriptor is then ``fds[0]``.
+
+        With ``keep`` the item is not freed until ``confirm`` or ``put_back``, or for a while.
+        """
+        file_name(queue)
+        if item := self._taken(token):
+            fd = self._parts.files.open_read(item.id)
+        else:
+            item, fd = await self._parts.queues.take(queue, token, timeout)
+        self.fds.append(fd)
+        self._remember(token, item.id, item.version, TAKEN)
+        self._last_take = token, queue
+        if keep:
+            self._parts.reclaimer.pin(item, token, _DELIVERY_SECONDS)
+
+    def _taken(self, token: bytes) -> Record | None:
+        """The item that an earlier request took, unless it has been freed or put back."""
+        done = self._parts.receipts.recall(token)
+        item = self._parts.ledger.records.get(done[0]) if done else None
+        is_item = item and item.version and not item.name and not item.flags & SHARED
+        return item if item and is_item and item.state in ("shared", "retired") else None
+
+    def confirm(self, token: bytes) -> None:
+        if item := self._taken(token):
+            self._parts.reclaimer.unpin(item, token)
+            self._remember(token, item.id, item.version)  # so that a restart does not keep it
+
+    def put_back(self, token: bytes, queue: str) -> None:
+        file_name(queue)
+        if item := self._taken(token):
+            self._remember(token, outcome=UNDONE)
+            self._parts.queues.put_back(queue, item)
+
+    def reply_was_read(self) -> None:
+        self._last_take = None
+
+    def reply_was_lost(self) -> None:
+        """Put back the item that the last reply carried, if any."""
+        if self._last_take:
+            receipt = self._parts.receipts.by_token.get(self._last_take[0])
+            if receipt and receipt.slot == self._slot:  # else another session has asked for it
+                self.put_back(*self._last_take)
