@@ -91,9 +91,8 @@ class Allocator:
             if missing > 0:
                 return missing
             while chosen:
-                record = (
-                    chosen.popleft()
-                )  # freeing all the records at the end would be one long step
+                # One at a time, as freeing all the records at the end would be one long step.
+                record = chosen.popleft()
                 if not pace.has_yielded or (
                     record in catalogue.evictable and not self._space.files.is_held(record.id)
                 ):

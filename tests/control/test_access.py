@@ -21,13 +21,13 @@ OWNER, READERS, WRITERS, STRANGERS = 54320, 54321, 54322, 54323
 # It starts as root, as other users may not be able to read this Python's own files.
 AS_OWNER = f"""if True:
     import os, concurrent.futures.thread
-    from tensorlib_service.cli import main, run
-    as_root = run.run
+    from tensorlib_service import cli, main
+    as_root = main.run
     def as_owner(*args):
         os.setgroups([]); os.setgid({OWNER}); os.setuid({OWNER})
         as_root(*args)
-    run.run = as_owner
-    main()
+    main.run = as_owner
+    cli.main()
 """
 ATTEMPTS = """
     import pickle

@@ -230,6 +230,19 @@ def test_an_item_whose_reply_is_never_read_goes_back(store):
     assert queue.get(timeout=30).item() == 1
 
 
+def test_an_item_that_was_confirmed_is_not_kept_by_a_restart(serve):
+    service = serve("--grace", 600)
+    store = service.connect()
+    store.queue("q").put(NEW)
+    item = store.queue("q").get()
+    store.stats()  # on the same connection, so the confirmation has been read
+    service.connect().put("a", 1)  # so that the take is not the journal's last commit
+    service.kill()
+    del item
+    service.start()
+    eventually(lambda: store.stats().used == store.stats().stored)
+
+
 def test_receipts_outlast_any_number_of_writes_and_are_bounded(serve):
     service, request = serve(), small_put(p.Target("a"))
     first = Connection(service.path).call(request, p.Sealed)

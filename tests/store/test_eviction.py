@@ -11,6 +11,8 @@ from support.peers import LOOPBACK, node
 from support.scenarios import far_tensor
 
 import tensorlib as tl
+from tensorlib_service.store.lifecycle import Record
+from tensorlib_service.store.recency import Candidates
 
 ITEM = pattern(60 * KIB)
 
@@ -116,6 +118,18 @@ def test_held_evictables_are_passed_once(full):
         store.put(f"new/{i}", i, evictable=True)
     assert looks() - before < 300 + 2 * 50
     assert all(tensor.name in store for tensor in held)
+
+
+def test_a_search_that_pauses_misses_no_evictable_that_is_read_meanwhile():
+    candidates, records = Candidates(), [Record(str(i), 1, 1) for i in range(100)]
+    for record in records:
+        candidates.add(record)
+    found = []
+    for record in candidates:
+        found.append(record)
+        candidates.touch(record)
+        candidates.touch(records[-len(found)])
+    assert sorted(found, key=records.index) == records
 
 
 def test_a_small_put_does_not_wait_for_a_long_eviction(full):

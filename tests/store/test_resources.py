@@ -6,6 +6,7 @@ import resource
 import signal
 import stat
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from zlib import crc32
@@ -59,6 +60,29 @@ def test_a_service_that_is_out_of_descriptors_says_so_and_goes_on(serve):
     resource.prlimit(service.pid, resource.RLIMIT_NOFILE, (128, 128))
     assert store.put("a", 1).name == "a"
     assert "Traceback" not in service.log
+
+
+NO_MORE_THREADS = """if True:
+    import signal, threading
+    from tensorlib_service import cli
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+    signal.signal(signal.SIGUSR1, lambda *_: setattr(threading.Thread, "start", refuse))
+    cli.main()
+"""
+
+
+def test_a_service_that_can_start_no_thread_uses_those_it_has(serve):
+    service = serve("--capacity", "256MiB", command=[sys.executable, "-c", NO_MORE_THREADS])
+    store, value = service.connect(), pattern(24 * MIB)
+    store.stats()
+    service.process.send_signal(signal.SIGUSR1)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda name: store.put(name, value), "abcdefgh"))
+    for name in "abcdefgh":
+        assert np.array_equal(store.get(name), value)
+        store.delete(name)
+    eventually(lambda: store.stats().used == service.object_bytes() == 0)
 
 
 SHORTAGES = {
