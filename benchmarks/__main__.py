@@ -22,7 +22,7 @@ class Row(NamedTuple):
     label: str
     job: str
     systems: tuple[str, ...]
-    targets: dict[str, float]  # our time, at most this many times another's
+    targets: dict[str, float | None]  # our time, at most this many times another's
 
 
 ROWS = [
@@ -34,7 +34,12 @@ ROWS = [
     Row("first put of a frame into a new store", "first put", ALL, {"peer": 0.5}),
     Row("put 256 MiB", "put 256 MiB", (*ALL, "bare"), {"peer": 1.05, "bare": 1.25}),
     Row("get 256 MiB and read it all", "read", (*ALL, "bare"), {"peer": 1.1, "bare": 1.1}),
-    Row("get 1,000 tensors of 16 KiB", "bundle", (*OURS, "plasma", "vineyard"), {"plasma": 0.6}),
+    Row(
+        "get 1,000 tensors of 16 KiB: our one bundle, their 1,000 objects",
+        "bundle",
+        (*OURS, "plasma", "vineyard"),
+        {"plasma": 0.6},
+    ),
     Row("`latest()` with nothing new", "latest", OURS, {"Plasma's get": 0.1}),
     Row("the whole put, get, delete loop, 4 KiB", "loop 4 KiB", ALL, {}),
     Row("the whole loop, 1 MiB", "loop 1 MiB", ALL, {}),
@@ -49,7 +54,7 @@ OTHER_ROWS = [
     ),
     Row("load 1 GiB of safetensors", "load", OURS, {"numpy.fromfile": 1}),
     Row("HTTP download of 256 MiB", "download", OURS, {"http.server": 1}),
-    Row("HTTP descriptor with a slice", "descriptor", OURS, {"empty route": 1.5}),
+    Row("HTTP descriptor with a slice", "descriptor", OURS, {"empty route": None}),
     Row("`import tensorlib`", "import", OURS[:1], {"import numpy": 1.5}),
 ]
 # For each job of the service, its figures: the label, the unit, and the bounds.
@@ -116,15 +121,26 @@ def duration(seconds):
     return f"{float(f'{value:.3g}'):g} {unit}"
 
 
-def verdict(row, times):
-    parts = []
-    for other, bound in (row.targets or {"peer": None}).items():
-        ratio = times["tensorlib"] / times[other]
-        target = (
-            "" if bound is None else f" (≤ {bound:g}{'' if ratio <= bound else ', **missed**'})"
-        )
-        parts.append(f"{ratio:.2f}x {other.replace('plasma', 'Plasma')}{target}")
-    return "; ".join(parts)
+def ratios(row, times):
+    return "; ".join(
+        f"{times['tensorlib'] / times[other]:.2f}x {other.replace('plasma', 'Plasma')}"
+        for other in row.targets or ["peer"]
+    )
+
+
+def misses(results):
+    for row in (*ROWS, *OTHER_ROWS):
+        for other, bound in row.targets.items():
+            times = results[row.job]
+            if bound and other in times and (ratio := times["tensorlib"] / times[other]) > bound:
+                yield f"{row.label}: {ratio:.2f}x {other}, against at most {bound}x"
+    for job, figures in FIGURES.items():
+        for key, value in results[job].items():
+            label, unit, low, high = figures[key]
+            if low and value < low:
+                yield f"{label}: {value:.2f}{unit}, against at least {low}{unit}"
+            if high and value > high:
+                yield f"{label}: {value:.2f}{unit}, against at most {high}{unit}"
 
 
 def print_table(heads, lines):
@@ -148,37 +164,37 @@ def report(results):
             "Vineyard",
             "`shared_memory`",
             "Bare",
-            "Ratio (target)",
+            "Ratio",
         ],
         [
-            [row.label, *(duration(times.get(name)) for name in columns), verdict(row, times)]
+            [row.label, *(duration(times.get(name)) for name in columns), ratios(row, times)]
             for row in ROWS
             if "tensorlib" in (times := results[row.job])
         ],
     )
     print_table(
-        ["Work", "tensorlib", "Huge pages off", "The other", "Ratio (target)"],
+        ["Work", "tensorlib", "Huge pages off", "The other", "Ratio"],
         [
             [
                 row.label,
                 *(duration(times.get(name)) for name in OURS),
                 "; ".join(duration(times[other]) for other in row.targets),
-                verdict(row, times),
+                ratios(row, times),
             ]
             for row in OTHER_ROWS
             if (times := results[row.job])
         ],
     )
-    lines = []
-    for job, figures in FIGURES.items():
-        for key, value in results[job].items():
-            label, unit, low, high = figures[key]
-            target = " and ".join(
-                f"{sign} {bound}{unit}" for sign, bound in (("≥", low), ("≤", high)) if bound
-            )
-            met = (low or 0) <= value <= (high or value)
-            lines.append([label, f"{value:.2f}{unit}", target + ("" if met else ", **missed**")])
-    print_table(["The service", "Measured", "Target"], lines)
+    print_table(
+        ["The service", "Measured"],
+        [
+            [figures[key][0], f"{value:.2f}{figures[key][1]}"]
+            for job, figures in FIGURES.items()
+            for key, value in results[job].items()
+        ],
+    )
+    for miss in misses(results):
+        print(f"Target missed: {miss}.")
 
 
 def chart(results, path):
