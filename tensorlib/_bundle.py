@@ -147,9 +147,10 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def numpy(self, copy: bool | None = None) -> dict[Any, Any]:
         """The nested dict, with an array for each tensor."""
         if copy:
-            return self._with_metadata(self._convert(lambda array, _: aligned_copy(array), copy))
+            return self._convert(lambda array, _: aligned_copy(array), copy)
         contents, tree = self._open()
-        return self._with_metadata(unpack_tree(tree, contents.arrays()))
+        arrays: dict[Any, Any] = unpack_tree(tree, contents.arrays())
+        return arrays
 
     def torch(self, copy: bool | None = None) -> dict[Any, Any]:
         """The nested dict for ``load_state_dict``, with its ties and its ``_metadata``."""
@@ -190,8 +191,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
 
     def __deepcopy__(self, memo: object) -> Any:
         contents, tree = self._open()
-        copies = unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
-        return self._with_metadata(copies)
+        return unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
 
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
@@ -207,6 +207,13 @@ def make_bundle(source: Source, path: Path) -> Bundle:
     bundle._path = path
     bundle._loaded = None
     return bundle
+
+
+def to_arrays(value: Any) -> Any:
+    """What a file is written from: a value's `.numpy()`, with the `_metadata` of state dicts."""
+    if isinstance(value, Bundle):
+        return value._with_metadata(value.numpy())
+    return value.numpy() if isinstance(value, Tensor) else value
 
 
 def tensor_bytes(manifest: Manifest, tree: Any) -> int:

@@ -21,8 +21,8 @@ from ._core.manifest import (
 )
 from ._core.memory import address_of
 from ._core.payload import Part, Payload, Region, Stream
-from ._core.text import format_size, quoted
-from ._interop.values import large_rows, to_array, unpack_table, warn
+from ._core.text import format_size, quoted, warn
+from ._interop.values import large_rows, to_array, unpack_table
 
 _encode = msgspec.msgpack.Encoder().encode
 

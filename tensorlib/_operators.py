@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 from ._core.dtype import Array
 from ._core.errors import InvalidInput, UnsupportedType
-from ._core.layout import Layout
 
 _Method: TypeAlias = Callable[[Any, Any], Any]
 
@@ -44,8 +43,9 @@ def _three(apply: _Method, in_place: _Method) -> tuple[_Method, _Method, _Method
 class Operators:
     __slots__ = ()
     numpy: Callable[..., Array]
-    _layout: Layout
+    _for_writing: Callable[[], Array]
 
+    __hash__ = object.__hash__  # by identity, as in torch: the values may change
     __eq__: _Method = _binary(operator.eq)
     __ne__: _Method = _binary(operator.ne)
     __lt__ = _binary(operator.lt)
@@ -88,21 +88,6 @@ class Operators:
     def __round__(self, digits: int | None = None) -> Any:
         values: Any = self.numpy()[()]  # a scalar, if it is 0-d
         return round(values, digits)
-
-    def __hash__(self) -> int:
-        """An element hashes as the number that it equals; any other tensor by identity."""
-        if self._layout.shape or (number := self.item()) != number:  # NaN equals nothing
-            return object.__hash__(self)
-        return hash(number)
-
-    def _for_writing(self) -> Array:
-        array = self.numpy()
-        if not array.flags.writeable:
-            raise InvalidInput(
-                "the tensor is read-only; write to a .copy(), or put it with mutable=True "
-                "and get it with writable=True"
-            )
-        return array
 
     def item(self) -> Any:
         """The only element, as a Python number."""

@@ -16,7 +16,8 @@ from ._core.handle import Handle
 from ._core.index import Index, Shape, parse_index
 from ._core.layout import Integers, Layout, span, trusted
 from ._core.memory import address_of, bytes_at
-from ._core.text import format_size
+from ._core.text import format_size, warn
+from ._elements import Element, Elements
 from ._operators import Operators
 
 # Filled by the interop layer, which stands above this one.
@@ -30,8 +31,7 @@ as_buffer: Callable[[Any], Any] = PickleBuffer
 class Source:
     """The memory behind some tensors. Subclasses know of stores; this one is plain memory."""
 
-    __slots__ = ("memory",)
-
+    elements: Elements | None = None
     # Whether a write that ignores the read-only flag lands in private pages.
     copy_on_write = False
 
@@ -100,8 +100,10 @@ class Tensor(Sourced, Operators):
     the values, as NumPy's do, and give NumPy's arrays and scalars.
     """
 
-    __slots__ = ("_dtype", "_layout", "_loaded", "_member", "_start")
+    __slots__ = ("_dtype", "_element", "_layout", "_loaded", "_member", "_start")
     _dtype: DType
+    _element: Element | None
+    _layout: Layout
     _loaded: Tensor | None
     _member: int
     _start: int
@@ -148,10 +150,48 @@ class Tensor(Sourced, Operators):
         return make_tensor(base._source, base._member, base._start, base._dtype, layout)
 
     def __getitem__(self, index: Index) -> Tensor:
-        return self._view(Layout.__getitem__, index)
+        view = self._view(Layout.__getitem__, index)
+        if not view._layout._shape:
+            view._track(index)
+        return view
+
+    def _track(self, index: Index) -> None:
+        """Note an element that NumPy would have copied, if this process can overwrite it."""
+        source = self._source
+        if source.memory is None or not source.memory.flags.writeable:
+            return
+        if index is ... or (isinstance(index, tuple) and any(part is ... for part in index)):
+            return
+        if source.elements is None:
+            source.elements = Elements()
+        position = self._start + self._layout.offset * self._dtype.itemsize
+        self._element = source.elements.setdefault(position, Element())
 
     def __setitem__(self, index: Index, value: Any) -> None:
-        self[index]._for_writing()[...] = value
+        value = self._assigned(value)
+        self._view(Layout.__getitem__, index)._for_writing()[...] = value
+        self._element = None
+
+    def _assigned(self, value: Any) -> Any:
+        """A value to assign, with each element in it as it was taken."""
+        if isinstance(value, Tensor) and value._element:
+            return np.array(value) if value._element.saved is None else value._element.saved
+        if type(value) in (list, tuple) and not {Tensor, list, tuple}.isdisjoint(map(type, value)):
+            return [self._assigned(item) for item in value]
+        return value
+
+    def _for_writing(self) -> Array:
+        array = self.numpy()
+        if not array.flags.writeable:
+            raise InvalidInput(
+                "the tensor is read-only; write to a .copy(), or put it with mutable=True "
+                "and get it with writable=True"
+            )
+        self._element = None  # what is written through an element is its value from now on
+        if (source := self._source).elements and source.memory is not None:
+            first, end = (self._start + n * array.itemsize for n in span(self._layout))
+            source.elements.save(source.memory, self._dtype, first, end)
+        return array
 
     def slice(self, text: str) -> Tensor:
         """The view for an index in text, such as ``"1000:2000, ::2"``."""
@@ -268,16 +308,14 @@ class Tensor(Sourced, Operators):
             # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
             obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
         if obstacle and array.flags.writeable and not copy:
-            # Writes to a copy would be lost, so it is only for those who will not write to it.
+            # torch ignores the read-only flag of a copy, and a legacy capsule has none.
             consumer = _likely_consumer(versioned)
             if consumer == "torch" and array.flags.aligned and not _dlpack.runs_backwards(array):
                 obstacle = None
-            elif consumer == "torch" or not (
-                consumer or flagged or (type(source) is Source and "torch" not in sys.modules)
-            ):
-                raise CopyRequired(
-                    f"{obstacle}, and writes to a copy would be lost; pass copy=True, or call "
-                    ".torch(), .jax() or .tensorflow()"
+            elif copy is None and (consumer == "torch" or not (consumer or flagged)):
+                warn(
+                    f"{obstacle}; the importer gets a copy, so writes to its result will not reach "
+                    "this tensor. If a copy is what you want, call .copy() first"
                 )
         result = _dlpack.shared_or_copied(array, copy, obstacle)
         if result is not array and not copy:
@@ -322,7 +360,7 @@ def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: L
     tensor._start = start
     tensor._dtype = dtype
     tensor._layout = layout
-    tensor._loaded = None
+    tensor._loaded = tensor._element = None
     return tensor
 
 

@@ -54,7 +54,7 @@ def values(stored: Stored, view: View, format: str | None) -> Content:
         headers["Tensorlib-Shape"] = ",".join(map(str, value.shape))
     metadata = {} if kind in ("npy", "raw", "json") else value.metadata
     immutable = not stored.header.flags & MUTABLE
-    encoded = files.encode(value.numpy(), metadata, kind, immutable=immutable)
+    encoded = files.encode(value, metadata, kind, immutable=immutable)
     if encoded.size is not None:
         headers["Content-Length"] = str(encoded.size)
     return headers, encoded.segments

@@ -135,7 +135,7 @@ def get(
         raise typer.BadParameter("to write to standard output, give --format and not --json")
     value = view(connect(store), name, member, index, wait)
     if file == "-" and format:
-        sys.stdout.buffer.writelines(encode(value.numpy(), value.metadata, format).chunks)
+        sys.stdout.buffer.writelines(encode(value, value.metadata, format).chunks)
         return
     with progress(name, lambda: value.nbytes):
         save_file(value, file, format, parse_size(shard_size))

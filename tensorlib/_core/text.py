@@ -1,7 +1,9 @@
 """Names, sizes and users' text, as messages and paths need them."""
 
+import inspect
 import math
 import re
+import warnings
 from functools import lru_cache
 
 from . import limits
@@ -17,6 +19,14 @@ def quoted(value: object, limit: int = 220) -> str:
         return repr(value[:limit]) + "..."
     text = repr(value)
     return text if isinstance(value, str) or len(text) <= limit else text[:limit] + "..."
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called this package, however deep in it we are."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(("tensorlib.", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, level)
 
 
 def file_name(name: str) -> bytes:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+from .._bundle import to_arrays
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from .._core.payload import Payload
 from .._core.text import quoted
@@ -26,7 +27,7 @@ def encode(value: Any, metadata: Metadata, format: str, *, immutable: bool = Fal
 
     ``immutable`` promises that nobody writes to the arrays meanwhile, which spares a copy.
     """
-    return named(format).write(value, metadata, immutable)
+    return named(format).write(to_arrays(value), metadata, immutable)
 
 
 def payload_of(loaded: Loaded, metadata: Metadata) -> Payload:
@@ -141,13 +142,13 @@ def save_file(
     if format in (None, "safetensors") and os.fspath(path).endswith(shards.SUFFIX):
         _save_sharded(value, Path(path), shard_size, advance)
     else:
-        encoded = encode(value.numpy(), value.metadata, format or format_of(path))
+        encoded = encode(value, value.metadata, format or format_of(path))
         _replace(Path(path), encoded.chunks, advance)
 
 
 def _save_sharded(value: Any, path: Path, shard_size: int, advance: Progress) -> None:
     """The shards get new names, so that replacing the index is the one step that commits."""
-    arrays, texts = flatten(value.numpy(), value.metadata)
+    arrays, texts = flatten(to_arrays(value), value.metadata)
     note = texts.pop(NOTE, None)
     stem, tag = path.name.removesuffix(shards.SUFFIX), os.urandom(4).hex()
     parts = list(shards.split(arrays, shard_size))

@@ -11,7 +11,8 @@ import torch
 
 from .._core.errors import CopyRequired
 
-_AS_PLAIN = ("__deepcopy__", "__reduce_ex__")
+# torch treats every subclass differently in these.
+_AS_PLAIN = ("__deepcopy__", "__format__", "__reduce_ex__", "__repr__")
 
 
 class ReadOnlyCopy(torch.Tensor):  # type: ignore[misc]

@@ -2,8 +2,6 @@
 
 import array as array_module
 import os
-import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,7 +12,7 @@ from .. import _dlpack
 from .._core import limits
 from .._core.dtype import KINDS, Array, DType, kind_of, resolve
 from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
-from .._core.text import format_size
+from .._core.text import format_size, warn
 from .._tensor import Tensor, wrap
 from . import arrow, jax, pandas, tensorflow, torch
 
@@ -128,14 +126,6 @@ def _from_array_like(value: Any) -> Array:
             f"{' and '.join(changed)} values to {array.dtype.name}; to keep each dtype, put a dict"
         )
     return array
-
-
-def warn(message: str) -> None:
-    """Warn at the line that called this package, however deep in it we are."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tensorlib."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, RuntimeWarning, level)
 
 
 def _check_fits_memory(value: Any) -> None:

@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+import warnings
+from functools import partial
 
 import numpy as np
 import pytest
@@ -86,8 +88,6 @@ def test_torch_parameters_and_lazy_signs_keep_their_values(store):
 
 @apart
 def test_torch_tensors_with_no_dense_values_are_refused(store):
-    import warnings
-
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -224,8 +224,16 @@ def test_torch_writes_to_a_writable_view_reach_the_store_or_raise(store):
         torch.from_dlpack(tensor[::-1], copy=True),
     ):
         assert type(own) is torch.Tensor and own.add_(1).tolist() == [4, 3, 2, 1]
-    with pytest.raises(tl.CopyRequired, match="lost"):
-        torch.from_dlpack(tensor[::-1])
+    plain = torch.tensor([3.0, 2, 1, 0])
+    for show in (str, repr, format, lambda x: f"{x[0]:.2f} {x[0]}"):
+        assert show(backwards) == show(plain)
+    for view in (tensor[::-1], tensor.copy()[::-1]):
+        for convert in (torch.tensor, partial(torch.asarray, copy=True), torch.from_dlpack):
+            with pytest.warns(RuntimeWarning, match="will not reach") as caught:
+                assert convert(view).tolist() == [3, 2, 1, 0]
+            assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            assert torch.tensor(view.copy()).tolist() == [3, 2, 1, 0]
     torch.from_dlpack(tensor[1:].__dlpack__()).fill_(7)
     assert tensor.tolist() == [0, 7, 7, 7]
 

@@ -11,6 +11,7 @@ import pytest
 from support import comparable
 
 import tensorlib as tl
+from tensorlib._bundle import to_arrays
 from tensorlib._core import limits
 from tensorlib._formats.structure import flatten
 from tensorlib._ingest import plan
@@ -45,16 +46,13 @@ def test_it_is_kept_at_any_depth_on_every_way_through_the_store(store):
         store.get_or_put("other", checkpoint),
         pickle.loads(pickle.dumps(run)),
         store.share(run),
-        store.share(run.numpy()),
-        store.share(copy.deepcopy(run)),
         store.share({"moved": dict(run)})["moved"],
     ):
         assert bundle.metadata == {}
-        for found in (bundle.numpy(), bundle.numpy(copy=True), copy.deepcopy(bundle)):
-            check(found)
+        check(to_arrays(bundle))
     inner = run["model"]
     for bundle in (tl.attach(str(inner.handle)), store.share(inner), store.share(state_dict())):
-        assert (list(bundle), bundle.numpy()._metadata) == (["w"], VERSIONS)
+        assert (list(bundle), to_arrays(bundle)._metadata) == (["w"], VERSIONS)
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "safetensors.index.json", "npz", "parquet"])
@@ -66,10 +64,23 @@ def test_it_is_kept_in_a_file(store, tmp_path, suffix):
         store.save("saved", path)
         loaded = store.attach(store.load("loaded", path))
         assert loaded.metadata == {}
-        return loaded.numpy()
+        return to_arrays(loaded)
 
     check(saved_and_loaded(checkpoint()))
     assert saved_and_loaded(state_dict())._metadata == VERSIONS
+
+
+def test_only_torch_gets_anything_but_plain_dicts(store):
+    """JAX takes an OrderedDict and a dict for different trees."""
+    bundle = store.share(checkpoint())
+    for found in (bundle.numpy(), bundle.numpy(copy=True), bundle.arrow(), copy.deepcopy(bundle)):
+        assert type(found["model"]) is type(found["ema"][0][7]) is dict
+
+
+def test_it_is_kept_in_a_download(store, http):
+    store.put("run", checkpoint())
+    http.put("/v1/tensors/again", content=http.get("/v1/data/run").content).raise_for_status()
+    check(to_arrays(store.get("again")))
 
 
 def test_its_place_in_a_files_note_is_frozen():
@@ -79,8 +90,8 @@ def test_its_place_in_a_files_note_is_frozen():
 
 def test_each_result_has_its_own(store):
     bundle = store.share(state_dict())
-    bundle.numpy()._metadata[""]["assign_to_params_buffers"] = True  # as load_state_dict does
-    assert bundle.numpy()._metadata == VERSIONS
+    to_arrays(bundle)._metadata[""]["assign_to_params_buffers"] = True  # as load_state_dict does
+    assert to_arrays(bundle)._metadata == VERSIONS
 
 
 def test_other_attributes_of_that_name_are_not_taken(store):
@@ -88,7 +99,7 @@ def test_other_attributes_of_that_name_are_not_taken(store):
         __getattr__ = dict.__getitem__
 
     for value in (Attributes(_metadata={"a": 1}), state_dict("text"), MappingProxyType({"a": 1})):
-        assert type(store.share(value).numpy()) is dict
+        assert type(to_arrays(store.share(value))) is dict
 
 
 @pytest.mark.parametrize(
@@ -98,7 +109,7 @@ def test_one_that_cannot_be_stored_is_left_out_with_a_warning(store, metadata):
     with pytest.warns(RuntimeWarning, match="_metadata of member 'model'") as caught:
         bundle = store.share({"model": state_dict(metadata)})
     assert caught[0].filename == __file__
-    assert type(bundle["model"].numpy()) is dict and bundle["model"]["w"].tolist() == [0, 1, 2]
+    assert type(to_arrays(bundle["model"])) is dict and bundle["model"]["w"].tolist() == [0, 1, 2]
 
 
 def test_it_is_served_as_json_within_the_limit(store, http):

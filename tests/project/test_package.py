@@ -35,6 +35,7 @@ LAYERS = [
     "tensorlib._ingest tensorlib._stored tensorlib._value",
     "tensorlib._interop",
     "tensorlib._bundle tensorlib._tensor tensorlib._operators tensorlib._dlpack",
+    "tensorlib._elements",
     "tensorlib._core",
 ]
 DEPTH = {module: depth for depth, layer in enumerate(LAYERS) for module in layer.split()}

@@ -85,7 +85,7 @@ def test_a_pyarrow_that_needs_numpy_2_is_named_as_the_cause(serve, tmp_path):
 
 @numpy_1
 def test_a_legacy_capsule_neither_exposes_read_only_memory_nor_loses_writes(store):
-    with pytest.raises(tl.CopyRequired, match="would be lost"):
+    with pytest.warns(RuntimeWarning, match="will not reach"):
         store.share(np.arange(4), mutable=True)[::-1].__dlpack__(max_version=(1, 0))
     tensor = tl.from_buffer(bytes(range(8)), "uint8")
     back = tl.from_dlpack(tensor.__dlpack__(max_version=(1, 0))).numpy()

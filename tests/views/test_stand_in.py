@@ -1,8 +1,8 @@
 """Where a Tensor stands in for an array, it gives NumPy's result or raises."""
 
-import collections
 import copy
 import math
+import random
 import statistics
 
 import ml_dtypes
@@ -26,8 +26,8 @@ ARRAYS = [
 USES = """bytes(x); int.from_bytes(x); round(x); round(x, 1); divmod(x, 2); divmod(7, x)
     pow(x, 2, 5); pow(2, x); sum(x); min(x); max(x); sorted(x); list(reversed(x)); list(x); int(x)
     float(x); complex(x); bool(x); any(x); hex(x); f"{x:.2f}"; ",".join(map(str, x.reshape(-1)))
-    math.floor(x); math.trunc(x); math.sqrt(x); math.fsum(x); statistics.median(x); len(set(x))
-    x in {1, 3}; sorted(collections.Counter(x).values()); 3 in x; x + 1.5; x**-1
+    math.floor(x); math.trunc(x); math.sqrt(x); math.fsum(x); statistics.median(x)
+    3 in x; x + 1.5; x**-1
     copy.copy(x); np.array([x, x]); np.sum(x); np.squeeze(x); np.reshape(x, -1, order="F")
     np.moveaxis(x, 0, -1); np.unique(x); np.concatenate(x); np.arange(9)[x]; np.zeros_like(x)"""
 
@@ -40,7 +40,7 @@ def outcome(use, x):
             return value.dtype, value.shape, np.asarray(value).tobytes()
         return repr(value)
 
-    modules = {"collections": collections, "copy": copy, "math": math, "statistics": statistics}
+    modules = {"copy": copy, "math": math, "statistics": statistics}
     try:
         return plain(eval(use, {"x": x, "np": np, **modules}))
     except (TypeError, ValueError, LookupError, ArithmeticError, MemoryError):
@@ -69,10 +69,63 @@ def test_a_shallow_copy_has_memory_of_its_own(store):
     assert tensor.tolist() == [0, 0]
 
 
-def test_an_element_that_is_nan_keeps_its_hash():
-    element = tl.from_dlpack(np.array([np.nan]))[0]
-    floats = [(hash(element), float(element)) for _ in range(5)]
-    assert len({hashed for hashed, _ in floats}) == 1
+def test_a_tensor_hashes_by_identity_whatever_is_written_to_it(store):
+    tensor = store.share(np.zeros(2), mutable=True)
+    keys = [tensor, tensor[0], tensor[1], store.share(0.0), store.share(0.0)]
+    places = {key: place for place, key in enumerate(keys)}
+    tensor[:] = 7
+    assert [places[key] for key in keys] == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "random.Random(0).shuffle(x)",
+        "random.Random(0).shuffle(x[::-2])",
+        "x[0], x[-1] = x[-1], x[0]",
+        "x[0], x[1], x[2] = x[1], x[2], x[0]",
+        "x[0], y[1, 1] = y[1, 1], x[0]",
+        "y[0, 1], y.T[0, 1] = y[1, 0], y[0, 1]",
+        "x[0], x[1] = x[0] + x[1], x[0]",
+        "first = x[0]; x[:-1] = x[1:]; x[-1] = first",
+        "old = x[1]; x[1] += 5; x[2] = old",
+        "old = x[1]; x *= 3; x[2:4] = [old, 0]",
+        "x[:3] = x[2], x[1], x[0]",
+        "y[:] = [[y[1, 1], y[1, 0]], [y[0, 1], y[0, 0]]]",
+        "for i, item in enumerate(list(x)[::-1]): x[i] = item",
+        "view = x[0, ...]; x[0] = 9; x[1] = view",
+        "item = x[0]; x[0] = 9; x[1] = x[0]",
+    ],
+)
+@pytest.mark.parametrize("stored", [False, True])
+def test_elements_are_assigned_as_they_were_taken(store, program, stored):
+    arrays = {"x": np.arange(1, 9, dtype="i2"), "y": np.arange(4.0).reshape(2, 2)}
+    if stored:
+        tensors = dict(store.share(arrays, mutable=True))
+    else:
+        tensors = {name: tl.from_dlpack(array).copy() for name, array in arrays.items()}
+    for scope in (arrays, tensors):
+        exec(program, {"random": random, **scope})
+    for name, array in arrays.items():
+        assert tensors[name].tolist() == array.tolist()
+
+
+def test_an_element_is_still_a_view(store):
+    tensor = store.share(np.zeros(5), mutable=True)
+    element = tensor[0]
+    tl.attach(tensor.handle, writable=True)[0] = 1  # as another process would
+    tensor[1] = element
+    tensor[0] = 2
+    assert element.item() == 2
+    element += 1
+    tensor[2] = element
+    element = tensor[0]
+    element[...] = 4
+    tensor[3] = element
+    element = tensor[0]
+    element.numpy()[...] = 5
+    tensor[4] = element
+    assert tensor.tolist() == [5, 1, 3, 4, 5]
 
 
 def test_a_conversion_that_may_not_copy_raises():

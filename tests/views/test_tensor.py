@@ -137,6 +137,7 @@ def test_every_dtype_round_trips_with_no_copy(name, max_version):
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2)])
 @pytest.mark.parametrize("max_version", [None, (1, 0)])
+@pytest.mark.filterwarnings("ignore:a legacy DLPack capsule")
 def test_0d_and_empty(shape, max_version):
     array = np.full(shape, 7.0)
     back = tl.from_dlpack(tl.from_dlpack(array).__dlpack__(max_version=max_version))
@@ -169,6 +170,7 @@ def test_copy_argument():
             tensor.__dlpack__(**options)
 
 
+@pytest.mark.filterwarnings("ignore:a legacy DLPack capsule")
 def test_a_legacy_capsule_is_always_aligned():
     view = tl.from_dlpack(np.arange(4)).copy()[1:]
     back = tl.from_dlpack(view.__dlpack__()).numpy()
@@ -268,17 +270,18 @@ def test_exports_that_are_alive_at_exit(store):
 
 
 @numpy_capsules
-def test_a_write_to_an_export_of_a_writable_view_is_never_lost(store):
+def test_a_write_to_an_export_of_a_writable_view_is_never_lost_silently(store):
     """In a process of its own, since what a legacy capsule gives depends on what is imported."""
     code = """
         w = tl.connect(sys.argv[1]).share(np.arange(4), mutable=True)
-        for view in (w[::-1], w[1:]):
-            try:
-                view.__dlpack__()
-            except tl.CopyRequired as error:
-                print("copy=True" in str(error))
-            assert tl.from_dlpack(view.__dlpack__(copy=True)).tolist() == view.tolist()
+        import warnings
+        for view in (w[::-1], w[1:], w.copy()[::-1]):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                for copy in (None, True):
+                    assert tl.from_dlpack(view.__dlpack__(copy=copy)).tolist() == view.tolist()
+            assert ["will not reach" in str(each.message) for each in caught] == [True]
         backwards = tl.from_dlpack(w[::-1].__dlpack__(max_version=(1, 0)))
         print(backwards.tolist(), backwards.writable)
     """
-    assert run_python(code, store.path).split("\n") == ["True", "True", "[3, 2, 1, 0] False"]
+    assert run_python(code, store.path) == "[3, 2, 1, 0] False"
