@@ -13,6 +13,7 @@ from ._core.handle import Handle
 from ._core.layout import Layout, fields
 from ._core.manifest import Manifest, descend
 from ._core.objectfile import MUTABLE, Header
+from ._core.objectfile import handle_of as handle_of
 from ._tensor import Tensor, make_tensor
 
 # Near the kernel's limit on mappings, files up to this size are read instead.
@@ -72,11 +73,6 @@ class Stored(Contents):
             return self.value({}, handle._path)
         whole = self.tensor(member)
         return make_tensor(self, member, whole._start, whole.dtype, layout)
-
-
-def handle_of(store: str, header: Header, origin: str | None) -> Handle:
-    name = header.name.decode(errors="replace") or None
-    return Handle(store, header.id, name, header.version, origin)
 
 
 def with_view(whole: Handle, member: int, layout: Layout, manifest: Manifest | None) -> Handle:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tensorlib._bundle import tensor_bytes
+from tensorlib._core.directory import object_file
 from tensorlib._core.errors import Damaged, InvalidInput, NotFound, TensorlibError
 from tensorlib._core.handle import Handle
 from tensorlib._core.index import parse_index
@@ -170,7 +171,7 @@ def descriptor(chosen: Selection) -> Iterator[bytes]:
     header, manifest, handle, entry, layout = chosen
     body = summary(chosen)
     body["metadata"] = decode_metadata(manifest.metadata)
-    body["store"], body["file"] = handle.store, f"objects/{header.id}"
+    body["store"], body["file"] = handle.store, object_file(header.id)
     if entry and layout:
         yield _encode(body | _placement(header, entry, layout) | {"members": None, "values": None})
         return

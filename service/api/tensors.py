@@ -5,12 +5,13 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import checked_shape
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.protocol import Target
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from ..store.engine import Record
 from . import contents, download, listing, schemas

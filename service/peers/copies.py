@@ -6,10 +6,11 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable
 from tensorlib._core.handle import Handle, view_copy_id
 from tensorlib._core.protocol import Target
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from ..store.engine import Engine, Record, Session
 from ..tokens import find_token

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from tensorlib._core import limits
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput
-from tensorlib._core.text import file_name
 
 MEDIA_TYPE = "application/vnd.tensorlib.object"
 

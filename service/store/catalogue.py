@@ -6,11 +6,11 @@ from typing import Literal
 
 from sortedcontainers import SortedDict, SortedList
 
-from tensorlib._core.directory import Directory
+from tensorlib._core.directory import Directory, file_name
 from tensorlib._core.errors import AlreadyExists, NotFound, VersionConflict
 from tensorlib._core.objectfile import CACHED, EVICTABLE, Header
 from tensorlib._core.protocol import NO_TOKEN, Event
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from .events import EventLog
 from .journal import REMOVES, Journal

@@ -5,10 +5,11 @@ import logging
 import os
 from itertools import islice
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable, StoreFull
 from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.protocol import NO_TOKEN, Event, Stats, Target
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from ..settings import Settings
 from ..tally import Tally

@@ -4,10 +4,11 @@ import logging
 import os
 from collections import Counter, deque
 
+from tensorlib._core.directory import queue_entry
 from tensorlib._core.errors import QueueEmpty, QueueFull
 from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from .journal import REMOVES, Journal
 from .lifecycle import Record
@@ -17,10 +18,6 @@ from .space import Space
 from .waiters import Waiters
 
 log = logging.getLogger("tensorlib")
-
-
-def entry_name(queue: str, suffix: str) -> bytes:
-    return b"%s\x1e%s" % (file_name(queue), suffix.encode())
 
 
 class Queues:
@@ -45,7 +42,7 @@ class Queues:
 
     def set_maxsize(self, name: str, maxsize: int) -> None:
         folder, old = self._files.queues, self.maxsizes.get(name, 0)
-        before, after = entry_name(name, f"max={old}"), entry_name(name, f"max={maxsize}")
+        before, after = queue_entry(name, f"max={old}"), queue_entry(name, f"max={maxsize}")
         if not maxsize:
             self._files.remove(before, folder)
             self.maxsizes.pop(name, None)
@@ -83,7 +80,7 @@ class Queues:
 
     def _link(self, name: str, oid: str, version: int) -> None:
         files = self._files
-        files.link(oid, files.objects, entry_name(name, str(version)), files.queues)
+        files.link(oid, files.objects, queue_entry(name, str(version)), files.queues)
 
     def enter(self, name: str, record: Record, position: int | None = None) -> None:
         items = self._items.setdefault(name, deque())
@@ -122,7 +119,7 @@ class Queues:
     def _pop(self, name: str, token: bytes) -> None:
         items = self._items[name]
         self._journal.begin(REMOVES, items[0].id, token)
-        self._files.remove(entry_name(name, str(items[0].version)), self._files.queues)
+        self._files.remove(queue_entry(name, str(items[0].version)), self._files.queues)
         self._reclaimer.retire(items.popleft(), "take")
         self._count -= 1
         if not items:

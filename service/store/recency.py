@@ -10,7 +10,7 @@ from itertools import islice
 
 from sortedcontainers import SortedDict
 
-from tensorlib._core.text import name_of_file
+from tensorlib._core.directory import name_of_file
 
 from .lifecycle import Record
 from .linux.files import Files

@@ -6,6 +6,7 @@ import stat
 
 import msgspec
 
+from tensorlib._core.directory import file_name, name_of_file, parse_queue_entry, raw_name
 from tensorlib._core.errors import Damaged, TensorlibError
 from tensorlib._core.objectfile import (
     CACHED,
@@ -18,7 +19,7 @@ from tensorlib._core.objectfile import (
     pack_draft,
     read_header,
 )
-from tensorlib._core.text import file_name, name_of_file, quoted
+from tensorlib._core.text import quoted
 
 from .journal import ADDS, REMOVES, Journal
 from .lifecycle import Ledger, Record, State
@@ -90,7 +91,7 @@ class Recovery:
         """Mend the directory, and enter its objects in the ledger."""
         files, awaited = self._files, dict[str, bytes | None](undelivered)
         for entry, found in self._names.items():
-            expected = os.fsencode(entry).replace(b"\x1f", b"/")
+            expected = raw_name(os.fsencode(entry))
             if record := self._linked(entry, files.names, found, expected):
                 self.stored.append(record)
         for entry, found in self._queues.items():
@@ -140,7 +141,7 @@ class Recovery:
         return record
 
     def _queue_entry(self, entry: str, found: Found) -> None:
-        name, _, suffix = name_of_file(os.fsencode(entry)).partition("\x1e")
+        name, suffix = parse_queue_entry(os.fsencode(entry))
         limit = suffix.removeprefix("max=")
         if not name or not _is_name(name.encode()) or not (limit.isascii() and limit.isdigit()):
             self._set_aside(entry, self._files.queues, "it is not a queue's entry")

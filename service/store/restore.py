@@ -2,8 +2,9 @@
 
 import os
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import Damaged, NotFound
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from .allocator import Allocator
 from .catalogue import Catalogue

@@ -4,9 +4,9 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, Self
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.objectfile import SHARED
 from tensorlib._core.protocol import NO_TOKEN, Target
-from tensorlib._core.text import file_name
 
 from .catalogue import Catalogue
 from .lifecycle import Ledger, Record

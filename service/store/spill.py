@@ -5,11 +5,12 @@ import os
 from contextlib import suppress
 from zlib import crc32
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import AccessDenied, Damaged
 from tensorlib._core.fill import write_all
 from tensorlib._core.limits import MIB
 from tensorlib._core.objectfile import SPILLED, read_header
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from ..failures import NO_ROOM, TRANSIENT
 from ..work import background

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from tensorlib._core import objectfile
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import Busy, InvalidInput, NotFound, StoreFull
 from tensorlib._core.fill import write_all
 from tensorlib._core.objectfile import PREFIX_SIZE, SMALL, Header, data_start
 from tensorlib._core.protocol import NO_TOKEN, Target
-from tensorlib._core.text import file_name, quoted
+from tensorlib._core.text import quoted
 
 from ..failures import NO_ROOM
 from ..work import background

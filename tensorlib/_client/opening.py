@@ -9,6 +9,7 @@ from .._bundle import Bundle
 from .._core import protocol
 from .._core.control import Connection
 from .._core.directory import (
+    file_name,
     has_expired,
     is_at,
     is_folder,
@@ -33,7 +34,7 @@ from .._core.objectfile import (
     read_draft,
     read_header,
 )
-from .._core.text import file_name, quoted
+from .._core.text import quoted
 from .._stored import Stored
 from .._tensor import Source, Tensor, make_tensor
 from .connection import Link

@@ -14,7 +14,7 @@ from typing import Any
 from .._core import protocol
 from .._core.arguments import count, deadline_after, make_target, plain_name, plain_text
 from .._core.control import Connection, seconds_left
-from .._core.directory import has_expired, is_folder
+from .._core.directory import file_name, has_expired, is_folder, name_of_file
 from .._core.dtype import native, resolve
 from .._core.errors import (
     AlreadyExists,
@@ -30,7 +30,7 @@ from .._core.layout import Integers, Layout
 from .._core.objectfile import Header
 from .._core.payload import Payload, Region
 from .._core.protocol import Sealed, Stats, Target
-from .._core.text import file_name, name_of_file, parse_size, quoted
+from .._core.text import parse_size, quoted
 from .._ingest import plan
 from .._stored import handle_of
 from .attach import attach_in

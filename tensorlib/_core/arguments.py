@@ -4,9 +4,10 @@ import math
 import numbers
 import time
 
+from .directory import file_name
 from .errors import InvalidInput, UnsupportedType
 from .protocol import Target
-from .text import file_name, quoted
+from .text import quoted
 
 
 def plain_text(value: object, what: str) -> str:

@@ -1,24 +1,33 @@
-"""Reading a store's directory, which needs no service."""
+"""A store's directory: the rules for its paths and names, and reading it with no service."""
 
 import errno
 import os
+import re
 import stat
 import time
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 
-from .errors import AccessDenied, Busy, Damaged
+from . import limits
+from .errors import AccessDenied, Busy, Damaged, InvalidInput, LimitExceeded, UnsupportedType
 from .objectfile import SMALL, Header, NewerFormat, read_header
 from .text import quoted
 
 STORE_FORMAT = 1
 DESCRIPTION = "store.json"
 SOCKET = "control.sock"
+FOLDERS = OBJECTS, NAMES, STUBS, QUEUES, DAMAGED = "objects", "names", "stubs", "queues", "damaged"
+
+# The folders are flat, so a name's "/" is stored as a control character, which no name may hold.
+_SLASH = b"\x1f"
+_SUFFIX = b"\x1e"
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
 _NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ELOOP, errno.ENAMETOOLONG)
-_LEASE_PATIENCE = 5.0
+_LEASE_TIMEOUT = 5.0
 
 
 class Description(msgspec.Struct):
@@ -29,6 +38,55 @@ class Description(msgspec.Struct):
     url: str | None = None
     origin: str | None = None
     spill_dir: str | None = None
+
+
+def file_name(name: str) -> bytes:
+    """Check a tensor's or a queue's name, and give its entry in a flat directory."""
+    if not isinstance(name, str):
+        raise UnsupportedType(f"a name must be a str, not {type(name).__name__}")
+    return _file_name(name)
+
+
+@lru_cache(maxsize=1024)
+def _file_name(name: str) -> bytes:
+    if _CONTROL.search(name):
+        raise InvalidInput(f"the name {quoted(name)} has a control character; remove it")
+    encoded = name.encode()
+    if len(encoded) > limits.NAME_BYTES:
+        raise LimitExceeded(
+            f"the name {quoted(name, 40)} has {len(encoded)} bytes of UTF-8; "
+            f"shorten it to {limits.NAME_BYTES}"
+        )
+    if not {"", ".", ".."}.isdisjoint(name.split("/")):
+        raise InvalidInput(
+            f"the name {quoted(name)} has an empty, '.' or '..' part; use one like 'models/base'"
+        )
+    return encoded.replace(b"/", _SLASH)
+
+
+def raw_name(entry: bytes) -> bytes:
+    """The name that a directory entry stands for, in the bytes that a header has."""
+    return entry.replace(_SLASH, b"/")
+
+
+def name_of_file(entry: bytes) -> str:
+    return raw_name(entry).decode(errors="replace")
+
+
+def queue_entry(queue: str, suffix: str) -> bytes:
+    """The entry in `queues/` of an item, whose suffix is a number, or of a limit: `max=N`."""
+    return file_name(queue) + _SUFFIX + suffix.encode()
+
+
+def parse_queue_entry(entry: bytes) -> tuple[str, str]:
+    """The queue's name and the suffix, both unchecked."""
+    queue, _, suffix = entry.partition(_SUFFIX)
+    return name_of_file(queue), name_of_file(suffix)
+
+
+def object_file(oid: str) -> str:
+    """The path of an object's file within its store."""
+    return f"{OBJECTS}/{oid}"
 
 
 def own_default_path() -> str:
@@ -85,10 +143,9 @@ class Directory:
     def __init__(self, path: str, copy_on_write: bool = True) -> None:
         self.path = path
         self.copy_on_write = copy_on_write  # else sealed objects are mapped read-only
-        root = os.fsencode(path)
-        self.names = root + b"/names/"
-        self.objects = root + b"/objects/"
-        self.stubs = root + b"/stubs/"
+        self.names, self.objects, self.stubs = (
+            os.fsencode(f"{path}/{folder}/") for folder in (NAMES, OBJECTS, STUBS)
+        )
 
     def origin(self) -> str | None:
         description = read_description(self.path)
@@ -96,7 +153,7 @@ class Directory:
 
     def path_of(self, name: bytes) -> bytes:
         """The link of a name as a header has it."""
-        return self.names + name.replace(b"/", b"\x1f")
+        return self.names + name.replace(b"/", _SLASH)
 
     def mark_read(self, name: bytes) -> None:
         """Open a name's link, which is how the service learns that it is in use."""
@@ -119,7 +176,7 @@ class Directory:
                 raise _denied(self.path) from None
             except BlockingIOError:
                 # The service holds a lease for microseconds, unless it was stopped just then.
-                wait = min(timeout + 1, _LEASE_PATIENCE) if timeout else _LEASE_PATIENCE
+                wait = min(timeout + 1, _LEASE_TIMEOUT) if timeout else _LEASE_TIMEOUT
                 deadline = deadline or time.monotonic() + wait
                 if time.monotonic() > deadline:
                     raise Busy(

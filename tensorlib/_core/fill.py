@@ -92,27 +92,43 @@ class _Window:
     __del__ = close
 
 
-def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) -> None:
-    """Write everything but the fixed part of the header, which the service writes at seal."""
+def fill(
+    fd: int,
+    payload: Payload,
+    name_size: int,
+    file_size: int,
+    huge: bool,
+    advance: Callable[[int], object] | None = None,
+) -> None:
+    """Write everything but the fixed part of the header, which the service writes at seal.
+
+    `advance` is called, on any thread, with the size of each piece once it is copied.
+    """
     start = write_frame(fd, payload, name_size)
     threads = thread_count(payload.data_size, BYTES_PER_THREAD)
-    # Writes to one file take turns, but spare the faults of a mapping, which small pages make dear.
+    # The kernel serializes writes to one file. A mapping allows threads, but costs a fault a page.
     in_parallel = huge and threads > 1
     mapped: list[tuple[Entry, Array | Region]] = []
-    for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "turn", 0)):
+    for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "order", 0)):
         if isinstance(part, Stream):
-            _write_stream(fd, part, start + entry.offset, entry.nbytes)
+            _write_stream(fd, part, start + entry.offset, entry.nbytes, advance)
         elif in_parallel or isinstance(part, Region) or not _is_plain(part):
             mapped.append((entry, part))
         else:
             data = flat_bytes(part.T if entry.column_major else part)
             write_all(fd, data, start + entry.offset)
+            if advance:
+                advance(data.nbytes)
     if not mapped:
         return
     window = _Window(fd, file_size)
     memory = bytes_at(window.address, file_size, window, writable=True)
     piece = min(_PIECE, payload.data_size // threads + 64)
-    tasks = [task for item in mapped for task in _copies(*item, memory[start:], piece)]
+    tasks = [
+        partial(_reported, copy, advance) if advance else copy
+        for entry, part in mapped
+        for copy in _copies(entry, part, memory[start:], piece)
+    ]
     try:
         run_all(tasks, threads)
     except BaseException:
@@ -122,13 +138,19 @@ def fill(fd: int, payload: Payload, name_size: int, file_size: int, huge: bool) 
     window.close()
 
 
+def _reported(copy: "partial[None]", advance: Callable[[int], object]) -> None:
+    copy()
+    advance(copy.args[0].nbytes)
+
+
 def _is_plain(array: Array) -> bool:
     return array.flags.forc and array.dtype.isnative
 
 
 def _copies(
     entry: Entry, part: Array | Region, data: Array, piece: int
-) -> Iterator[Callable[[], object]]:
+) -> Iterator["partial[None]"]:
+    """Calls that each fill their first argument, a piece of the tensor."""
     flat = data[entry.offset : entry.offset + entry.nbytes].view(numpy_dtype(entry.dtype))
     if isinstance(part, Region):
         step = piece // flat.itemsize
@@ -153,7 +175,9 @@ def _read_into(target: Array, region: Region, position: int) -> None:
         target.byteswap(inplace=True)
 
 
-def _write_stream(fd: int, stream: Stream, position: int, nbytes: int) -> None:
+def _write_stream(
+    fd: int, stream: Stream, position: int, nbytes: int, advance: Callable[[int], object] | None
+) -> None:
     done = 0
     for chunk in stream.chunks():
         if done + chunk.nbytes <= nbytes:
@@ -161,6 +185,8 @@ def _write_stream(fd: int, stream: Stream, position: int, nbytes: int) -> None:
                 data = flat_bytes(chunk[index])
                 write_all(fd, data, position)
                 position += data.nbytes
+                if advance:
+                    advance(data.nbytes)
         done += chunk.nbytes
         if done > nbytes:
             break

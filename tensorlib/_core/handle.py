@@ -1,7 +1,7 @@
 """A handle: the plain value that names one version, or one view of it."""
 
 import binascii
-from typing import Annotated
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -11,10 +11,20 @@ from .text import quoted
 
 ObjectId = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 Count = Annotated[int, msgspec.Meta(ge=0)]
+Path: TypeAlias = tuple[str | int, ...]
+View: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
 
 _PREFIX = "tl1."
 _TO_URL = bytes.maketrans(b"+/", b"-_")
 _FROM_URL = bytes.maketrans(b"-_", b"+/")
+
+
+class Place(NamedTuple):
+    """The part of an object that a handle names. The default is all of it."""
+
+    path: Path = ()  # the keys that lead from a bundle's root to a dict in it
+    member: int | None = None  # a tensor's position in the object's table
+    view: View | None = None
 
 
 class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
@@ -28,11 +38,10 @@ class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     name: str | None
     version: Count
     origin: str | None = None
-    # The keys that lead from a bundle's root to a part of it.
-    _path: tuple[str | int, ...] = ()
-    # A tensor's position in the object's table, and the shape, strides and offset of a view of it.
+    # The fields of Place.
+    _path: Path = ()
     _member: Count | None = None
-    _view: tuple[tuple[int, ...], tuple[int, ...], int] | None = None
+    _view: View | None = None
 
     def __str__(self) -> str:
         text = binascii.b2a_base64(msgspec.msgpack.encode(self), newline=False)
@@ -43,11 +52,20 @@ class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
         return f"<Handle of {self.name or self.id!r}, version {self.version}{part}>"
 
 
+def place_of(handle: Handle) -> Place:
+    return Place._make(msgspec.structs.astuple(handle)[5:])
+
+
+def narrow(whole: Handle, place: Place) -> Handle:
+    """The handle of a part of the object that `whole` names."""
+    return Handle(whole.store, whole.id, whole.name, whole.version, whole.origin, *place)
+
+
 def view_copy_id(handle: Handle) -> str:
     """The id under which a machine keeps a copy of just this view of another machine's object."""
     import hashlib
 
-    view = msgspec.msgpack.encode((handle.id, handle._path, handle._member, handle._view))
+    view = msgspec.msgpack.encode((handle.id, *place_of(handle)))
     return hashlib.blake2b(view, digest_size=16).hexdigest()
 
 

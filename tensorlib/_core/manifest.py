@@ -9,7 +9,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -18,10 +18,9 @@ from . import limits
 from .dtype import KINDS
 from .errors import InvalidInput, LimitExceeded, UnsupportedType
 from .handle import Count
+from .handle import Path as Path
 from .layout import Layout, compact_strides, trusted
 from .text import format_size, quoted
-
-Path: TypeAlias = tuple[str | int, ...]
 
 _INTEGER = 1
 _SCALARS = (str, float, bool, type(None))

@@ -1,10 +1,17 @@
-"""Arrays over raw addresses."""
+"""Arrays over memory that something else owns."""
 
+from collections.abc import Callable
+from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 
-from .dtype import Array
+from .dtype import Array, DType, check_axes
+from .layout import Layout, fields
+
+# NumPy makes an array that it is given as a buffer the `base` of every later view, and SciPy
+# copies a view that is much smaller than its base. Behind a plain buffer, each tensor is its own.
+as_buffer: Callable[[Any], Any] = PickleBuffer
 
 
 class Alias:
@@ -19,6 +26,20 @@ def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array
     """A byte array over raw memory, which keeps ``owner`` alive."""
     interface = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(Alias(owner, interface))
+
+
+def array_at(memory: Array, start: int, dtype: DType, layout: Layout) -> Array:
+    """The array of a layout whose position 0 is `start` bytes into the memory."""
+    shape, strides, offset = fields(layout)
+    size = dtype.itemsize
+    try:
+        if 0 in shape:
+            return np.ndarray(shape, dtype, memory)
+        steps = [stride * size for stride in strides]
+        return np.ndarray(shape, dtype, as_buffer(memory), start + offset * size, steps)
+    except ValueError:
+        check_axes(len(shape))
+        raise
 
 
 def address_of(array: Array) -> int:

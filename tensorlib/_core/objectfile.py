@@ -10,6 +10,7 @@ import msgspec
 
 from . import limits
 from .errors import Damaged, InvalidInput
+from .handle import Handle
 from .manifest import Manifest, decode_manifest
 
 MAGIC = b"\x89TLOBJ\r\n"
@@ -77,6 +78,12 @@ class Header(msgspec.Struct, gc=False):
             self.data_checksum,
         )
         return _LEAD.pack(MAGIC, FORMAT, extend(crc32(fields + self.name))) + fields
+
+
+def handle_of(store: str, header: Header, origin: str | None) -> Handle:
+    """The handle of a whole object."""
+    name = header.name.decode(errors="replace") or None
+    return Handle(store, header.id, name, header.version, origin)
 
 
 def data_start(name_size: int, manifest_size: int) -> int:

@@ -32,7 +32,7 @@ class Stream(msgspec.Struct, frozen=True):
     shape: Shape
     chunks: Callable[[], Iterator[Array]]
     column_major: bool = False
-    turn: int = 0  # streams are read in this order, as a source may only go forwards
+    order: int = 0  # streams are read in this order, as a source may only go forwards
 
 
 Part: TypeAlias = Array | Region | Stream

@@ -1,15 +1,12 @@
-"""Names, sizes and users' text, as messages and paths need them."""
+"""Sizes and users' text for messages, and warnings."""
 
 import inspect
 import math
 import re
 import warnings
-from functools import lru_cache
 
-from . import limits
-from .errors import InvalidInput, LimitExceeded, UnsupportedType
+from .errors import InvalidInput
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _SIZE = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -27,34 +24,6 @@ def warn(message: str) -> None:
     while frame and frame.f_globals.get("__name__", "").startswith(("tensorlib.", "torch.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, level)
-
-
-def file_name(name: str) -> bytes:
-    """Check a tensor's or a queue's name, and give its entry in a flat directory."""
-    if not isinstance(name, str):
-        raise UnsupportedType(f"a name must be a str, not {type(name).__name__}")
-    return _file_name(name)
-
-
-@lru_cache(maxsize=1024)
-def _file_name(name: str) -> bytes:
-    if _CONTROL.search(name):
-        raise InvalidInput(f"the name {quoted(name)} has a control character; remove it")
-    encoded = name.encode()
-    if len(encoded) > limits.NAME_BYTES:
-        raise LimitExceeded(
-            f"the name {quoted(name, 40)} has {len(encoded)} bytes of UTF-8; "
-            f"shorten it to {limits.NAME_BYTES}"
-        )
-    if not {"", ".", ".."}.isdisjoint(name.split("/")):
-        raise InvalidInput(
-            f"the name {quoted(name)} has an empty, '.' or '..' part; use one like 'models/base'"
-        )
-    return encoded.replace(b"/", b"\x1f")
-
-
-def name_of_file(entry: bytes) -> str:
-    return entry.replace(b"\x1f", b"/").decode(errors="replace")
 
 
 def format_size(nbytes: int) -> str:

@@ -21,9 +21,8 @@ from ...settings import Settings
 from .access import admit
 from .leases import lease, leases_work
 
-_FOLDERS = ("objects", "names", "stubs", "queues", "damaged")
 _FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
-_OWN = {*_FOLDERS, *_FILES, "lost+found"}
+_OWN = {*FOLDERS, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -64,9 +63,7 @@ class Files:
         except BlockingIOError:
             raise already_served(self.path) from None
         admit(self.root, self.groups)
-        self.objects, self.names, self.stubs, self.queues, self.damaged = map(
-            self._folder, _FOLDERS
-        )
+        self.objects, self.names, self.stubs, self.queues, self.damaged = map(self._folder, FOLDERS)
         self.leases = leases_work(self.root)
 
     def _folder(self, name: str) -> int:

@@ -7,6 +7,8 @@ import os
 from contextlib import suppress
 from typing import NamedTuple
 
+from tensorlib._core.directory import NAMES, OBJECTS, object_file
+
 _COMMAND_BYTES = 300
 
 
@@ -17,7 +19,7 @@ class Holder(NamedTuple):
 
 def holders_of(store: str, oid: str) -> list[Holder]:
     try:
-        file = os.stat(os.path.join(store, "objects", oid))
+        file = os.stat(os.path.join(store, object_file(oid)))
         pids = sorted(int(entry) for entry in os.listdir("/proc") if entry.isdigit())
     except FileNotFoundError:  # spilled or freed; or there is no /proc
         return []
@@ -43,7 +45,7 @@ def _has_open(pid: int, file: os.stat_result) -> bool:
         with suppress(OSError):
             # The path is looked at first, as a stat could hang on some dead network mount.
             folder = os.path.basename(os.path.dirname(os.readlink(link)))
-            if folder in ("objects", "names") and os.path.samestat(os.stat(link), file):
+            if folder in (OBJECTS, NAMES) and os.path.samestat(os.stat(link), file):
                 return True
     return False
 

@@ -1,0 +1,191 @@
+"""Typed nodes of a manifest's tree, made on demand.
+
+The tree itself stays as it was decoded, since a `get` has no time to convert it. `node_of` alone
+decides what kind of value a part of it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import msgspec
+
+from .errors import InvalidInput, NotFound, TensorlibError
+from .handle import Path, Place
+from .index import parse_index
+from .layout import Layout, fields
+from .manifest import Entry, Manifest, leaves, unpack_tree
+from .text import quoted
+
+
+class Node(msgspec.Struct, frozen=True):
+    """A part of an object: `raw` is its part of the tree, and `path` the keys that lead there."""
+
+    manifest: Manifest
+    raw: Any
+    path: Path
+
+    def walk(self) -> Iterator[Node]:
+        """Everything at or below this node that is neither a dict nor a list, in order."""
+        return (node_of(self.manifest, raw, path) for path, raw in leaves(self.raw, self.path))
+
+    def tensors(self) -> Iterator[TensorNode]:
+        return (node for node in self.walk() if isinstance(node, TensorNode))
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its tensors. Tied ones count once."""
+        entries = {node.entry for node in self.tensors()}
+        return sum(nbytes for _, nbytes in {(entry.offset, entry.nbytes) for entry in entries})
+
+    def child(self, key: str | int) -> Node | None:
+        return None
+
+    def find(self, dotted: str) -> Node | None:
+        """The member at keys that are joined by dots, as in `"layers.0.weight"`."""
+        return None
+
+
+class TensorNode(Node, frozen=True):
+    """A tensor, or a view of one. `raw` is its position in the manifest's table."""
+
+    view: Layout | None = None
+
+    @property
+    def entry(self) -> Entry:
+        entry: Entry = self.manifest.entries[self.raw]
+        return entry
+
+    @property
+    def layout(self) -> Layout:
+        return self.view or self.entry.layout
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.size * self.entry.itemsize
+
+    @property
+    def place(self) -> Place:
+        """How a handle names it. A whole tensor needs no layout there."""
+        if self.view and self.view != self.entry.layout:
+            return Place((), self.raw, fields(self.view))
+        return Place((), None if isinstance(root(self.manifest), TensorNode) else self.raw)
+
+    def paths(self) -> list[Path]:
+        """The keys of each member that is this tensor: more than one if it is tied."""
+        return [node.path for node in root(self.manifest).tensors() if node.raw == self.raw]
+
+    def sliced(self, index: str) -> TensorNode:
+        """The view for an index in text. Whatever is wrong with it is InvalidInput."""
+        try:
+            return msgspec.structs.replace(self, view=self.layout[parse_index(index)])
+        except TensorlibError:
+            raise
+        except (IndexError, ValueError) as error:
+            raise InvalidInput(
+                f"cannot take {quoted(index)} of the shape {self.layout.shape}: {error}"
+            ) from None
+
+
+class _Branch(Node, frozen=True):
+    def _keys(self) -> Any:
+        return self.raw if type(self.raw) is dict else range(len(self.raw))
+
+    def child(self, key: str | int) -> Node | None:
+        if key not in self._keys():
+            return None
+        return node_of(self.manifest, self.raw[key], (*self.path, key))
+
+    def find(self, dotted: str) -> Node | None:
+        # Keys may hold dots themselves, so each one that fits is tried; an exact one first.
+        if type(self.raw) is dict and dotted in self.raw:
+            return self.child(dotted)
+        for key in self._keys():
+            if dotted == str(key):
+                return self.child(key)
+            prefix = f"{key}."
+            child = self.child(key) if dotted.startswith(prefix) else None
+            if child and (found := child.find(dotted.removeprefix(prefix))):
+                return found
+        return None
+
+
+class BundleNode(_Branch, frozen=True):
+    """A dict of members."""
+
+    @property
+    def place(self) -> Place:
+        """How a handle names it."""
+        return Place(self.path)
+
+
+class ListNode(_Branch, frozen=True):
+    """A list of members, within a bundle."""
+
+
+class ValueNode(Node, frozen=True):
+    """A number, a string, a boolean or None, within a bundle."""
+
+    @property
+    def value(self) -> Any:
+        return unpack_tree(self.raw, int)
+
+
+# What an object can be as a whole, and what a handle can name.
+Selected: TypeAlias = TensorNode | BundleNode
+
+_KINDS: dict[type, type[Node]] = {int: TensorNode, dict: BundleNode, list: ListNode}
+
+
+def node_of(manifest: Manifest, raw: Any, path: Path) -> Node:
+    return _KINDS.get(type(raw), ValueNode)(manifest, raw, path)
+
+
+def root(manifest: Manifest) -> Selected:
+    return node_of(manifest, manifest.tree, ())  # type: ignore[return-value]  # checked on decoding
+
+
+def descend(manifest: Manifest, path: Path) -> Node | None:
+    """The node at a path, or None if the path leads nowhere."""
+    node: Node | None = root(manifest)
+    for key in path:
+        node = node and node.child(key)
+    return node
+
+
+def locate(manifest: Manifest, place: Place) -> Selected:
+    """The part that a handle names. A handle is untrusted, so its view is checked."""
+    path, member, view = place
+    if member is None:
+        node = descend(manifest, path)
+    else:
+        node = TensorNode(manifest, member, ()) if member < len(manifest.entries) else None
+    if not isinstance(node, Selected):
+        raise NotFound("the handle names a member that the object does not have")
+    if view is None or not isinstance(node, TensorNode):
+        return node
+    try:
+        layout = Layout(*view)
+        layout.check(node.entry.nbytes, node.entry.itemsize)
+    except InvalidInput as error:
+        raise InvalidInput(f"the handle's view does not fit its tensor: {error}") from None
+    return TensorNode(manifest, node.raw, node.path, layout)
+
+
+def counterpart(node: Selected, newer: Manifest) -> Selected | None:
+    """The same part of a newer version; None if that has no such part."""
+    # A tied tensor does not know by which of its keys it was taken, so all must agree.
+    paths = node.paths() if isinstance(node, TensorNode) else [node.path]
+    view = node.layout if isinstance(node, TensorNode) and node.place.view else None
+    if paths == [()] and view is None:
+        return root(newer)  # a whole object may change its kind
+    found, *others = (descend(newer, path) for path in paths)
+    if not isinstance(found, type(node)):
+        return None
+    if not all(isinstance(other, TensorNode) and other.raw == found.raw for other in others):
+        return None
+    if view and isinstance(found, TensorNode) and isinstance(node, TensorNode):
+        same = found.entry.layout == node.entry.layout
+        return TensorNode(newer, found.raw, found.path, view) if same else None
+    return found
