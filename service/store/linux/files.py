@@ -12,6 +12,7 @@ from contextlib import suppress
 import msgspec
 
 from tensorlib._core import directory
+from tensorlib._core.directory import FOLDERS
 from tensorlib._core.errors import AccessDenied, Busy, InvalidInput
 from tensorlib._core.objectfile import DRAFT_MODE
 from tensorlib._core.text import quoted
