@@ -22,14 +22,21 @@ from tensorlib._core import limits
 
 _HEAD_SECONDS = 30.0
 _IDLE_SECONDS = 5.0
+# A slow client's kernel acknowledges in bursts, however steadily the client reads, and some
+# clients pause after a burst. So each so many bytes earn a stall timeout, up to a limit.
+_CREDIT_BYTES = 32 * limits.KIB
+_CREDIT_STALLS = 20
 _DISCARD_STALLS = 10  # the rest of a refused upload is read for this many stall timeouts at most
 _DISCARD_MALFORMED_BYTES = 4 * limits.MIB
 _TLS_RECORD_BYTES = 16 * limits.KIB
 # The parser cannot be paused, so it is given pieces, and between two it can wait.
 _HEAD_PIECE_BYTES = 4 * limits.KIB
 _BODY_PIECE_BYTES = 64 * limits.KIB
-_CHUNKS_PER_TURN = 1000
+_CHUNKS_AT_ONCE = 1000
+# The kernel's buffer keeps a download fast. Ours only lets a small reply go out in one write.
+_WRITE_BUFFER_BYTES = 4 * limits.KIB
 _NOTHING = memoryview(b"")
+_BYTES_ACKED = struct.Struct("120xQ")  # in the kernel's struct tcp_info
 
 
 class _Transport:
@@ -43,6 +50,7 @@ class _Transport:
         self.pause_reading = real.pause_reading
         self.closing = False
         self.unparsed = _NOTHING
+        self._socket = real.get_extra_info("socket")
 
     def is_closing(self) -> bool:
         return self.closing or self.real.is_closing()
@@ -54,17 +62,27 @@ class _Transport:
     def undelivered(self) -> int:
         """Bytes that the client has not acknowledged. Megabytes of them can be in the kernel."""
         in_kernel = 0
-        if connection := self.get_extra_info("socket"):
-            with suppress(OSError, ValueError):  # closed meanwhile, or a sandbox
-                answer = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4))
-                (in_kernel,) = struct.unpack("i", answer)
+        with suppress(OSError, ValueError):  # closed meanwhile, or a sandbox
+            (in_kernel,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4)))
         return in_kernel + self.real.get_write_buffer_size()
+
+    def delivered(self) -> int:
+        """Bytes that the client has acknowledged since it connected; 0 if that is unknown."""
+        count = 0
+        with suppress(OSError, ValueError, struct.error):
+            info = self._socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_ACKED.size)
+            (count,) = _BYTES_ACKED.unpack(info)
+        return count
+
+    def reset_on_close(self, enabled: bool) -> None:
+        """Have any close be a reset, even the kernel's own when this process dies."""
+        with suppress(OSError, ValueError):
+            linger = struct.pack("ii", enabled, 0)
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
 
     def reset(self) -> None:
         """Unlike a close, this frees the kernel's buffer, and cannot pass for a reply's end."""
-        if connection := self.get_extra_info("socket"):
-            with suppress(OSError, ValueError):
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.reset_on_close(True)
         self.real.abort()
 
 
@@ -80,8 +98,11 @@ class BoundedProtocol(HttpToolsProtocol):
     _answered_at = 0.0
     _state: object = None
     _state_since = 0.0
+    _delivered = 0
+    _credit = 0.0  # seconds
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES, 0)
         self._wire = _Transport(transport, self._close)
         self._unanswered: deque[RequestResponseCycle] = deque()
         super().connection_made(cast(asyncio.Transport, self._wire))
@@ -110,7 +131,7 @@ class BoundedProtocol(HttpToolsProtocol):
         wire = self._wire
         self._chunks = 0
         while wire.unparsed and not self.pipeline:
-            if self._chunks > _CHUNKS_PER_TURN:
+            if self._chunks > _CHUNKS_AT_ONCE:
                 self.loop.call_soon(self._parse_on)
                 break
             data, size = wire.unparsed, _BODY_PIECE_BYTES if self._in_body else _HEAD_PIECE_BYTES
@@ -170,12 +191,19 @@ class BoundedProtocol(HttpToolsProtocol):
 
     async def _serve_unchunked(self, scope: Any, receive: Any, send: Any) -> None:
         """HTTP/1.0 has no chunks: a body of unknown length ends with the connection."""
-        cycle = send.__self__
+        cycle, wire = send.__self__, self._wire
+        # Only a reset tells the client that such a body is cut short. With no write buffer, the
+        # kernel has all of the body by the time that its end is sent.
+        wire.real.set_write_buffer_limits(1, 0)  # under TLS, 0 would pause for ever
 
         async def send_plainly(message: Any) -> None:
             cycle.chunked_encoding = False
             cycle.expected_content_length = len(message.get("body", b""))
+            if not cycle.response_started:
+                wire.reset_on_close(True)
             await send(message)
+            if cycle.response_complete:
+                wire.reset_on_close(False)
 
         await self.config.loaded_app(scope, receive, send_plainly)
 
@@ -186,7 +214,7 @@ class BoundedProtocol(HttpToolsProtocol):
         self._answered_at = self.loop.time()
         super().on_response_complete()
         if self._malformed:
-            self._refuse_in_turn(self._malformed)
+            self._refuse_in_order(self._malformed)
         self._parse_on()
 
     def resume_writing(self) -> None:
@@ -196,9 +224,9 @@ class BoundedProtocol(HttpToolsProtocol):
     def _refuse(self, reason: str) -> None:
         self.logger.warning(reason)
         self._malformed, self._wire.unparsed = reason, _NOTHING
-        self._refuse_in_turn(reason)
+        self._refuse_in_order(reason)
 
-    def _refuse_in_turn(self, reason: str) -> None:
+    def _refuse_in_order(self, reason: str) -> None:
         """A 400 that was sent at once would land inside the body of an earlier reply."""
         if self._wire.closing or (self._unanswered and not self._unanswered[0].more_body):
             return
@@ -224,7 +252,11 @@ class BoundedProtocol(HttpToolsProtocol):
         wire = self._wire
         if wire.is_closing():
             return
+        is_cut = any(c.response_started and not c.response_complete for c in self._unanswered)
         self._abandon_requests()
+        if is_cut:
+            wire.reset()
+            return
         self._answered_at = self.loop.time()
         wire.resume_reading()
         if wire.real.can_write_eof():
@@ -244,17 +276,19 @@ class BoundedProtocol(HttpToolsProtocol):
         """Left to ``_check``: uvicorn counts from a reply's last write, not from its delivery."""
 
     def _check_later(self) -> None:
-        self._timer = self.loop.call_later(min(self.stall_timeout / 4, 1), self._check)
+        interval = min(self.stall_timeout / 4, 1)
+        self._timer = self.loop.call_later(interval, self._check, interval)
 
-    def _check(self) -> None:
+    def _check(self, elapsed: float) -> None:
         """End the connection once it has been in one state for longer than that state allows."""
         self._check_later()
         wire, now = self._wire, self.loop.time()
         undelivered = wire.undelivered()
-        state, patience = self._awaited(undelivered, now)
+        self._update_credit(elapsed if undelivered else 0)
+        state, timeout = self._awaited(undelivered, now)
         if state != self._state:
             self._state, self._state_since = state, now
-        if now - self._state_since < patience:
+        if now - self._state_since < timeout:
             return
         if undelivered:
             wire.reset()
@@ -263,10 +297,18 @@ class BoundedProtocol(HttpToolsProtocol):
         else:
             wire.real.close()
 
+    def _update_credit(self, waited: float) -> None:
+        """Add what the client has earned by reading, and take off the time spent waiting for it."""
+        before, self._delivered = self._delivered, max(self._delivered, self._wire.delivered())
+        earned = (self._delivered - before) / _CREDIT_BYTES * self.stall_timeout
+        most = _CREDIT_STALLS * self.stall_timeout
+        self._credit = max(0, min(self._credit + earned - waited, most))
+
     def _awaited(self, undelivered: int, now: float) -> tuple[object, float]:
         """What the connection waits for, as a value that any progress changes, and for how long."""
         if undelivered:
-            return ("reader", undelivered, self._drains, self._answers), self.stall_timeout
+            timeout = math.inf if self._credit else self.stall_timeout
+            return ("reader", undelivered, self._drains, self._answers), timeout
         if self._unanswered:  # a route, which bounds its own waits
             return "route", math.inf
         if self._in_body:

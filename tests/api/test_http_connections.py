@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import shutil
+import signal
 import socket
 import ssl
 import subprocess
@@ -16,7 +17,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from support import KIB, MIB, Service, eventually, memory_of, pattern, unavailable
+from support import KIB, MIB, Service, children, eventually, memory_of, pattern, unavailable
 
 from tensorlib_service.store.events import KEPT
 
@@ -25,11 +26,12 @@ UPGRADE = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Setting
 CHUNKED = "Transfer-Encoding: chunked"
 CLOSE = "Connection: close"
 # The deadlines that no flag sets, made short enough to wait for.
-IMPATIENT = """
+SHORT_DEADLINES = """
 from tensorlib_service.api import connection
 from tensorlib_service.cli import main
 connection._HEAD_SECONDS = connection._IDLE_SECONDS = 2
 connection._DISCARD_STALLS = 4
+connection._CREDIT_STALLS = 8
 main()
 """
 
@@ -80,7 +82,7 @@ def chunks(*parts):
 
 
 @pytest.fixture(scope="module", params=["http", "https"])
-def impatient(request, tmp_path_factory):
+def strict(request, tmp_path_factory):
     options, tls = ["--stall-timeout", STALL], None
     if request.param == "https":
         if not shutil.which("openssl"):
@@ -91,7 +93,7 @@ def impatient(request, tmp_path_factory):
         subprocess.run([*make.split(), *names], check=True, capture_output=True)
         options += ["--tls-cert", pem, "--tls-key", f"{pem}.key"]
         tls = ssl.create_default_context(cafile=pem)
-    with Service(*options, http=True, command=[sys.executable, "-P", "-c", IMPATIENT]) as service:
+    with Service(*options, http=True, command=[sys.executable, "-P", "-c", SHORT_DEADLINES]) as service:
         service.tls = tls
         with service.connect() as store:
             store.put("large", pattern(16 * MIB))
@@ -157,10 +159,10 @@ def test_curl_offering_http2(shared_service, store, tmp_path, options):
     assert np.array_equal(store.get("a"), pattern(3 * MIB))
 
 
-def test_a_slow_steady_download_is_whole(impatient):
+def test_a_slow_steady_download_is_whole(strict):
     def download(case):
         name, *fields = case
-        with Client(impatient, receive_buffer=4 * KIB) as client:
+        with Client(strict, receive_buffer=4 * KIB) as client:
             client.send(client.head(f"GET /v1/data/{name}?format=raw", *fields))
             size, body = int(client.status()[1]["content-length"]), b""
             for _ in range(80):  # for 4 stall timeouts, far too slowly to empty a buffer
@@ -176,10 +178,29 @@ def test_a_slow_steady_download_is_whole(impatient):
     assert at_once(download, cases) == dict.fromkeys(cases, True)
 
 
-def test_a_stalled_download_is_reset_even_when_only_its_close_is_left(impatient):
+def test_reading_earns_a_bounded_time_to_pause(strict):
+    def is_whole(case):
+        burst, pause = case
+        with Client(strict, receive_buffer=64 * KIB) as client:
+            client.send(client.head("GET /v1/data/large?format=raw"))
+            client.status()
+            body = client.file.read(burst)
+            if pause:
+                time.sleep(pause)
+            else:  # with no bound on credit, the larger burst would earn over four minutes
+                eventually(lambda: not client.is_open_in_service(), 30)
+            with suppress(ConnectionResetError, ssl.SSLError):
+                body += client.file.read(16 * MIB - burst)
+            return body == pattern(16 * MIB).tobytes()
+
+    cases = {(MIB, 2.5 * STALL): True, (8 * MIB, None): False, (0, None): False}
+    assert at_once(is_whole, cases) == cases
+
+
+def test_a_stalled_download_is_reset_even_when_only_its_close_is_left(strict):
     def stall(case):
         size, *fields = case
-        with Client(impatient, receive_buffer=4 * KIB) as client:
+        with Client(strict, receive_buffer=4 * KIB) as client:
             client.send(client.head(f"GET /v1/data/large?format=raw&slice=:{size}", *fields))
             client.status()
             eventually(lambda: not client.is_open_in_service())
@@ -192,7 +213,7 @@ def test_a_stalled_download_is_reset_even_when_only_its_close_is_left(impatient)
     assert at_once(stall, cases) == dict.fromkeys(cases, True)
 
 
-def test_no_state_of_a_connection_lasts_for_ever(impatient):
+def test_no_state_of_a_connection_lasts_for_ever(strict):
     refused = b"PUT /v1/tensors/a HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n%s\r\n"
     health = b"GET /healthz HTTP/1.1\r\nHost: x\r\n%s\r\n"
     cases = {  # what is sent first, what once that is answered, and what then again and again
@@ -211,7 +232,7 @@ def test_no_state_of_a_connection_lasts_for_ever(impatient):
 
     def is_ended(case):
         first, then, again = cases[case]
-        with Client(impatient) as client:
+        with Client(strict) as client:
             eventually(client.is_open_in_service)
             if first:
                 client.send(first)
@@ -229,8 +250,8 @@ def test_no_state_of_a_connection_lasts_for_ever(impatient):
 
 
 @pytest.mark.parametrize("connection", ["keep-alive", "close"])
-def test_a_client_that_sends_its_whole_body_first_reads_the_refusal(impatient, connection):
-    with Client(impatient) as client:
+def test_a_client_that_sends_its_whole_body_first_reads_the_refusal(strict, connection):
+    with Client(strict) as client:
         fields = f"Connection: {connection}", f"Content-Length: {48 * MIB}"
         client.send(client.head("PUT /v1/tensors/a?dtype=nonsense", *fields) + bytes(48 * MIB))
         status, body = client.reply()
@@ -331,6 +352,41 @@ def test_http_1_0_gets_no_chunks_and_no_100(shared_service, store):
         client.send(client.head("GET /v1/data/a?format=json", version="1.0"))
         assert "transfer-encoding" not in client.status()[1]
         assert json.loads(client.file.read())["data"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("cause", ["failure", "stop", "kill", "half-close"])
+def test_an_http_1_0_reply_that_is_cut_short_ends_in_a_reset(serve, cause):
+    service = serve(http=True)
+    service.connect().put("a", np.zeros(32 * MIB, "u1"), mutable=True)
+    with Client(service, receive_buffer=64 * KIB) as client:
+        client.send(client.head("GET /v1/data/a?format=npz", version="1.0"))
+        status, headers = client.status()
+        assert status == 200 and "content-length" not in headers
+        if cause == "failure":
+            os.kill(*children(service), signal.SIGKILL)
+        elif cause == "half-close":
+            client.socket.shutdown(socket.SHUT_WR)
+        else:
+            service.stop(signal.SIGTERM if cause == "stop" else signal.SIGKILL)
+        with pytest.raises(ConnectionResetError):
+            client.file.read()
+
+
+def test_a_long_http_1_0_reply_ends_with_the_connection(strict):
+    with Client(strict) as client:
+        client.send(client.head("GET /v1/data/small?format=json", version="1.0"))
+        assert "content-length" not in client.status()[1]
+        assert json.loads(client.file.read())["data"] == pattern(200 * KIB).tolist()
+
+
+def test_a_whole_http_1_0_reply_outlives_the_service(serve):
+    service = serve(http=True)
+    service.connect().put("a", pattern(24 * KIB))
+    with Client(service, receive_buffer=4 * KIB) as client:
+        client.send(client.head("GET /v1/data/a?format=raw", version="1.0"))
+        assert client.status()[0] == 200
+        service.stop()
+        assert client.file.read() == pattern(24 * KIB).tobytes()
 
 
 def blocks(reply):
