@@ -52,7 +52,7 @@ async def values(request: Request, record: Record, view: View, format: str | Non
     if format in _PLAIN_FORMATS:
         pass
     elif header is None:
-        brief = record.end <= _BRIEF_NODES
+        brief = False  # ties and axes of length 1 make even a small object long work
     else:
         chosen = select(header, view)
         brief = _nodes(chosen) <= _BRIEF_NODES

@@ -186,7 +186,8 @@ class Upload:
             await self._spool(file, limit + 1)
             if file.size > limit:
                 raise refusal(file.size)
-            await self._job(file, ingest.load, kind, options)
+            # However small, such a file can expand to any size.
+            await self._job(file, ingest.load, kind, options, may_be_brief=False)
 
     async def _from_stream(self, kind: str | Region, header_size: int, options: Options) -> None:
         body = self._body
@@ -229,9 +230,11 @@ class Upload:
             await background.in_thread(file.write, data)
             del data  # before waiting for the client
 
-    async def _job(self, file: Scratch, function: Callable[..., T], *args: Any) -> T:
+    async def _job(
+        self, file: Scratch, function: Callable[..., T], *args: Any, may_be_brief: bool = True
+    ) -> T:
         fd = await background.in_thread(file.fileno) if file.fd is None else file.fd
-        brief = file.size <= workers.BRIEF_BYTES
+        brief = may_be_brief and file.size <= workers.BRIEF_BYTES
         args = (*args, self._name_size)
         return await workers.run(function, *args, fds=[fd], brief=brief, opener=self._create)
 

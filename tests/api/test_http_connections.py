@@ -93,7 +93,9 @@ def strict(request, tmp_path_factory):
         subprocess.run([*make.split(), *names], check=True, capture_output=True)
         options += ["--tls-cert", pem, "--tls-key", f"{pem}.key"]
         tls = ssl.create_default_context(cafile=pem)
-    with Service(*options, http=True, command=[sys.executable, "-P", "-c", SHORT_DEADLINES]) as service:
+    with Service(
+        *options, http=True, command=[sys.executable, "-P", "-c", SHORT_DEADLINES]
+    ) as service:
         service.tls = tls
         with service.connect() as store:
             store.put("large", pattern(16 * MIB))

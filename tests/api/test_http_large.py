@@ -176,6 +176,19 @@ def test_parsing_and_encoding_happen_outside_the_service(serve):
         assert len(children(service)) <= 2
 
 
+def test_small_inputs_that_can_expand_leave_the_brief_helper_free(serve):
+    service = serve(http=True)
+    store, tied = service.connect(), np.zeros(8, "u1")
+    store.put("tied", dict.fromkeys(map(str, range(400)), tied))
+    with service.http(timeout=30) as http:
+        http.put("/v1/tensors/a", json=list(range(5000))).raise_for_status()
+        (brief,) = children(service)
+        os.kill(brief, signal.SIGSTOP)  # a job that went to it would never end
+        for format in ("npz", "arrow", "arrows", "parquet"):
+            http.put("/v1/tensors/a", content=encoded({"x": tied}, format)).raise_for_status()
+        assert len(http.get("/v1/data/tied?format=json").json()) == 400
+
+
 def test_a_helper_that_dies_cuts_its_reply_and_no_other(serve):
     service = serve(http=True)
     service.connect().put("a", np.ones(32 * MIB, "u1"), mutable=True)
