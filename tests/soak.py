@@ -101,7 +101,7 @@ def write(store, writer, mine):
     choice = random.random()
     try:
         if choice < 0.05:
-            with suppress(tl.QueueFull):
+            with suppress(tl.QueueFull, tl.ServiceUnavailable):
                 store.queue("q").put(value, timeout=0, **options)
         elif choice < 0.1:
             verify(store.share(value, **options), mine)
@@ -130,7 +130,7 @@ def read(store, mine, held, handles):
     name, choice = f"{writer}/{i}", random.random()
     must_exist = i % 2 == 0 and ledger[writer, i, 0] != ABSENT
     if choice < 0.05:
-        with suppress(tl.QueueEmpty):
+        with suppress(tl.QueueEmpty, tl.ServiceUnavailable):
             verify(store.queue("q").get(timeout=0), mine)
     elif choice < 0.15 and handles:
         handle, seed = random.choice(handles)

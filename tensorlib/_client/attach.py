@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from .._core import protocol
-from .._core.control import PATIENCE, Connection
+from .._core.control import DEFAULT_TIMEOUT, Connection
 from .._core.directory import (
     check_default_owner,
     is_folder,
@@ -31,7 +31,7 @@ def find(
     # A container may have the store mounted at another path. Ids are unique everywhere.
     for path in dict.fromkeys((handle.store, *known_stores(), resolve_path(None))):
         if _is_store(path) and (
-            source := open_id(link_to(path, PATIENCE, copy_on_write), handle, writable)
+            source := open_id(link_to(path, DEFAULT_TIMEOUT, copy_on_write), handle, writable)
         ):
             return source
     return None

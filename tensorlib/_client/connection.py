@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from .._core import protocol
-from .._core.control import PATIENCE, Connection, Lost, Silent
+from .._core.control import DEFAULT_TIMEOUT, Connection, Lost, Silent
 from .._core.directory import Directory, is_folder
 from .._core.errors import ServiceUnavailable, TensorlibError
 from .._core.text import quoted
@@ -18,21 +18,28 @@ _MOST_IDLE = 8
 class Link:
     """A store's directory, a client's settings, and its idle connections. Safe across threads."""
 
-    def __init__(self, path: str, patience: float = PATIENCE, copy_on_write: bool = True) -> None:
+    def __init__(
+        self, path: str, timeout: float = DEFAULT_TIMEOUT, copy_on_write: bool = True
+    ) -> None:
         self.directory = Directory(path, copy_on_write)
-        self.patience = patience
+        self.timeout = timeout
         self._idle: list[Connection] = []
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        """The arguments, after the path, that make another link like this one."""
-        return (self.patience,) if self.directory.copy_on_write else (self.patience, False)
+        """The arguments, after the path, that make another link like this one.
+
+        Those at their default are left out, as release 1 would refuse a pickle that had them.
+        """
+        if not self.directory.copy_on_write:
+            return self.timeout, False
+        return () if self.timeout == DEFAULT_TIMEOUT else (self.timeout,)
 
     def take(self) -> Connection:
         try:
             return self._idle.pop()
         except IndexError:
-            return Connection(self.directory.path, self.patience)
+            return Connection(self.directory.path, self.timeout)
 
     def give_back(self, connection: Connection) -> None:
         connection.close_fds()
@@ -46,10 +53,14 @@ class Link:
         for connection in idle:
             connection.close()
 
-    def run(self, exchange: Callable[[Connection], T], until: float | None = None) -> T:
+    def run(
+        self, exchange: Callable[[Connection], T], deadline: float | None = None, grace: float = 1
+    ) -> T:
         """Run an exchange, again on a new connection whenever the service is lost.
 
-        It gives up at ``until``, or else once the service has been away for ``patience``.
+        With no deadline it gives up once the service has been away for the client's timeout.
+        With one it gives up ``grace`` seconds after it, so that even a call with a timeout of 0
+        outlasts a quick restart.
         """
         tries, away_since = 0, 0.0
         while True:
@@ -70,23 +81,22 @@ class Link:
                 now = time.monotonic()
                 if not tries or now - began > 0.25:
                     tries, away_since = 0, now  # it was back meanwhile, so this is a new outage
-                end = away_since + self.patience if until is None else until
+                if deadline is None:
+                    end = away_since + self.timeout
+                else:
+                    end = max(deadline, away_since) + min(grace, self.timeout)
                 time.sleep(self._pause(lost, tries, end))
                 tries += 1
-
-    def outlasting(self, deadline: float | None) -> float | None:
-        """The ``until`` of a call that waits out a restart even if its own timeout is short."""
-        return deadline if deadline and deadline > time.monotonic() + self.patience else None
 
     def call(
         self, request: protocol.Request, reply: Any = None, deadline: float | None = None
     ) -> Any:
-        return self.run(lambda c: c.call(request, reply, deadline), self.outlasting(deadline))
+        return self.run(lambda c: c.call(request, reply, deadline), deadline)
 
     def call_if_up(self, request: protocol.Request, reply: Any = None) -> Any:
         """For calls that must not wait for a service: raises ServiceUnavailable at once."""
         now = time.monotonic()
-        return self.run(lambda connection: connection.call(request, reply, now), until=now)
+        return self.run(lambda connection: connection.call(request, reply, now), now, grace=0)
 
     async def call_async(
         self, make: Callable[[], protocol.Request], reply: Any, until: float
@@ -132,7 +142,7 @@ _links: dict[tuple[str, float, bool], Link] = {}
 _read_only: set[str] = set()
 
 
-def link_to(path: str, patience: float = PATIENCE, copy_on_write: bool = True) -> Link:
+def link_to(path: str, timeout: float = DEFAULT_TIMEOUT, copy_on_write: bool = True) -> Link:
     """This process's shared link to a store, for handles and pickles.
 
     The reasons to map read-only are the whole process's. So once one client of a store has
@@ -140,7 +150,7 @@ def link_to(path: str, patience: float = PATIENCE, copy_on_write: bool = True) -
     """
     if not copy_on_write:
         _read_only.add(path)
-    key = (path, patience, path not in _read_only)
+    key = (path, timeout, path not in _read_only)
     return _links.get(key) or _links.setdefault(key, Link(*key))
 
 

@@ -40,7 +40,7 @@ class Draft:
         self._handle: Handle | None = None
         self._open = True
         # The draft has a link of its own: the service aborts it when that connection ends.
-        self._own = Link(link.directory.path, link.patience)
+        self._own = Link(link.directory.path, link.timeout)
         try:
             self._source, self._reader = self._own.run(lambda c: self._create(c, payload))
         except BaseException:

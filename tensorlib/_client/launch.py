@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from .._core.arguments import deadline_after, seconds
-from .._core.control import PATIENCE, is_served
+from .._core.control import DEFAULT_TIMEOUT, is_served
 from .._core.directory import check_default_owner, read_description, resolve_path
 from .._core.errors import AccessDenied, InvalidInput, ServiceUnavailable
 from .._core.text import parse_size, quoted
@@ -23,7 +23,7 @@ def connect(
     path: str | os.PathLike[str] | None = None,
     *,
     start: bool = False,
-    timeout: float = PATIENCE,
+    timeout: float = DEFAULT_TIMEOUT,
     wait: float | None = 0,
     copy_on_write: bool = True,
 ) -> Store:
@@ -37,7 +37,7 @@ def connect(
     RLIMIT_DATA or strict overcommit. A write that ignores the read-only flag, as torch's do, then
     ends the process with SIGSEGV.
     """
-    patience, end = seconds(timeout), deadline_after(wait)
+    timeout, end = seconds(timeout), deadline_after(wait)
     if isinstance(path, str) and path.startswith(("http://", "https://")):
         raise InvalidInput(
             f"connect takes a store's directory on this machine, not the URL {quoted(path)}; "
@@ -57,7 +57,7 @@ def connect(
             )
         time.sleep(0.02)
     check_default_owner(path)  # it may have been made meanwhile
-    return Store(Link(path, patience, bool(copy_on_write)))
+    return Store(Link(path, timeout, bool(copy_on_write)))
 
 
 def _exists(path: str, last_try: bool) -> bool:
@@ -77,11 +77,11 @@ def start_service(path: str, *options: str, env: dict[str, str] | None = None) -
         return
     try:
         os.makedirs(path, 0o700, exist_ok=True)
-        turn = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise AccessDenied(f"cannot make a store at {quoted(path)}: {error.strerror}") from None
     try:
-        fcntl.flock(turn, fcntl.LOCK_EX)  # racers wait here, rather than each start a service
+        fcntl.flock(lock, fcntl.LOCK_EX)  # racers wait here, rather than each start a service
         if is_served(path):
             return
         command = (*_SERVE, "--detach", "--store", path, *options)
@@ -91,8 +91,8 @@ def start_service(path: str, *options: str, env: dict[str, str] | None = None) -
         if result.returncode and not is_served(path):
             raise ServiceUnavailable(f"the service did not start: {result.stderr.strip()[-2000:]}")
     finally:
-        fcntl.flock(turn, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
-        os.close(turn)
+        fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+        os.close(lock)
 
 
 @contextmanager

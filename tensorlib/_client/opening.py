@@ -122,7 +122,7 @@ def open_name(
 ) -> Attached | None:
     """The current version of a name, if there is one.
 
-    A timeout above 0 replaces the client's, in case the service is needed and is stopped.
+    A timeout above 0 replaces the client's, in case the service is needed and does not answer.
     """
     path = link.directory.names + file_name(name)
     while opened := link.directory.open(path, timeout):
@@ -172,7 +172,7 @@ def _open_by_service(
         connection.call(request, None, deadline)
         return from_reply(link, connection, writable)
 
-    return link.run(exchange)
+    return link.run(exchange, deadline)
 
 
 def _open_draft(link: Link, handle: Handle) -> Attached:

@@ -57,4 +57,4 @@ def store_payload(
             raise
         return finish(connection, sealed)
 
-    return link.run(exchange, link.outlasting(deadline))
+    return link.run(exchange, deadline)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._core import protocol
 from .._core.arguments import count, deadline_after, plain_name
-from .._core.control import Connection, seconds_left
+from .._core.control import Connection, Lost, seconds_left
 from .._core.errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
 from .._ingest import plan
 from .connection import Link, link_to
@@ -15,6 +15,10 @@ from .opening import from_reply
 from .put import store_payload
 
 _KEPT = bool | None  # None from a service of release 1
+
+# By process, store and queue: the tokens of failed gets that may have removed an item. The next
+# get sends the same token, and so is given that item.
+_unsettled: dict[tuple[int, str, str], list[bytes]] = {}
 
 
 class Queue:
@@ -48,23 +52,49 @@ class Queue:
 
         If the call fails or is interrupted, the item stays at the head of the queue.
         """
-        deadline, token = deadline_after(timeout), os.urandom(16)
+        deadline, key = (
+            deadline_after(timeout),
+            (os.getpid(), self._link.directory.path, self._name),
+        )
+        try:
+            token = _unsettled[key].pop()
+        except LookupError:
+            token = os.urandom(16)
+        put_back = protocol.PutBack(token, self._name)
+        received = returned = False
 
         def exchange(connection: Connection) -> Any:
+            nonlocal received, returned
             request = protocol.Take(token, self._name, seconds_left(deadline), confirm=True)
             kept = connection.call(request, _KEPT, deadline)
-            item = from_reply(self._link, connection).root()
+            try:
+                received = True
+                item = from_reply(self._link, connection).root()
+            except Damaged:  # at the head again, it would block the rest
+                raise
+            except BaseException:
+                # On this connection, as the process may have no descriptor for another.
+                connection.close_fds()
+                with suppress(Lost, TensorlibError):
+                    connection.call(put_back, None)
+                    returned = True
+                raise
             if kept:
                 connection.notify(protocol.Confirm(token))
             return item
 
         try:
-            return self._link.run(exchange, self._link.outlasting(deadline))
-        except (QueueEmpty, ServiceUnavailable, Damaged):  # a damaged item would block the rest
+            return self._link.run(exchange, deadline)
+        except (QueueEmpty, Damaged):
             raise
-        except BaseException:
-            with suppress(TensorlibError, OSError):
-                self._link.call_if_up(protocol.PutBack(token, self._name))
+        except BaseException as error:
+            if not returned and (received or not isinstance(error, ServiceUnavailable)):
+                with suppress(TensorlibError, OSError):
+                    # Only an item that is known to be out is worth waiting for a restart.
+                    (self._link.call if received else self._link.call_if_up)(put_back)
+                    returned = True
+            if not returned:
+                _unsettled.setdefault(key, []).append(token)
             raise
 
     def qsize(self) -> int:

@@ -122,7 +122,7 @@ class Store:
             end = deadline_after(timeout)
             while source is None and time.monotonic() < end:
                 with suppress(ServiceUnavailable):
-                    self._link.run(lambda c: c.call(_wait(name, end), None, end), end)
+                    self._link.run(lambda c: c.call(_wait(name, end), None, end), end, grace=0)
                 source = self._open_after_wait(name, writable, timeout and _rest(end))
             if source is None:
                 raise not_found(self._link, name, timeout)
@@ -185,9 +185,9 @@ class Store:
                 )
             if source:
                 return source.root()
-            turn = Link(self.path, self._link.patience)  # the turn ends with its connection
+            lock = Link(self.path, self._link.timeout)  # the lock ends with its connection
             try:
-                if not turn.run(partial(_take_turn, name, end), turn.outlasting(end)):
+                if not lock.run(partial(_lock, name, end), end):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
                 if name not in self:
                     value = load()
@@ -198,7 +198,7 @@ class Store:
                     with suppress(AlreadyExists, NotFound):
                         return self._put_and_hold(payload, target, writable, deadline)
             finally:
-                turn.close()
+                lock.close()
 
     def queue(self, name: str, maxsize: int | None = None) -> Queue:
         """The queue of that name. ``maxsize`` sets its limit for everyone; 0 is no limit."""
@@ -309,7 +309,8 @@ class Store:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.path, *self._link.settings)
+        # Release 1 needs the timeout, even at its default.
+        return _unpickle, (self.path, *(self._link.settings or [self._link.timeout]))
 
     def __repr__(self) -> str:
         return f"Store({self.path!r})"
@@ -324,7 +325,7 @@ def _wait(name: str, deadline: float) -> protocol.Wait:
     return protocol.Wait(plain_name(name), seconds_left(deadline))
 
 
-def _take_turn(name: str, deadline: float, connection: Connection) -> bool:
+def _lock(name: str, deadline: float, connection: Connection) -> bool:
     return bool(
         connection.call(protocol.Lock(plain_name(name), seconds_left(deadline)), bool, deadline)
     )

@@ -43,7 +43,7 @@ class Watch:
 
     def __init__(self, link: Link, prefix: str, timeout: float | None) -> None:
         end = None if timeout is None else deadline_after(timeout)
-        self._link = _OwnLink(link.directory.path, link.patience)
+        self._link = _OwnLink(link.directory.path, link.timeout)
         self._prefix = prefix = plain_text(prefix, "a prefix")
         self._timeout = timeout
         self._ready: deque[Event] = deque()
@@ -64,7 +64,7 @@ class Watch:
             end = deadline_after(self._timeout)
             with suppress(_Ended):
                 self._accept(
-                    self._link.run(lambda c: c.call(self._request(end), EventPage, end), end)
+                    self._link.run(lambda c: c.call(self._request(end), EventPage, end), end, 0)
                 )
         if not self._ready or self._link.ended:
             raise StopIteration

@@ -1,5 +1,6 @@
 """One connection to the control socket: a request, its reply, and how long to wait for it."""
 
+import math
 import os
 import select
 import socket
@@ -16,10 +17,11 @@ from .directory import SOCKET
 from .errors import AccessDenied, InvalidInput, LimitExceeded
 from .text import quoted
 
-PATIENCE = 10.0
+DEFAULT_TIMEOUT = 10.0
 
-_LATE = 0.2  # how long after it is due a reply is waited for, before the service is pinged
-_PING = 0.8  # how long a running service may take to answer that
+# A reply that is late by _LATE seconds leads to a ping, which a running service answers within
+# _PING. For a call with no deadline they are instead shares of the client's timeout.
+_LATE, _PING = 0.2, 0.8
 _SPIN = 0.0003
 _ANCILLARY = socket.CMSG_SPACE(2 * 4)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
@@ -76,6 +78,14 @@ def seconds_left(deadline: float) -> float | None:
     return left if left < 1e9 else None
 
 
+def _poll(poller: "select.poll", seconds: float) -> bool:
+    while seconds > 3600:  # poll takes milliseconds in 32 bits
+        if poller.poll(3600_000):
+            return True
+        seconds -= 3600
+    return bool(poller.poll(1000 * seconds))
+
+
 class Connection:
     """One socket, used by one caller at a time. It owns the descriptors of the last reply.
 
@@ -83,18 +93,18 @@ class Connection:
     that changes the socket's mode changes nothing.
     """
 
-    def __init__(self, store: str, patience: float = PATIENCE) -> None:
+    def __init__(self, store: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.fds: list[int] = []
         self.reusable = True  # not while a reply is due, which would answer the next request
         self._store = store
-        self._patience = patience
+        self._timeout = timeout
         self._buffer = [memoryview(bytearray(protocol.MESSAGE_BYTES))]
         with _fork_lock:
             self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             _connections.add(self)
         self._poller = select.poll()
         self._poller.register(self.socket, select.POLLIN)
-        self._rest = self._last_rest = 0
+        self._spins_to_skip = self._spin_backoff = 0
         self.socket.setblocking(False)
         try:
             with socket_address(store) as address:
@@ -155,35 +165,32 @@ class Connection:
         """Send a request and wait for its reply.
 
         A running service may take as long as its work needs. One that answers nothing is given
-        up on just after the deadline, or with no deadline after the client's timeout.
+        up on a second after the deadline, or with no deadline after the client's timeout.
         """
         self.send(request)
         if not self._spin():
-            while not self._poll(self._until_late(deadline)):
-                if not self._ping():
+            while not _poll(self._poller, self._until_ping(deadline)):
+                if not self._ping(deadline):
                     return self._last_chance(reply)
         return self.receive(reply)
 
-    def _until_late(self, deadline: float | None) -> float:
-        left = self._patience - _LATE - _PING if deadline is None else deadline - time.monotonic()
-        return max(left, 0) + _LATE
+    def _until_ping(self, deadline: float | None) -> float:
+        if deadline is None or deadline == math.inf:
+            return _LATE * max(self._timeout, 1)
+        return _LATE + max(deadline - time.monotonic(), 0)
 
-    def _poll(self, seconds: float) -> bool:
-        while seconds > 3600:  # poll takes milliseconds in 32 bits
-            if self._poller.poll(3600_000):
-                return True
-            seconds -= 3600
-        return bool(self._poller.poll(1000 * seconds))
-
-    def _ping(self) -> bool:
+    def _ping(self, deadline: float | None) -> bool:
         """Whether the service answers anything, here or on a second connection."""
+        seconds = _PING * (max(self._timeout, 1) if deadline in (None, math.inf) else 1)
+        poller = select.poll()
+        poller.register(self.socket, select.POLLIN)
         try:
             with closing(Connection(self._store)) as other:
                 other.send(protocol.Wait("ping", 0))
-                other._poller.register(self.socket, select.POLLIN)
-                return other._poll(_PING)
+                poller.register(other.socket, select.POLLIN)
+                return _poll(poller, seconds)
         except (Lost, AccessDenied):
-            return self._poll(_PING)
+            return _poll(poller, seconds)
         except OSError:  # no descriptor to ask with, which says nothing of the service
             return True
 
@@ -192,16 +199,16 @@ class Connection:
 
         Where that fails, as on a busy machine, it is tried ever more rarely.
         """
-        if self._rest:
-            self._rest -= 1
+        if self._spins_to_skip:
+            self._spins_to_skip -= 1
             return False
         end = time.perf_counter() + _SPIN
         while not self._poller.poll(0):
             if time.perf_counter() > end:
-                self._rest = self._last_rest
-                self._last_rest = min(2 * self._last_rest + 1, 63)
+                self._spins_to_skip = self._spin_backoff
+                self._spin_backoff = min(2 * self._spin_backoff + 1, 63)
                 return False
-        self._last_rest = 0
+        self._spin_backoff = 0
         return True
 
     def _last_chance(self, reply: Any) -> Any:
@@ -218,7 +225,7 @@ class Connection:
             self.reusable = False
 
     async def call_async(self, request: protocol.Request, reply: Any, deadline: float) -> Any:
-        """``call``, for a request that the service answers by the deadline."""
+        """``call``, without blocking the event loop."""
         import asyncio
 
         self.send(request)
@@ -226,15 +233,17 @@ class Connection:
         fd = self.socket.fileno()
         loop.add_reader(fd, ready.set)
         try:
-            async with asyncio.timeout(
-                seconds_left(max(deadline, time.monotonic()) + _LATE + _PING)
-            ):
-                await ready.wait()
-        except TimeoutError:
-            pass
+            while not ready.is_set():
+                seconds = self._until_ping(deadline)
+                try:
+                    async with asyncio.timeout(seconds if seconds < 1e9 else None):
+                        await ready.wait()
+                except TimeoutError:
+                    if not await asyncio.to_thread(self._ping, deadline):
+                        return self._last_chance(reply)
         finally:
             loop.remove_reader(fd)
-        return self.receive(reply) if ready.is_set() else self._last_chance(reply)
+        return self.receive(reply)
 
     def close_fds(self) -> None:
         while self.fds:

@@ -33,7 +33,7 @@ class _Message(msgspec.Struct, array_like=True, gc=False):
 
 
 class Target(_Message):
-    """Where an object goes at seal, and on what terms. With no name or queue it is shared."""
+    """Where an object goes at seal, and with which options. With no name or queue it is shared."""
 
     name: str | None = None
     replace: bool = True
@@ -119,7 +119,7 @@ class Unpin(Request, tag=10):
 
 
 class Lock(Request, tag=11):
-    """Wait for the turn to load a name. The turn ends with the connection."""
+    """Wait for the lock that lets one client load a name. The lock ends with the connection."""
 
     name: str
     timeout: Seconds | None

@@ -28,7 +28,8 @@ def raised_by(calls):
     return {name: type(job.exception()) for name, job in jobs.items()}
 
 
-def test_a_call_honours_its_own_timeout_beside_a_stopped_service(serve, tmp_path):
+@pytest.mark.parametrize("how", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "dead"])
+def test_a_call_honours_its_own_timeout_with_no_answer_from_the_service(serve, tmp_path, how):
     service = serve("--capacity", "2MiB", "--spill-dir", tmp_path)
     store = service.connect(timeout=FOR_EVER)
     store.put("spilled", pattern(MIB))
@@ -39,7 +40,8 @@ def test_a_call_honours_its_own_timeout_beside_a_stopped_service(serve, tmp_path
     async def follow():
         return await anext(watches[0])
 
-    service.process.send_signal(signal.SIGSTOP)
+    service.process.send_signal(how)
+    os.waitid(os.P_PID, service.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     absent = {
         "get": lambda: store.get("absent", timeout=0.1),
         "asyncio": lambda: asyncio.run(store.get_async("absent", timeout=0.1)),
@@ -59,7 +61,10 @@ def test_a_call_honours_its_own_timeout_beside_a_stopped_service(serve, tmp_path
     assert raised_by(absent | unanswered) == (
         dict.fromkeys(absent, tl.NotFound) | dict.fromkeys(unanswered, tl.ServiceUnavailable)
     )
-    service.process.send_signal(signal.SIGCONT)
+    if how == signal.SIGSTOP:
+        service.process.send_signal(signal.SIGCONT)
+    else:
+        service.restart()
     assert (queue.get().item(), queue.qsize(), store.list()) == (1, 0, ["mutable", "spilled"])
 
 
@@ -69,6 +74,11 @@ def test_other_calls_give_up_after_the_clients_timeout_and_do_not_land_later(ser
     handle = store.put("a", [1], mutable=True)
     draft, queue = store.create("b", 2, "uint8"), store.queue("q")
     queue.put(1)
+    watches = store.watch(), store.watch()
+
+    async def follow():
+        return await anext(watches[0])
+
     service.process.send_signal(signal.SIGSTOP)
     calls = {
         "put": lambda: store.put("a", 2),
@@ -84,6 +94,12 @@ def test_other_calls_give_up_after_the_clients_timeout_and_do_not_land_later(ser
         "watch": store.watch,
         "maxsize": lambda: store.queue("q", 1),
         "qsize": pickle.loads(pickle.dumps(queue)).qsize,
+        "item": lambda: queue.put(2),
+        "large item": lambda: queue.put(pattern(MIB)),
+        "take": queue.get,
+        "get_or_put": lambda: store.get_or_put("absent", lambda: 1),
+        "event": lambda: next(watches[1]),
+        "async event": lambda: uvloop.run(follow()),
         "delete queue": queue.delete,
     }
     assert raised_by(calls) == dict.fromkeys(calls, tl.ServiceUnavailable)
@@ -93,10 +109,24 @@ def test_other_calls_give_up_after_the_clients_timeout_and_do_not_land_later(ser
     assert (store.queue("q").qsize(), store.list(), store.get("a").handle) == (1, ["a"], handle)
 
 
+def test_a_running_service_is_waited_for_beyond_the_clients_timeout(store):
+    quick = tl.connect(store.path, timeout=0.1)
+    with ThreadPoolExecutor() as threads, quick.watch("late") as watch:
+
+        async def follow():
+            return await anext(watch)
+
+        jobs = [threads.submit(quick.queue("late").get), threads.submit(uvloop.run, follow())]
+        assert not wait(jobs, 1.5).done
+        store.queue("late").put(1)
+        store.put("late", 2)
+        assert (jobs[0].result().item(), jobs[1].result().name) == (1, "late")
+
+
 def test_a_pickled_queue_keeps_its_clients_timeout(serve):
     service = serve()
     queue = pickle.loads(pickle.dumps(service.connect(timeout=FOR_EVER).queue("q")))
-    assert queue._link.patience == FOR_EVER
+    assert queue._link.timeout == FOR_EVER
 
 
 SLOW = """if True:

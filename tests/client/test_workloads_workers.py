@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
@@ -117,7 +118,9 @@ EPOCHS = """
 def test_dataloader_workers_stay_flat_over_an_epoch_of_256_mib(store):
     if importlib.util.find_spec("torch") is None:
         unavailable("torch is not installed")
-    lines = run_python(EPOCHS, store.path, cwd=Path(__file__).parent).splitlines()
+    here = Path(__file__).parent
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [here, *sys.path]))}
+    lines = run_python(EPOCHS, store.path, env=env).splitlines()
     for method, line in zip(METHODS, lines, strict=True):
         found, workers, memory = map(np.array, json.loads(line))
         assert sorted(found) == sorted(np.arange(8192) % 251)

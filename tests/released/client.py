@@ -105,11 +105,13 @@ def pickles():
     draft = store.create("joint", 2, "int64")
     store.queue("jobs").put(large)
     sent = store.get("small")[1], store.get("bundle"), store.share(large), draft.tensor[1:]
+    plain = tl.connect(store.path)
+    sent += plain, plain.queue("jobs")
     theirs, shared = in_the_other_release(
         """
-        row, bundle, shared, half = value
+        row, bundle, shared, half, store, jobs = value
         half[0] = int(row[1].item() + bundle["w"][0, 2].item()) + shared[-1].item()
-        store.put("theirs", {"item": store.queue("jobs").get(timeout=0)})
+        store.put("theirs", {"item": jobs.get(timeout=0)})
         value = store.get("theirs"), store.share(shared[:3])
         """,
         sent,

@@ -258,9 +258,9 @@ def test_a_consumer_that_gives_up_on_a_stopped_service_loses_no_item(serve):
     assert [queue.get(timeout=10).item() for _ in range(3)] == [0, 1, 2]
 
 
-def test_each_outage_gets_the_whole_patience(serve):
+def test_each_outage_gets_the_whole_timeout(serve):
     service = serve()
-    link_, outages = link.Link(service.path, patience=2), iter((0, 2.1, 0))
+    link_, outages = link.Link(service.path, timeout=2), iter((0, 2.1, 0))
 
     def exchange(connection):
         for lasted in outages:
