@@ -13,10 +13,9 @@ from tensorlib._core import limits
 
 from ..store.engine import Engine
 from ..tokens import Tokens
-from . import metrics, objects, page, previews, problems, status, tensors
+from . import metrics, objects, page, previews, problems, queries, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
-from .parameters import refuse_unknown
 
 
 class _Application(FastAPI):
@@ -40,7 +39,7 @@ def create_app(engine: Engine) -> FastAPI:
     app.state.engine = engine
     problems.install(app)
     for module in (tensors, status, objects, previews):
-        app.include_router(module.router, dependencies=[Depends(refuse_unknown)])
+        app.include_router(module.router, dependencies=[Depends(queries.refuse_repeats)])
     for module in (metrics, page):
         app.include_router(module.router)
     return app

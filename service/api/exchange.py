@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from contextlib import aclosing, suppress
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 import msgspec
-from fastapi import Request, Response
+from fastapi import Path, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -17,7 +17,8 @@ from ..store.engine import Engine, Record
 
 T = TypeVar("T")
 
-_encode = msgspec.json.Encoder().encode
+# For the OpenAPI document. Routes take the name from ``name_in``.
+Name = Annotated[str, Path(description="Up to 200 bytes of UTF-8; may hold slashes")]
 
 
 def engine_of(request: Request) -> Engine:
@@ -34,7 +35,7 @@ def name_in(scope: Scope) -> str:
 
 
 def json_reply(body: object) -> Response:
-    return Response(_encode(body), media_type="application/json")
+    return Response(msgspec.json.encode(body), media_type="application/json")
 
 
 async def resident(request: Request, wait: float = 0, name: str | None = None) -> Record:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from tensorlib._core.errors import InvalidInput, NotFound
+from tensorlib._core.errors import InvalidInput
 from tensorlib._core.handle import Handle, parse_handle
 from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
@@ -14,9 +14,9 @@ from tensorlib._core.text import quoted
 from ..peers import frame
 from ..store.engine import Record
 from ..work import background
-from . import contents, download, streaming
+from . import contents, download, queries, streaming
 from .descriptors import quick_header
-from .exchange import engine_of
+from .exchange import engine_of, resident
 from .problems import documented
 
 router = APIRouter(prefix="/v1", tags=["peers"], default_response_class=Response)
@@ -33,13 +33,11 @@ _RESPONSES = documented(404, 429, 507) | {
 async def get_object(
     request: Request,
     id: Annotated[str, Path(pattern="^[0-9a-f]{32}$", description="The id in a handle")],
-    view: Annotated[
-        str | None, Query(description="The handle of a view, which is sent alone if it is small")
-    ] = None,
+    query: Annotated[queries.ObjectById, Query()],
 ) -> Response:
     """Stream one exact version to another service."""
-    engine = engine_of(request)
-    record, wanted = engine.find(id), None if view is None else parse_handle(view)
+    record = engine_of(request).find(id)
+    wanted = None if query.view is None else parse_handle(query.view)
     if wanted is not None and wanted.id != id:
         raise InvalidInput("view= is the handle of another object")
     return await _send(request, record, wanted)
@@ -47,17 +45,10 @@ async def get_object(
 
 @router.get("/objects", responses=_RESPONSES)
 async def get_named_object(
-    request: Request, name: Annotated[str, Query(description="A tensor's or a bundle's name")]
+    request: Request, query: Annotated[queries.ObjectByName, Query()]
 ) -> Response:
     """Stream the current version of a name to another service."""
-    engine = engine_of(request)
-    while True:
-        record = engine.named(name)
-        try:
-            return await _send(request, record, None)
-        except NotFound:  # replaced while it was coming back from disk
-            if engine.current(name) is record:
-                raise
+    return await _send(request, await resident(request, name=query.name), None)
 
 
 async def _send(request: Request, record: Record, wanted: Handle | None) -> Response:

@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from . import contents
+from . import contents, queries
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of
 from .download import is_light, respond
-from .exchange import engine_of, json_reply, name_in, resident
+from .exchange import Name, engine_of, json_reply, name_in, resident
 from .problems import documented
-from .tensors import Member, Name, Slice
 
 _LIGHT_ELEMENTS = 4096
 _one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop in turn
@@ -74,22 +73,25 @@ class Holders(BaseModel):
 async def get_preview(
     request: Request,
     name: Name,
-    slice: Slice = None,
-    member: Member = None,
-    side: Annotated[int, Query(ge=1, le=512, description="The most rows and columns")] = 256,
+    query: Annotated[queries.Preview, Query()],
     if_match: Condition = None,
 ) -> Response:
     """A picture and a histogram of a view, from a sample whose size is bounded."""
     engine, record = engine_of(request), await resident(request)
     check_read(request, record)
-    view, header = view_of(engine, member, slice), quick_header(engine, record)
+    view, header = view_of(engine, query.member, query.slice), quick_header(engine, record)
     if header and not is_light(select(header, view), _LIGHT_ELEMENTS):
         header = None
-    return await respond(request, record, header, contents.preview, view, side)
+    return await respond(request, record, header, contents.preview, view, query.side)
 
 
 @router.get("/holders/{name:path}", response_model=Holders, responses=documented(404, 412))
-async def get_holders(request: Request, name: Name, if_match: Condition = None) -> Response:
+async def get_holders(
+    request: Request,
+    name: Name,
+    query: Annotated[queries.Parameters, Query()],
+    if_match: Condition = None,
+) -> Response:
     """The processes that have the current version mapped or open."""
     engine = engine_of(request)
     record = engine.named(name_in(request.scope))

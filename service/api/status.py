@@ -5,12 +5,12 @@ from time import monotonic
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Header, Request, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 
 import tensorlib as tl
 
 from ..store.engine import Engine
-from . import schemas
+from . import queries, schemas
 from .exchange import Streamed, engine_of, json_reply
 from .problems import documented
 
@@ -22,14 +22,14 @@ _CATCH_UP = 1.0
 
 
 @router.get("/healthz", response_model=schemas.Health, openapi_extra={"security": []})
-async def get_health(request: Request) -> Response:
+async def get_health(request: Request, query: Annotated[queries.Parameters, Query()]) -> Response:
     """Liveness. Needs no token."""
     engine_of(request).check_intact()
     return json_reply({"status": "ok", "version": tl.__version__})
 
 
 @router.get("/v1/stats", response_model=schemas.Stats, responses=documented())
-async def get_stats(request: Request) -> Response:
+async def get_stats(request: Request, query: Annotated[queries.Parameters, Query()]) -> Response:
     """The use of memory, in bytes, and counts since the service began."""
     return json_reply(engine_of(request).stats().to_dict())
 
@@ -40,11 +40,13 @@ async def get_stats(request: Request) -> Response:
     responses={200: {"content": {"text/event-stream": {}}}} | documented(),
 )
 async def get_events(
-    request: Request, prefix: str = "", last_event_id: Annotated[str | None, Header()] = None
+    request: Request,
+    query: Annotated[queries.Events, Query()],
+    last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind."""
     engine = engine_of(request)
-    chunks = _events(engine, prefix, last_event_id or engine.cursor)
+    chunks = _events(engine, query.prefix, last_event_id or engine.cursor)
     return Streamed(chunks, {"Cache-Control": "no-store"}, "text/event-stream")
 
 

@@ -1,9 +1,9 @@
 """The routes for tensors and their data."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput
@@ -14,21 +14,15 @@ from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
 
 from ..store.engine import Record
-from . import contents, download, listing, schemas
+from . import contents, download, listing, queries, schemas
 from .conditions import Condition, check_read, check_write
 from .descriptors import descriptor, quick_header, select, view_of
-from .exchange import engine_of, name_in, resident
+from .exchange import Name, engine_of, name_in, resident
 from .ingest import Options
 from .problems import documented
 from .upload import Body, Upload
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
-
-Name = Annotated[str, Path(description="Up to 200 bytes of UTF-8; may hold slashes")]
-Slice = Annotated[str | None, Query(description="A basic index, such as `1:10:2, ..., None`")]
-Member = Annotated[str | None, Query(description="A bundle's tensor or dict: its keys, dotted")]
-Wait = Annotated[float, Query(ge=0, le=3600, description="Seconds to wait for the name")]
-Format = Literal["npy", "raw", "json", "arrow", "arrows", "safetensors", "npz", "parquet"]
 
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _JSON_TENSOR = {
@@ -68,12 +62,6 @@ async def _described(request: Request, record: Record, status: int, *part: str |
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
-async def _to_read(request: Request, wait: float) -> Record:
-    record = await resident(request, wait)
-    check_read(request, record)
-    return record
-
-
 @router.get(
     "/tensors/{name:path}",
     response_model=schemas.Descriptor,
@@ -82,13 +70,13 @@ async def _to_read(request: Request, wait: float) -> Record:
 async def get_descriptor(
     request: Request,
     name: Name,
-    slice: Slice = None,
-    member: Member = None,
-    wait: Wait = 0,
+    query: Annotated[queries.Read, Query()],
     if_match: Condition = None,
 ) -> Response:
     """Describe a tensor or a view of it, with all that is needed to map it."""
-    return await _described(request, await _to_read(request, wait), 200, member, slice)
+    record = await resident(request, query.wait)
+    check_read(request, record)
+    return await _described(request, record, 200, query.member, query.slice)
 
 
 @router.put(
@@ -101,13 +89,7 @@ async def get_descriptor(
 async def put_tensor(
     request: Request,
     name: Name,
-    dtype: Annotated[str | None, Query(description="Marks the body as raw bytes")] = None,
-    shape: Annotated[str | None, Query(description="Of raw bytes, such as `2,3`")] = None,
-    columns: Annotated[list[str] | None, Query(description="Keep only these; repeatable")] = None,
-    metadata: Annotated[str | None, Query(description="A JSON object")] = None,
-    ttl: Annotated[float | None, Query(gt=0, le=1e10, description="Seconds to live")] = None,
-    evictable: bool = False,
-    mutable: bool = False,
+    query: Annotated[queries.Put, Query()],
     if_match: Condition = None,
     if_none_match: Condition = None,
 ) -> Response:
@@ -118,7 +100,7 @@ async def put_tensor(
     def make_target() -> Target:
         nonlocal replaced
         file_name(name)
-        target = Target(name, True, None, ttl, evictable, mutable)
+        target = Target(name, True, None, query.ttl, query.evictable, query.mutable)
         current = engine.current(name)
         check_write(request, name, current)
         replaced = current is not None
@@ -127,22 +109,25 @@ async def put_tensor(
         return target
 
     options = Options(
-        dtype,
-        None if shape is None else _parse_shape(shape),
-        columns,
-        (metadata or "").encode(),
+        query.dtype,
+        None if query.shape is None else _parse_shape(query.shape),
+        query.columns,
+        (query.metadata or "").encode(),
         request.headers.get("content-type", "").lower().startswith("application/json"),
     )
     decode_metadata(options.metadata)  # refused before the body is read
-    record = await Upload(engine, Body(request, engine.settings.stall_timeout), make_target).run(
-        options
-    )
+    body = Body(request, engine.settings.stall_timeout)
+    record = await Upload(engine, body, make_target).run(options)
     return await _described(request, record, 200 if replaced else 201)
 
 
 @router.delete("/tensors/{name:path}", status_code=204, responses=documented(404, 412))
 async def delete_tensor(
-    request: Request, name: Name, if_match: Condition = None, if_none_match: Condition = None
+    request: Request,
+    name: Name,
+    query: Annotated[queries.Parameters, Query()],
+    if_match: Condition = None,
+    if_none_match: Condition = None,
 ) -> None:
     """Remove a name. Those who hold the tensor keep their bytes."""
     engine, name = engine_of(request), name_in(request.scope)
@@ -152,15 +137,9 @@ async def delete_tensor(
 
 
 @router.get("/tensors", response_model=schemas.Listing, responses=documented())
-async def list_tensors(
-    request: Request,
-    prefix: str = "",
-    after: Annotated[str, Query(description="The `next` of the page before")] = "",
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-    search: Annotated[str, Query(description="Only names that hold this, in any case")] = "",
-) -> Response:
+async def list_tensors(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
     """List names in order, a page at a time."""
-    return await listing.respond(request, prefix, after, limit, search)
+    return await listing.respond(request, query.prefix, query.after, query.limit, query.search)
 
 
 @router.get(
@@ -177,14 +156,11 @@ async def list_tensors(
 async def get_data(
     request: Request,
     name: Name,
-    slice: Slice = None,
-    member: Member = None,
-    format: Annotated[Format | None, Query(description="npy; safetensors for a bundle")] = None,
-    wait: Wait = 0,
+    query: Annotated[queries.Download, Query()],
     if_match: Condition = None,
 ) -> Response:
     """Stream the values of a tensor, a view of it, or a bundle."""
-    record = await _to_read(request, wait)
-    return await download.values(
-        request, record, view_of(engine_of(request), member, slice), format
-    )
+    record = await resident(request, query.wait)
+    check_read(request, record)
+    view = view_of(engine_of(request), query.member, query.slice)
+    return await download.values(request, record, view, query.format)

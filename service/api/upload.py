@@ -45,29 +45,23 @@ def _values_in(text: bytes) -> int:
     return sum(map(text.count, (b",", b"[", b"{")))
 
 
-def _refuse_other_than_whole(request: Request) -> None:
-    def codings(header: str) -> set[str]:
-        return {
-            word.strip() for word in ",".join(request.headers.getlist(header)).lower().split(",")
-        }
-
+def _refuse_partial_or_encoded(request: Request) -> None:
     if "content-range" in request.headers:
         raise InvalidInput(
             "a PUT replaces the whole tensor, so it cannot have a Content-Range; send all of it, "
             "or write to a mutable tensor in place"
         )
-    if codings("content-encoding") - {"", "identity"}:
+    codings = ",".join(request.headers.getlist("content-encoding")).lower().split(",")
+    if {coding.strip() for coding in codings} - {"", "identity"}:
         detail = "a Content-Encoding is not undone; send the bytes as they are"
         raise HTTPException(415, detail, {"Accept-Encoding": "identity"})
-    if codings("transfer-encoding") - {"", "chunked", "identity"}:
-        raise HTTPException(501, "only the Transfer-Encoding chunked is undone; use no other")
 
 
 class Body:
     """A request's body, read no faster than it is used. What was used is not kept."""
 
     def __init__(self, request: Request, stall_timeout: float) -> None:
-        _refuse_other_than_whole(request)
+        _refuse_partial_or_encoded(request)
         length = request.headers.get("content-length")
         self.size = None if length is None else int(length)
         self.position = 0

@@ -214,6 +214,22 @@ def test_a_parameter_is_never_passed_over(http, store, method, target, said):
     assert store.get("a").handle == handle
 
 
+def test_every_route_refuses_unknown_and_repeated_parameters(http):
+    paths = http.get("/openapi.json").json()["paths"]
+    del paths["/metrics"]  # scrapers add parameters of their own
+    for path, operations in paths.items():
+        url = path.format(name="a", id="0" * 32)
+        for method, operation in operations.items():
+            known = [p for p in operation.get("parameters", []) if p["in"] == "query"]
+            takes = ", ".join(p["name"] for p in known) or "none"
+            detail = problem(http.request(method, f"{url}?unknown="), 422)
+            assert detail == f"'unknown': this route has no such parameter; it takes {takes}"
+            for parameter in known:
+                reply = http.request(method, url, params=[(parameter["name"], "1")] * 2)
+                is_list = "array" in str(parameter["schema"])
+                assert ("is repeated" in reply.text) != is_list, (method, path, parameter)
+
+
 def test_an_encoded_body_is_not_taken_for_the_values(http, store):
     headers = {"Content-Encoding": "gzip"}
     reply = http.put("/v1/tensors/a?dtype=u1", content=gzip.compress(b"ab"), headers=headers)

@@ -1,0 +1,97 @@
+"""The query parameters of each route.
+
+Whatever a route would pass over is refused: a DELETE with ``member=``, or a PUT with
+``replace=false``, would destroy what it meant to keep.
+"""
+
+from typing import Any, Literal
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field, model_validator
+
+from tensorlib._formats.registry import FORMATS
+
+_REPEATABLE = {"columns"}
+# Options of the Python client that are headers here.
+_HEADERS = {"if_version": 'If-Match: "VERSION"', "replace": "If-None-Match: *"}
+
+
+def _refusal(key: str, reason: str) -> RequestValidationError:
+    return RequestValidationError([{"loc": ("query", key), "msg": reason}])
+
+
+async def refuse_repeats(request: Request) -> None:
+    """A model is given only the last value of a parameter, so it cannot check this itself."""
+    seen = set()
+    for key, _ in request.query_params.multi_items():
+        if key in seen and key not in _REPEATABLE:
+            raise _refusal(key, "the parameter is repeated; give it once")
+        seen.add(key)
+
+
+class Parameters(BaseModel, extra="forbid"):
+    """The base of every route's model, and the model of a route that has no parameters."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _explain_unknown(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """pydantic's own refusal would give no remedy."""
+        known = cls.model_fields
+        for key in given:
+            if key not in known:
+                remedy = f"it takes {', '.join(known) or 'none'}"
+                if key in _HEADERS:
+                    remedy = f"send the header {_HEADERS[key]}"
+                raise _refusal(key, f"this route has no such parameter; {remedy}")
+        return given
+
+
+class Part(Parameters):
+    slice: str | None = Field(None, description="A basic index, such as `1:10:2, ..., None`")
+    member: str | None = Field(None, description="A bundle's tensor or dict: its keys, dotted")
+
+
+class Read(Part):
+    wait: float = Field(0, ge=0, le=3600, description="Seconds to wait for the name")
+
+
+class Download(Read):
+    format: Literal[*FORMATS] | None = Field(  # type: ignore[valid-type]
+        None, description="npy; safetensors for a bundle"
+    )
+
+
+class Preview(Part):
+    side: int = Field(256, ge=1, le=512, description="The most rows and columns")
+
+
+class Put(Parameters):
+    dtype: str | None = Field(None, description="Marks the body as raw bytes")
+    shape: str | None = Field(None, description="Of raw bytes, such as `2,3`")
+    columns: list[str] | None = Field(None, description="Keep only these; repeatable")
+    metadata: str | None = Field(None, description="A JSON object")
+    ttl: float | None = Field(None, gt=0, le=1e10, description="Seconds to live")
+    evictable: bool = False
+    mutable: bool = False
+
+
+class Page(Parameters):
+    prefix: str = ""
+    after: str = Field("", description="The `next` of the page before")
+    limit: int = Field(100, ge=1, le=1000)
+    search: str = Field("", description="Only names that hold this, in any case")
+
+
+class Events(Parameters):
+    prefix: str = ""
+
+
+class ObjectById(Parameters):
+    view: str | None = Field(
+        None, description="The handle of a view, which is sent alone if it is small"
+    )
+
+
+class ObjectByName(Parameters):
+    name: str = Field(description="A tensor's or a bundle's name")
