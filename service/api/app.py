@@ -3,7 +3,6 @@
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import uvicorn
 from fastapi import Depends, FastAPI
@@ -16,19 +15,11 @@ from ..tokens import Tokens
 from . import metrics, objects, page, previews, problems, queries, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
-
-
-class _Application(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        # The token is checked by middleware, which FastAPI cannot see.
-        document = super().openapi()
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"token": []}]
-        return document
+from .openapi import Application
 
 
 def create_app(engine: Engine) -> FastAPI:
-    app = _Application(
+    app = Application(
         title="tensorlib",
         version=tl.__version__,
         summary="Tensors in shared memory: handles, metadata and sliced views",

@@ -23,7 +23,7 @@ from tensorlib._stored import Stored
 
 from ..peers import frame as frames
 from ..peers import sending
-from . import descriptors, sampling
+from . import descriptors, sampling, schemas
 from .descriptors import View, header_in, select
 
 Content: TypeAlias = tuple[dict[str, str], Iterable[Segment]]
@@ -71,9 +71,8 @@ def preview(stored: Stored, view: View, side: int) -> Content:
         raise InvalidInput(f"{quoted(stored.name)} is a bundle; choose a tensor with member=")
     tensor = stored.select(chosen.handle)
     keys = next(path for path, at in members(chosen.manifest.tree) if at == tensor._member)
-    facts = {"name": stored.name, "version": stored.version, "keys": keys}
-    facts |= {"dtype": chosen.entry.dtype, "shape": tensor.shape}
-    text = msgspec.json.encode(facts | sampling.preview(tensor.numpy(), side))
+    facts = stored.name or "", stored.header.version, keys, chosen.entry.dtype, tensor.shape
+    text = msgspec.json.encode(schemas.Preview(*facts, *sampling.preview(tensor.numpy(), side)))
     return {"Content-Type": "application/json", "Content-Length": str(len(text))}, [text]
 
 

@@ -14,7 +14,7 @@ from ..store.engine import Engine
 from ..tally import BOUNDS, Tally
 from ..work import background
 from .exchange import engine_of
-from .problems import documented
+from .openapi import responses
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -95,8 +95,7 @@ def _operations(tally: Tally) -> Iterator["Metric"]:
 @router.get(
     "/metrics",
     response_class=Response,
-    responses={200: {"content": {"text/plain": {}, "application/openmetrics-text": {}}}}
-    | documented(),
+    responses=responses({"content": {"text/plain": {}, "application/openmetrics-text": {}}}),
 )
 async def get_metrics(request: Request) -> Response:
     """Prometheus metrics: memory by state, operations and their latency, and signs of pressure."""

@@ -17,16 +17,15 @@ from ..work import background
 from . import contents, download, queries, streaming
 from .descriptors import quick_header
 from .exchange import engine_of, resident
-from .problems import documented
+from .openapi import BINARY, responses
 
 router = APIRouter(prefix="/v1", tags=["peers"], default_response_class=Response)
 
-_RESPONSES = documented(404, 429, 507) | {
-    200: {
-        "description": "One frame: sizes, manifest, data and checksums",
-        "content": {frame.MEDIA_TYPE: {"schema": {"type": "string", "format": "binary"}}},
-    }
+_FRAME = {
+    "description": "One frame: sizes, manifest, data and checksums",
+    "content": {frame.MEDIA_TYPE: BINARY},
 }
+_RESPONSES = responses(_FRAME, 404, 429, 507)
 
 
 @router.get("/objects/{id}", responses=_RESPONSES)

@@ -1,74 +1,25 @@
 """The routes for looking into one tensor: a sampled preview, and who holds it."""
 
 import asyncio
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import BaseModel, Field
 
-from . import contents, queries
+from . import contents, queries, schemas
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of
 from .download import is_light, respond
 from .exchange import Name, engine_of, json_reply, name_in, resident
-from .problems import documented
+from .openapi import json_body, responses
 
 _LIGHT_ELEMENTS = 4096
-_one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop in turn
+_one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop too often
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
 
-class Picture(BaseModel):
-    kind: Literal["line", "heatmap", "image"]
-    plane: str = Field(description="The part of the view that is drawn, as an index")
-    axes: list[int] = Field(description="The view's axes that run down and across")
-    rows: list[int] = Field(description="The positions that were sampled")
-    columns: list[int]
-    channels: int
-    values: list[float | Literal["NaN", "Infinity", "-Infinity"]] = Field(
-        description="By row, column and channel, as doubles; magnitudes of complex numbers"
-    )
-
-
-class Statistics(BaseModel):
-    """Of the whole view. The four figures and the histogram are of its finite values."""
-
-    sampled: bool
-    count: int = Field(description="How many elements were looked at")
-    nan: int
-    infinite: int
-    min: float | None
-    max: float | None
-    mean: float | None
-    std: float | None
-    histogram: list[int] = Field(description="Counts in equal bins from min to max")
-
-
-class Preview(BaseModel):
-    name: str
-    version: int
-    keys: list[str | int] = Field(description="That lead to the tensor in its bundle")
-    dtype: str
-    shape: list[int]
-    picture: Picture | None = Field(description="Null if the view is empty")
-    statistics: Statistics | None
-
-
-class Holder(BaseModel):
-    pid: int = Field(description="As the service sees it")
-    command: str
-
-
-class Holders(BaseModel):
-    name: str
-    version: int
-    held: bool | None = Field(description="By any process, visible or not; null if unknown")
-    holders: list[Holder] = Field(description="Those that the service can see in /proc")
-
-
 @router.get(
-    "/preview/{name:path}", response_model=Preview, responses=documented(404, 412, 429, 507)
+    "/preview/{name:path}", responses=responses(json_body(schemas.Preview), 404, 412, 429, 507)
 )
 async def get_preview(
     request: Request,
@@ -85,7 +36,7 @@ async def get_preview(
     return await respond(request, record, header, contents.preview, view, query.side)
 
 
-@router.get("/holders/{name:path}", response_model=Holders, responses=documented(404, 412))
+@router.get("/holders/{name:path}", responses=responses(json_body(schemas.Holders), 404, 412))
 async def get_holders(
     request: Request,
     name: Name,
@@ -96,10 +47,9 @@ async def get_holders(
     engine = engine_of(request)
     record = engine.named(name_in(request.scope))
     check_read(request, record)
-    facts = {"name": record.name, "version": record.version, "held": engine.is_held(record)}
-    if facts["held"] is False:
-        return json_reply(facts | {"holders": []})
-    oid = record.id
-    async with _one_scan:
-        found = await engine.holders(oid)
-    return json_reply(facts | {"holders": [holder._asdict() for holder in found]})
+    body = schemas.Holders(record.name, record.version, engine.is_held(record), [])
+    if body.held is not False:
+        oid = record.id  # a record that is reused meanwhile gets another
+        async with _one_scan:
+            body.holders = [schemas.Holder(*found) for found in await engine.holders(oid)]
+    return json_reply(body)

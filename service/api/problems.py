@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from http import HTTPStatus
-from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
@@ -34,40 +33,18 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (tl.UnsupportedType, 422),
     (tl.ServiceUnavailable, 503),
 )
-_MEANINGS = {
-    400: "Malformed input",
-    401: "No token, or a wrong one",
-    403: "A read-only token, or a foreign Host or Origin",
-    404: "No such name, member or version",
-    408: "The upload stalled",
-    412: "If-Match or If-None-Match does not hold",
-    413: "Past a limit",
-    415: "The body has a Content-Encoding",
-    422: "A bad parameter, or a value that the format cannot hold",
-    429: "Too many requests are waiting",
-    507: "The store is full",
-}
 
 
 def problem(
     status: int, detail: str, kind: str | None = None, headers: Mapping[str, str] | None = None
 ) -> Response:
-    body = {
-        "type": f"urn:tensorlib:{kind}" if kind else "about:blank",
-        "title": HTTPStatus(status).phrase,
-        "status": status,
-        "detail": detail.encode(errors="backslashreplace").decode(),
-    }
+    body = Problem(
+        type=f"urn:tensorlib:{kind}" if kind else "about:blank",
+        title=HTTPStatus(status).phrase,
+        status=status,
+        detail=detail.encode(errors="backslashreplace").decode(),
+    )
     return Response(msgspec.json.encode(body), status, headers, MEDIA_TYPE)
-
-
-def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """OpenAPI entries for these statuses, and for those that any route may give."""
-    content = {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}
-    return {
-        status: {"description": _MEANINGS[status], "content": content}
-        for status in sorted({400, 401, 403, 413, 422, *statuses})
-    }
 
 
 def _allow(request: Request) -> dict[str, str]:
@@ -81,7 +58,7 @@ def _allow(request: Request) -> dict[str, str]:
     return {"Allow": ", ".join(methods)}
 
 
-async def _explain(request: Request, error: Exception) -> Response:
+async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = _allow(request) if error.status_code == 405 else error.headers
         return problem(error.status_code, error.detail, headers=headers)
@@ -101,8 +78,8 @@ async def _explain(request: Request, error: Exception) -> Response:
     return problem(status, str(error), kind)
 
 
-async def _explain_and_let_go(request: Request, error: Exception) -> Response:
-    response = await _explain(request, error)
+async def _handle_refusal(request: Request, error: Exception) -> Response:
+    response = await _handle(request, error)
     # The frames of a traceback would keep their tensors held until the next garbage collection.
     error.__traceback__ = error.__context__ = None
     return response
@@ -111,5 +88,5 @@ async def _explain_and_let_go(request: Request, error: Exception) -> Response:
 def install(app: FastAPI) -> None:
     refusals = (tl.TensorlibError, HTTPException, RequestValidationError, ClientDisconnect)
     for kind in (*refusals, OSError, MemoryError):
-        app.add_exception_handler(kind, _explain_and_let_go)
-    app.add_exception_handler(Exception, _explain)
+        app.add_exception_handler(kind, _handle_refusal)
+    app.add_exception_handler(Exception, _handle)

@@ -6,17 +6,19 @@ import numpy as np
 
 from tensorlib._core.dtype import Array
 
+from .schemas import Picture, Statistics
+
 EXACT_UP_TO = 1 << 18
 SAMPLE = 1 << 14  # each may cost a page fault
 BINS = 64
 _LEAST_SIDE = 8  # a smaller plane with three channels is more likely a table, or a kernel
 
 
-def preview(array: Array, side: int) -> dict[str, Any]:
+def preview(array: Array, side: int) -> tuple[Picture, Statistics] | tuple[None, None]:
     if not array.size:
-        return {"picture": None, "statistics": None}
+        return None, None
     with np.errstate(all="ignore"):
-        return {"picture": _picture(array, side), "statistics": _statistics(array.squeeze())}
+        return _picture(array, side), _statistics(array.squeeze())
 
 
 def _numbers(array: Array) -> Array:
@@ -41,7 +43,7 @@ def _spread(length: int, most: int) -> Array:
     return np.linspace(0, length - 1, min(length, most)).round().astype(np.int64)
 
 
-def _picture(array: Array, side: int) -> dict[str, Any]:
+def _picture(array: Array, side: int) -> Picture:
     drawn, colours = _axes(array.shape)
     kept = drawn if colours is None else [*drawn, colours]
     index = [slice(None) if axis in kept else 0 for axis in range(array.ndim)]
@@ -54,15 +56,15 @@ def _picture(array: Array, side: int) -> dict[str, Any]:
     values: list[Any] = (numbers.astype(np.int64) if whole else numbers).tolist()
     for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
         values[at] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[str(values[at])]
-    return {
-        "kind": "image" if colours is not None else "line" if len(drawn) == 1 else "heatmap",
-        "plane": ", ".join(":" if axis in kept else "0" for axis in range(array.ndim)),
-        "axes": drawn,
-        "rows": rows.tolist(),
-        "columns": columns.tolist(),
-        "channels": 1 if colours is None else array.shape[colours],
-        "values": values,
-    }
+    return Picture(
+        kind="image" if colours is not None else "line" if len(drawn) == 1 else "heatmap",
+        plane=", ".join(":" if axis in kept else "0" for axis in range(array.ndim)),
+        axes=drawn,
+        rows=rows.tolist(),
+        columns=columns.tolist(),
+        channels=1 if colours is None else array.shape[colours],
+        values=values,
+    )
 
 
 def _whole_bins(integers: int) -> int:
@@ -72,7 +74,7 @@ def _whole_bins(integers: int) -> int:
     return min(range(BINS, BINS // 3, -1), key=lambda bins: integers % bins)
 
 
-def _statistics(array: Array) -> dict[str, Any]:
+def _statistics(array: Array) -> Statistics:
     if sampled := array.size > EXACT_UP_TO:
         # At random, as a stride could fall in step with the data; seeded, so that it holds still.
         places = np.sort(np.random.default_rng(0).integers(0, array.size, SAMPLE))
@@ -80,24 +82,20 @@ def _statistics(array: Array) -> dict[str, Any]:
     numbers = _numbers(array).ravel()
     finite = numbers[np.isfinite(numbers)]
     nan = int(np.isnan(numbers).sum())
-    counts = {
-        "sampled": sampled,
-        "count": numbers.size,
-        "nan": nan,
-        "infinite": numbers.size - finite.size - nan,
-    }
+    counts = sampled, numbers.size, nan, numbers.size - finite.size - nan
     if not finite.size:
-        return counts | dict.fromkeys(("min", "max", "mean", "std")) | {"histogram": []}
+        return Statistics(*counts, min=None, max=None, mean=None, std=None, histogram=[])
     low, high = float(finite.min()), float(finite.max())
     scale = max(-low, high) or 1.0  # sums and ranges of huge values would overflow
     unit = finite / scale
     bins = _whole_bins(int(high - low) + 1) if array.dtype.kind in "bui" else BINS
     width = float(unit.max() - unit.min())
     places = ((unit - unit.min()) / (width or 1) * bins).astype(np.int64).clip(0, bins - 1)
-    return counts | {
-        "min": low,
-        "max": high,
-        "mean": float(unit.mean()) * scale,
-        "std": min(float(unit.std()), 1.0) * scale,
-        "histogram": np.bincount(places, minlength=bins if width else 1).tolist(),
-    }
+    return Statistics(
+        *counts,
+        min=low,
+        max=high,
+        mean=float(unit.mean()) * scale,
+        std=min(float(unit.std()), 1.0) * scale,
+        histogram=np.bincount(places, minlength=bins if width else 1).tolist(),
+    )

@@ -12,7 +12,7 @@ import tensorlib as tl
 from ..store.engine import Engine
 from . import queries, schemas
 from .exchange import Streamed, engine_of, json_reply
-from .problems import documented
+from .openapi import json_body, responses
 
 router = APIRouter(tags=["status"])
 
@@ -21,14 +21,14 @@ _HEARTBEAT = 15.0
 _CATCH_UP = 1.0
 
 
-@router.get("/healthz", response_model=schemas.Health, openapi_extra={"security": []})
+@router.get("/healthz", responses={200: json_body(schemas.Health)}, openapi_extra={"security": []})
 async def get_health(request: Request, query: Annotated[queries.Parameters, Query()]) -> Response:
     """Liveness. Needs no token."""
     engine_of(request).check_intact()
-    return json_reply({"status": "ok", "version": tl.__version__})
+    return json_reply(schemas.Health("ok", tl.__version__))
 
 
-@router.get("/v1/stats", response_model=schemas.Stats, responses=documented())
+@router.get("/v1/stats", responses=responses(json_body(schemas.Stats)))
 async def get_stats(request: Request, query: Annotated[queries.Parameters, Query()]) -> Response:
     """The use of memory, in bytes, and counts since the service began."""
     return json_reply(engine_of(request).stats().to_dict())
@@ -37,7 +37,7 @@ async def get_stats(request: Request, query: Annotated[queries.Parameters, Query
 @router.get(
     "/v1/events",
     response_class=Response,
-    responses={200: {"content": {"text/event-stream": {}}}} | documented(),
+    responses=responses({"content": {"text/event-stream": {}}}),
 )
 async def get_events(
     request: Request,

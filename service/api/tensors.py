@@ -12,6 +12,7 @@ from tensorlib._core.layout import checked_shape
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
+from tensorlib._formats.registry import FORMATS
 
 from ..store.engine import Record
 from . import contents, download, listing, queries, schemas
@@ -19,12 +20,11 @@ from .conditions import Condition, check_read, check_write
 from .descriptors import descriptor, quick_header, select, view_of
 from .exchange import Name, engine_of, name_in, resident
 from .ingest import Options
-from .problems import documented
+from .openapi import BINARY, json_body, responses
 from .upload import Body, Upload
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
-_BINARY = {"schema": {"type": "string", "format": "binary"}}
 _JSON_TENSOR = {
     "type": "object",
     "required": ["data"],
@@ -39,8 +39,11 @@ _JSON_TENSOR = {
 }
 _UPLOAD = {
     "required": True,
-    "content": {"application/octet-stream": _BINARY, "application/json": {"schema": _JSON_TENSOR}},
+    "content": {"application/octet-stream": BINARY, "application/json": {"schema": _JSON_TENSOR}},
 }
+_DESCRIPTOR = json_body(schemas.Descriptor)
+_DATA_TYPES = {row.media_type: BINARY for row in FORMATS.values()}
+_DATA = {"content": _DATA_TYPES | {"application/json": {"schema": {}}}}
 
 
 def _parse_shape(text: str) -> Shape:
@@ -62,11 +65,7 @@ async def _described(request: Request, record: Record, status: int, *part: str |
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
-@router.get(
-    "/tensors/{name:path}",
-    response_model=schemas.Descriptor,
-    responses=documented(404, 412, 429, 507),
-)
+@router.get("/tensors/{name:path}", responses=responses(_DESCRIPTOR, 404, 412, 429, 507))
 async def get_descriptor(
     request: Request,
     name: Name,
@@ -81,9 +80,8 @@ async def get_descriptor(
 
 @router.put(
     "/tensors/{name:path}",
-    response_model=schemas.Descriptor,
     response_description="Replaced",
-    responses={201: {"model": schemas.Descriptor}} | documented(404, 408, 412, 415, 507),
+    responses={201: _DESCRIPTOR} | responses(_DESCRIPTOR, 404, 408, 412, 415, 507),
     openapi_extra={"requestBody": _UPLOAD},
 )
 async def put_tensor(
@@ -121,7 +119,7 @@ async def put_tensor(
     return await _described(request, record, 200 if replaced else 201)
 
 
-@router.delete("/tensors/{name:path}", status_code=204, responses=documented(404, 412))
+@router.delete("/tensors/{name:path}", status_code=204, responses=responses(None, 404, 412))
 async def delete_tensor(
     request: Request,
     name: Name,
@@ -136,22 +134,14 @@ async def delete_tensor(
         session.delete(name)
 
 
-@router.get("/tensors", response_model=schemas.Listing, responses=documented())
+@router.get("/tensors", responses=responses(json_body(schemas.Listing)))
 async def list_tensors(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
     """List names in order, a page at a time."""
     return await listing.respond(request, query.prefix, query.after, query.limit, query.search)
 
 
 @router.get(
-    "/data/{name:path}",
-    response_class=Response,
-    responses={
-        200: {
-            "content": dict.fromkeys(contents.MEDIA_TYPES.values(), _BINARY)
-            | {"application/json": {}}
-        }
-    }
-    | documented(404, 412, 429, 507),
+    "/data/{name:path}", response_class=Response, responses=responses(_DATA, 404, 412, 429, 507)
 )
 async def get_data(
     request: Request,

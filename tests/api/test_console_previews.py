@@ -5,6 +5,7 @@ import tracemalloc
 from pathlib import Path
 
 import httpx
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -14,13 +15,18 @@ from support import MIB, eventually, python
 
 import tensorlib as tl
 from tensorlib._core.dtype import KINDS, NUMPY_AXES, numpy_dtype
-from tensorlib_service.api import previews, sampling
+from tensorlib_service.api import sampling, schemas
+
+
+def sampled(array, side):
+    picture, statistics = msgspec.to_builtins(sampling.preview(array, side))
+    return {"picture": picture, "statistics": statistics}
 
 
 def preview(http, name, **query):
     response = http.get(f"/v1/preview/{name}", params=query)
     assert response.status_code == 200, response.text
-    previews.Preview.model_validate_json(response.content, strict=True)
+    msgspec.json.decode(response.content, type=schemas.Preview)
     return response.json()
 
 
@@ -28,7 +34,7 @@ def preview(http, name, **query):
 def test_each_drawn_value_is_the_element_that_the_picture_says(shape, side, transposed):
     array = np.arange(np.prod(shape, dtype=int)).reshape(shape)
     array = array.T if transposed else array
-    picture = sampling.preview(array, side)["picture"]
+    picture = sampled(array, side)["picture"]
     rows, columns, axes = picture["rows"], picture["columns"], picture["axes"]
     values = np.reshape(picture["values"], (len(rows), len(columns), picture["channels"]))
     assert len(rows) <= side and len(columns) <= 4 * side
@@ -41,7 +47,7 @@ def test_each_drawn_value_is_the_element_that_the_picture_says(shape, side, tran
 
 @given(arrays.arrays(st.sampled_from(["f2", "f8", "i1", "i8", "u8", "?"]), st.integers(1, 30)))
 def test_statistics_account_for_every_value_however_extreme(array):
-    found = sampling.preview(array, 8)["statistics"]
+    found = sampled(array, 8)["statistics"]
     finite = array[np.isfinite(array)].astype(float)
     assert found["nan"] == np.isnan(array).sum() and found["infinite"] == np.isinf(array).sum()
     assert sum(found["histogram"]) == finite.size
@@ -52,12 +58,12 @@ def test_statistics_account_for_every_value_however_extreme(array):
 
 def test_statistics_match_numpy():
     array = np.random.default_rng(0).normal(3, 2, (100, 100))
-    found = sampling.preview(array, 8)["statistics"]
+    found = sampled(array, 8)["statistics"]
     assert not found["sampled"]
     assert (found["mean"], found["std"]) == pytest.approx((array.mean(), array.std()))
     assert found["histogram"] == np.histogram(array, sampling.BINS)[0].tolist()
     for integers in (2, 10, 100, 256):
-        even = sampling.preview(np.arange(integers), 8)["statistics"]["histogram"]
+        even = sampled(np.arange(integers), 8)["statistics"]["histogram"]
         assert len(set(even)) == 1
 
 
@@ -68,7 +74,7 @@ def test_the_work_is_bounded_whatever_the_size(shape):
     if len(shape) > NUMPY_AXES:
         pytest.skip("this NumPy allows fewer axes")
     tracemalloc.start()
-    found = sampling.preview(np.broadcast_to(np.float32(7), shape), 256)
+    found = sampled(np.broadcast_to(np.float32(7), shape), 256)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 16 * MIB
@@ -78,7 +84,7 @@ def test_the_work_is_bounded_whatever_the_size(shape):
 def test_a_sample_does_not_fall_in_step_with_the_data():
     array = np.zeros((1 << 14, 64), "uint8")
     array[:, 1::2] = 1
-    found = sampling.preview(array, 8)["statistics"]
+    found = sampled(array, 8)["statistics"]
     assert found["sampled"] and found["mean"] == pytest.approx(0.5, abs=0.02)
 
 
@@ -94,7 +100,7 @@ def test_a_sample_does_not_fall_in_step_with_the_data():
     ],
 )
 def test_what_is_drawn(shape, kind, plane):
-    picture = sampling.preview(np.zeros(shape), 8)["picture"]
+    picture = sampled(np.zeros(shape), 8)["picture"]
     assert (picture["kind"], picture["plane"]) == (kind, plane)
 
 
@@ -144,7 +150,7 @@ def test_holders(store, http):
     code = "t = tl.connect(sys.argv[1]).get('a/x'); print(flush=True); input()"
     with python(code, store.path, "long" * 1000) as holder:
         holder.stdout.readline()
-        found = previews.Holders.model_validate_json(http.get("/v1/holders/a/x").content)
+        found = msgspec.json.decode(http.get("/v1/holders/a/x").content, type=schemas.Holders)
         holder.communicate("\n")
     assert found.held and [one.pid for one in found.holders] == [holder.pid]
     assert "tl.connect" in found.holders[0].command and len(found.holders[0].command) < 400
