@@ -1,7 +1,7 @@
 """The routes for tensors and their data."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -42,8 +42,9 @@ _UPLOAD = {
     "content": {"application/octet-stream": BINARY, "application/json": {"schema": _JSON_TENSOR}},
 }
 _DESCRIPTOR = json_body(schemas.Descriptor)
-_DATA_TYPES = {row.media_type: BINARY for row in FORMATS.values()}
-_DATA = {"content": _DATA_TYPES | {"application/json": {"schema": {}}}}
+_DATA: dict[str, Any] = {
+    "content": {row.media_type: BINARY for row in FORMATS.values()} | {"application/json": {}}
+}
 
 
 def _parse_shape(text: str) -> Shape:
