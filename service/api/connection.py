@@ -87,15 +87,18 @@ class _Transport:
 
 
 class BoundedProtocol(HttpToolsProtocol):
+    """uvicorn's protocol. A timer runs ``_check``, and ``_current_wait`` lists every deadline."""
+
     stall_timeout = 30.0
     _in_body = False
     _malformed: str | None = None  # the 400 that follows the replies to earlier requests
-    _unexplained = 0  # bytes since the last that belonged to a body or ended a request
-    _chunks = 0
+    _head_bytes = 0  # read since the last byte of a body, or since the last request ended
+    _chunks = 0  # of a body, parsed since the event loop last had control
+    # These three count up, so that ``_check`` can see progress.
     _received = 0
     _drains = 0
-    _answers = 0
-    _answered_at = 0.0
+    _replies = 0
+    _replied_at = 0.0
     _state: object = None
     _state_since = 0.0
     _delivered = 0
@@ -104,7 +107,7 @@ class BoundedProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES, 0)
         self._wire = _Transport(transport, self._close)
-        self._unanswered: deque[RequestResponseCycle] = deque()
+        self._pending: deque[RequestResponseCycle] = deque()
         super().connection_made(cast(asyncio.Transport, self._wire))
         self._check_later()
 
@@ -120,8 +123,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._received += len(data)
         wire = self._wire
         if self._malformed:
-            self._unexplained += len(data)
-            if self._unexplained > _DISCARD_MALFORMED_BYTES:
+            self._head_bytes += len(data)
+            if self._head_bytes > _DISCARD_MALFORMED_BYTES:
                 wire.reset()
         elif not wire.closing:
             wire.unparsed = memoryview(bytes(wire.unparsed) + data if wire.unparsed else data)
@@ -132,23 +135,23 @@ class BoundedProtocol(HttpToolsProtocol):
         self._chunks = 0
         while wire.unparsed and not self.pipeline:
             if self._chunks > _CHUNKS_AT_ONCE:
-                self.loop.call_soon(self._parse_on)
+                self.loop.call_soon(self._resume_parsing)
                 break
             data, size = wire.unparsed, _BODY_PIECE_BYTES if self._in_body else _HEAD_PIECE_BYTES
             piece, wire.unparsed = data[:size], data[size:] if len(data) > size else _NOTHING
-            self._unexplained += len(piece)
+            self._head_bytes += len(piece)
             try:
                 self.parser.feed_data(piece)
             except httptools.HttpParserUpgrade as offer:
                 self._decline_upgrade(data[offer.args[0] :])
             except httptools.HttpParserError:
                 self._refuse("Invalid HTTP request received.")
-            if self._unexplained > limits.REQUEST_HEAD_BYTES and not self._malformed:
+            if self._head_bytes > limits.REQUEST_HEAD_BYTES and not self._malformed:
                 self._refuse("The request's headers are too long.")
         if wire.unparsed:
             wire.pause_reading()
 
-    def _parse_on(self) -> None:
+    def _resume_parsing(self) -> None:
         if self._wire.unparsed:
             self._parse()
             if not self.flow.read_paused:
@@ -163,7 +166,7 @@ class BoundedProtocol(HttpToolsProtocol):
         lines = [b"%s %s HTTP/%s" % (method, self.url, version)]
         lines += [b"%s:%s" % field for field in self.headers if field[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
-        self._unexplained = 0
+        self._head_bytes = 0
         self._wire.unparsed = memoryview(b"\r\n".join([*lines, b"", rest]))
 
     def on_headers_complete(self) -> None:
@@ -172,22 +175,22 @@ class BoundedProtocol(HttpToolsProtocol):
         if self.parser.get_http_version() == "1.0":  # it is the connection's last request
             self.app, self.expect_100_continue = self._serve_unchunked, False
         super().on_headers_complete()
-        self._unanswered.append(self.cycle)
+        self._pending.append(self.cycle)
         self._in_body = True
         self.headers = []  # trailers go here, and must not pass for the request's headers
 
     def on_body(self, body: bytes) -> None:
-        self._unexplained = 0
+        self._head_bytes = 0
         self._chunks += 1
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         if self._in_body:
             self._in_body = False
-            self._unexplained = 0
+            self._head_bytes = 0
             super().on_message_complete()
 
-    # Answering
+    # Replying
 
     async def _serve_unchunked(self, scope: Any, receive: Any, send: Any) -> None:
         """HTTP/1.0 has no chunks: a body of unknown length ends with the connection."""
@@ -208,14 +211,14 @@ class BoundedProtocol(HttpToolsProtocol):
         await self.config.loaded_app(scope, receive, send_plainly)
 
     def on_response_complete(self) -> None:
-        if self._unanswered:
-            self._unanswered.popleft()
-        self._answers += 1
-        self._answered_at = self.loop.time()
+        if self._pending:
+            self._pending.popleft()
+        self._replies += 1
+        self._replied_at = self.loop.time()
         super().on_response_complete()
         if self._malformed:
             self._refuse_in_order(self._malformed)
-        self._parse_on()
+        self._resume_parsing()
 
     def resume_writing(self) -> None:
         self._drains += 1
@@ -228,7 +231,7 @@ class BoundedProtocol(HttpToolsProtocol):
 
     def _refuse_in_order(self, reason: str) -> None:
         """A 400 that was sent at once would land inside the body of an earlier reply."""
-        if self._wire.closing or (self._unanswered and not self._unanswered[0].more_body):
+        if self._wire.closing or (self._pending and not self._pending[0].more_body):
             return
         if self._in_body and self.cycle.response_started:
             self._close()
@@ -241,8 +244,8 @@ class BoundedProtocol(HttpToolsProtocol):
         """uvicorn tells only the last of a pipeline, which is not the one that is running."""
         self._wire.closing, self._wire.unparsed = True, _NOTHING
         self.pipeline.clear()
-        while self._unanswered:
-            cycle = self._unanswered.popleft()
+        while self._pending:
+            cycle = self._pending.popleft()
             cycle.disconnected = True
             cycle.message_event.set()
         self.flow.resume_writing()
@@ -252,12 +255,12 @@ class BoundedProtocol(HttpToolsProtocol):
         wire = self._wire
         if wire.is_closing():
             return
-        is_cut = any(c.response_started and not c.response_complete for c in self._unanswered)
+        is_cut = any(c.response_started and not c.response_complete for c in self._pending)
         self._abandon_requests()
         if is_cut:
             wire.reset()
             return
-        self._answered_at = self.loop.time()
+        self._replied_at = self.loop.time()
         wire.resume_reading()
         if wire.real.can_write_eof():
             wire.real.write_eof()
@@ -265,7 +268,7 @@ class BoundedProtocol(HttpToolsProtocol):
             wire.real.close()  # with more to send, uvloop's 30 s for a TLS close could cut it off
 
     def shutdown(self) -> None:
-        if self._unanswered:
+        if self._pending:
             super().shutdown()
         else:
             self._wire.real.close()
@@ -285,7 +288,7 @@ class BoundedProtocol(HttpToolsProtocol):
         wire, now = self._wire, self.loop.time()
         undelivered = wire.undelivered()
         self._update_credit(elapsed if undelivered else 0)
-        state, timeout = self._awaited(undelivered, now)
+        state, timeout = self._current_wait(undelivered, now)
         if state != self._state:
             self._state, self._state_since = state, now
         if now - self._state_since < timeout:
@@ -304,18 +307,18 @@ class BoundedProtocol(HttpToolsProtocol):
         most = _CREDIT_STALLS * self.stall_timeout
         self._credit = max(0, min(self._credit + earned - waited, most))
 
-    def _awaited(self, undelivered: int, now: float) -> tuple[object, float]:
+    def _current_wait(self, undelivered: int, now: float) -> tuple[object, float]:
         """What the connection waits for, as a value that any progress changes, and for how long."""
         if undelivered:
             timeout = math.inf if self._credit else self.stall_timeout
-            return ("reader", undelivered, self._drains, self._answers), timeout
-        if self._unanswered:  # a route, which bounds its own waits
+            return ("reader", undelivered, self._drains, self._replies), timeout
+        if self._pending:  # a route, which bounds its own waits
             return "route", math.inf
         if self._in_body:
-            overdue = now - self._answered_at > _DISCARD_STALLS * self.stall_timeout
+            overdue = now - self._replied_at > _DISCARD_STALLS * self.stall_timeout
             return ("refused body", self._received), 0 if overdue else self.stall_timeout
         if self._wire.closing:
             return "close", 0
-        if self._unexplained or not self._answers:
-            return ("head", self._answers), _HEAD_SECONDS
-        return ("request", self._answers), _IDLE_SECONDS
+        if self._head_bytes or not self._replies:
+            return ("head", self._replies), _HEAD_SECONDS
+        return ("request", self._replies), _IDLE_SECONDS

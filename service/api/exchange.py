@@ -1,19 +1,20 @@
-"""What routes share: the engine, the name in the path, JSON replies and streamed ones."""
+"""What routes share: the engine, the name in the path and its record, and JSON replies."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine, Mapping
-from contextlib import aclosing, suppress
+from collections.abc import Coroutine
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 import msgspec
 from fastapi import Path, Request, Response
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Scope
 
 from tensorlib._core.errors import InvalidInput, NotFound
 
 from ..store.engine import Engine, Record
+from .conditions import check_read
 
 T = TypeVar("T")
 
@@ -51,6 +52,13 @@ async def resident(request: Request, wait: float = 0, name: str | None = None) -
                 return record
 
 
+async def readable(request: Request, wait: float = 0) -> Record:
+    """The resident record of the path's name, if the request's conditions hold for it."""
+    record = await resident(request, wait)
+    check_read(request, record)
+    return record
+
+
 async def _disconnection(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         continue
@@ -69,37 +77,3 @@ async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
         return task.result()
     except asyncio.CancelledError:
         raise ClientDisconnect from None
-
-
-class Streamed(Response):
-    """Closes its generator however it ends, so that the tensor behind it is let go at once."""
-
-    def __init__(
-        self,
-        chunks: AsyncGenerator[bytes | memoryview],
-        headers: Mapping[str, str],
-        media_type: str,
-        first: bytes | memoryview = b"",
-    ) -> None:
-        self._chunks = chunks
-        self._first = first
-        self.status_code = 200
-        self.media_type = media_type
-        self.background = None
-        self.init_headers(headers)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(ClientDisconnect):
-            await while_connected(receive, self._send(send, "head_only" in scope))
-
-    async def _send(self, send: Send, head_only: bool) -> None:
-        async with aclosing(self._chunks):
-            start = {"status": self.status_code, "headers": self.raw_headers}
-            await send({"type": "http.response.start", **start})
-            if not head_only:
-                await send({"type": "http.response.body", "body": self._first, "more_body": True})
-                self._first = b""
-                async for chunk in self._chunks:
-                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
-                    await asyncio.sleep(0)  # a fast reader never makes ``send`` wait
-        await send({"type": "http.response.body", "body": b""})

@@ -18,6 +18,8 @@ _CLOSE = (b"connection", b"close")
 
 
 class Guard:
+    """ASGI middleware. It also serves HEAD as GET, and times each request for the metrics."""
+
     def __init__(self, app: ASGIApp, tokens: Tokens | None, tally: Tally) -> None:
         self._app = app
         self._tokens = None if tokens is None else [token.encode() for token in tokens]
@@ -48,7 +50,7 @@ class Guard:
         if b"transfer-encoding" in headers and _is_compressed(scope):
             return problem(501, "the only Transfer-Encoding is chunked; send the bytes as they are")
         if self._tokens is None:
-            return _foreign(headers)
+            return _refuse_other_origins(headers)
         if scope["path"] in _OPEN or scope["path"].startswith(_OPEN_PREFIX):
             return None
         scheme, _, offered = headers.get(b"authorization", b"").partition(b" ")
@@ -68,7 +70,7 @@ def _is_compressed(scope: Scope) -> bool:
     return bool(set(fields.lower().replace(b",", b" ").split()) - {b"chunked", b"identity"})
 
 
-def _foreign(headers: dict[bytes, bytes]) -> Response | None:
+def _refuse_other_origins(headers: dict[bytes, bytes]) -> Response | None:
     """With no token, any web page could use the service: directly, or by rebinding its name."""
     host = headers.get(b"host", b"").decode("latin-1")
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

@@ -16,20 +16,20 @@ from tensorlib._formats.structure import Segment
 
 from ..store.engine import Engine, Record
 from ..work import workers
-from . import contents, streaming
+from . import contents, queries, streaming
 from .descriptors import quick_header, select, summary, view_of
 from .exchange import engine_of
 
 _SEARCHED_AT_ONCE = 500
-_REMEMBERED = 1000
+_CACHED_SUMMARIES = 1000
 
 # Of large headers, by id. The console asks for the same page again and again.
 _summaries: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
 
-async def respond(request: Request, prefix: str, after: str, limit: int, search: str) -> Response:
-    engine, headers = engine_of(request), {"Content-Type": "application/json"}
-    names = await _names(engine, prefix, after, limit + 1, search.casefold())
+async def respond(request: Request, query: queries.Page) -> Response:
+    engine, headers, limit = engine_of(request), {"Content-Type": "application/json"}, query.limit
+    names = await _names(engine, query.prefix, query.after, limit + 1, query.search.casefold())
     following = names[limit - 1] if len(names) > limit else None
     body = streaming.pieces(_page(engine, names[:limit], following), headers)
     return await streaming.reply(request, body, headers, waits=True)
@@ -72,6 +72,6 @@ async def _summary(engine: Engine, record: Record) -> dict[str, Any]:
     finally:
         os.close(fd)
     _summaries[oid] = found
-    if len(_summaries) > _REMEMBERED:
+    if len(_summaries) > _CACHED_SUMMARIES:
         _summaries.popitem(last=False)
     return found

@@ -1,6 +1,5 @@
 """The routes by which other services copy objects."""
 
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated
 
@@ -63,7 +62,7 @@ async def _send(request: Request, record: Record, wanted: Handle | None) -> Resp
     return await streaming.reply(request, _with_checksum(pieces), headers, header is None)
 
 
-async def _with_checksum(pieces: streaming.Pieces) -> AsyncGenerator[bytes | memoryview]:
+async def _with_checksum(pieces: streaming.Pieces) -> streaming.Pieces:
     checksum = frame.DataChecksum()
     async with aclosing(pieces):
         async for piece in pieces:

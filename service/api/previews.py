@@ -9,7 +9,7 @@ from . import contents, queries, schemas
 from .conditions import Condition, check_read
 from .descriptors import quick_header, select, view_of
 from .download import is_light, respond
-from .exchange import Name, engine_of, json_reply, name_in, resident
+from .exchange import Name, engine_of, json_reply, name_in, readable
 from .openapi import json_body, responses
 
 _LIGHT_ELEMENTS = 4096
@@ -28,8 +28,7 @@ async def get_preview(
     if_match: Condition = None,
 ) -> Response:
     """A picture and a histogram of a view, from a sample whose size is bounded."""
-    engine, record = engine_of(request), await resident(request)
-    check_read(request, record)
+    engine, record = engine_of(request), await readable(request)
     view, header = view_of(engine, query.member, query.slice), quick_header(engine, record)
     if header and not is_light(select(header, view), _LIGHT_ELEMENTS):
         header = None

@@ -72,7 +72,7 @@ def _job(fd: int, store: str, producer: Producer, args: tuple[Any, ...]) -> None
 
 
 class Relay:
-    """One job's output. ``folder`` is for its temporary file."""
+    """The service's end of one job's pipe. ``folder`` is for its temporary file."""
 
     def __init__(self, folder: str | None, brief: bool, piece_size: Callable[[], int]) -> None:
         self._piece_size = piece_size
@@ -119,7 +119,7 @@ class Relay:
         os.set_blocking(reader, False)
         with suppress(OSError):  # past the user's allowance for pipes, it is only slower
             fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self._tasks.append(asyncio.create_task(self._make_way()))
+        self._tasks.append(asyncio.create_task(self._overflow_to_file()))
         self._changed.set()
         return writer
 
@@ -130,7 +130,7 @@ class Relay:
         return data
 
     async def _read(self, most: int) -> memoryview:
-        """Nothing once the job has ended well and all is read; else its error."""
+        """Up to ``most`` bytes. At the end it gives none, or raises the job's error."""
         if not self._buffer:
             async with self._reading:
                 self._buffer = memoryview(await self._next(max(most, 4 * KIB)))
@@ -166,15 +166,15 @@ class Relay:
                 if pipe:
                     loop.remove_reader(pipe[0])
 
-    async def _make_way(self) -> None:
+    async def _overflow_to_file(self) -> None:
         """Empty the pipe into a file. Where no disk has room, the next job has to wait."""
-        await self._until_in_the_way()
+        await self._wait_until_helper_needed()
         await asyncio.sleep(_GRACE_SECONDS)
         with suppress(OSError):
-            while await self._set_aside():
-                await self._until_in_the_way()
+            while await self._move_piece_to_file():
+                await self._wait_until_helper_needed()
 
-    async def _until_in_the_way(self) -> None:
+    async def _wait_until_helper_needed(self) -> None:
         """Until a job waits, or this one has ended and leaves only the memory of its pipe."""
         wanted = asyncio.create_task(workers.wanted(self._brief))
         try:
@@ -182,7 +182,7 @@ class Relay:
         finally:
             wanted.cancel()
 
-    async def _set_aside(self) -> bool:
+    async def _move_piece_to_file(self) -> bool:
         async with self._reading:
             self._unwritten = await self._from_pipe(_PIPE_BYTES)
             if not self._unwritten:

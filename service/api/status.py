@@ -1,6 +1,5 @@
 """The routes that tell how the store is doing."""
 
-from collections.abc import AsyncGenerator
 from time import monotonic
 from typing import Annotated
 
@@ -11,11 +10,13 @@ import tensorlib as tl
 
 from ..store.engine import Engine
 from . import queries, schemas
-from .exchange import Streamed, engine_of, json_reply
+from .exchange import engine_of, json_reply
 from .openapi import json_body, responses
+from .streaming import Pieces, Streamed
 
 router = APIRouter(tags=["status"])
 
+_EVENT_HEADERS = {"Cache-Control": "no-store", "Content-Type": "text/event-stream; charset=utf-8"}
 _HEARTBEAT = 15.0
 # Other names' events move a quiet prefix's id on, or it would fall out of the log and be `missed`.
 _CATCH_UP = 1.0
@@ -47,10 +48,10 @@ async def get_events(
     """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind."""
     engine = engine_of(request)
     chunks = _events(engine, query.prefix, last_event_id or engine.cursor)
-    return Streamed(chunks, {"Cache-Control": "no-store"}, "text/event-stream")
+    return Streamed(chunks, _EVENT_HEADERS)
 
 
-async def _events(engine: Engine, prefix: str, cursor: str) -> AsyncGenerator[bytes | memoryview]:
+async def _events(engine: Engine, prefix: str, cursor: str) -> Pieces:
     # An id with no data is no event, but it is where a client that reconnects goes on from.
     yield b": connected\n" + _id(cursor)
     sent, sent_at = cursor, monotonic()

@@ -4,13 +4,16 @@ Small segments share a write. Compact tensors go straight from their mapping. Al
 that lasts until the client has read it, so those pieces shrink as clients fall behind.
 """
 
+import asyncio
 import mmap
 from collections.abc import AsyncGenerator, Iterable, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from typing import TypeAlias
 
 import numpy as np
 from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
 
 from tensorlib._core import mapping
 from tensorlib._core.fill import flat_bytes
@@ -19,7 +22,7 @@ from tensorlib._core.limits import KIB, MIB
 from tensorlib._formats.structure import Segment
 
 from ..work import background
-from .exchange import Streamed, while_connected
+from .exchange import while_connected
 
 Pieces: TypeAlias = AsyncGenerator[bytes | memoryview]
 
@@ -30,10 +33,11 @@ _MAPPED_PIECE = 4 * MIB
 _RESIDENT = 16 * MIB
 _FEW_PAGES = 2048
 
-_copied = 0
+_copied = 0  # bytes in copies that clients have yet to read
 
 
 def piece_size() -> int:
+    """The size of the next copy: a share of what is left of the budget."""
     return max(_LEAST, (_BUDGET - _copied) // 8)
 
 
@@ -129,6 +133,35 @@ async def _drop_pages(source: mapping.Mapping | None) -> None:
         await background.in_thread(mapping.advise, source.address, source.size, mmap.MADV_DONTNEED)
 
 
+class Streamed(Response):
+    """Closes its generator however it ends, so that the tensor behind it is let go at once."""
+
+    def __init__(
+        self, chunks: Pieces, headers: dict[str, str], first: bytes | memoryview = b""
+    ) -> None:
+        self._chunks = chunks
+        self._first = first
+        self.status_code = 200
+        self.background = None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self._send(send, "head_only" in scope))
+
+    async def _send(self, send: Send, head_only: bool) -> None:
+        async with aclosing(self._chunks):
+            start = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **start})
+            if not head_only:
+                await send({"type": "http.response.body", "body": self._first, "more_body": True})
+                self._first = b""
+                async for chunk in self._chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+                    await asyncio.sleep(0)  # a fast reader never makes ``send`` wait
+        await send({"type": "http.response.body", "body": b""})
+
+
 async def reply(request: Request, body: Pieces, headers: dict[str, str], waits: bool) -> Response:
     """Begin a body, so that an early error is still a refusal. That fills in ``headers``.
 
@@ -146,4 +179,4 @@ async def reply(request: Request, body: Pieces, headers: dict[str, str], waits: 
     if headers.get("Content-Length") == str(len(first)) and len(first) <= _SHARED_WRITE:
         async with aclosing(body):
             return Response(bytes(first), headers=headers)
-    return Streamed(body, headers, headers["Content-Type"], first)
+    return Streamed(body, headers, first)

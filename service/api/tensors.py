@@ -16,9 +16,9 @@ from tensorlib._formats.registry import FORMATS
 
 from ..store.engine import Record
 from . import contents, download, listing, queries, schemas
-from .conditions import Condition, check_read, check_write
+from .conditions import Condition, check_write
 from .descriptors import descriptor, quick_header, select, view_of
-from .exchange import Name, engine_of, name_in, resident
+from .exchange import Name, engine_of, name_in, readable
 from .ingest import Options
 from .openapi import BINARY, json_body, responses
 from .upload import Body, Upload
@@ -74,8 +74,7 @@ async def get_descriptor(
     if_match: Condition = None,
 ) -> Response:
     """Describe a tensor or a view of it, with all that is needed to map it."""
-    record = await resident(request, query.wait)
-    check_read(request, record)
+    record = await readable(request, query.wait)
     return await _described(request, record, 200, query.member, query.slice)
 
 
@@ -138,7 +137,7 @@ async def delete_tensor(
 @router.get("/tensors", responses=responses(json_body(schemas.Listing)))
 async def list_tensors(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
     """List names in order, a page at a time."""
-    return await listing.respond(request, query.prefix, query.after, query.limit, query.search)
+    return await listing.respond(request, query)
 
 
 @router.get(
@@ -151,7 +150,6 @@ async def get_data(
     if_match: Condition = None,
 ) -> Response:
     """Stream the values of a tensor, a view of it, or a bundle."""
-    record = await resident(request, query.wait)
-    check_read(request, record)
+    record = await readable(request, query.wait)
     view = view_of(engine_of(request), query.member, query.slice)
     return await download.values(request, record, view, query.format)

@@ -31,7 +31,7 @@ from tensorlib_service.api import connection
 from tensorlib_service.cli import main
 connection._HEAD_SECONDS = connection._IDLE_SECONDS = 2
 connection._DISCARD_STALLS = 4
-connection._CREDIT_STALLS = 8
+connection._CREDIT_STALLS = 6
 main()
 """
 
@@ -195,7 +195,7 @@ def test_reading_earns_a_bounded_time_to_pause(strict):
                 body += client.file.read(16 * MIB - burst)
             return body == pattern(16 * MIB).tobytes()
 
-    cases = {(MIB, 2.5 * STALL): True, (8 * MIB, None): False, (0, None): False}
+    cases = {(MIB, 2 * STALL): True, (8 * MIB, None): False, (0, None): False}
     assert at_once(is_whole, cases) == cases
 
 
