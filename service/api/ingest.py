@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 from tensorlib._core.fill import fill, write_all, write_frame
 from tensorlib._core.index import Shape
+from tensorlib._core.limits import MIB
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.payload import Payload, Region
 from tensorlib._formats import files, jsontext, npy, safetensors
-from tensorlib._formats.structure import Loaded, unflatten
+from tensorlib._formats.structure import Loaded, ReadOptions, unflatten
 
 from ..work import workers
 
 # One tensor: its position in the body and in the draft, its bytes, and the size of the units
 # whose bytes must be reversed, which is 1 if it is little-endian.
 COPY = struct.Struct("<QQQI")
+_LEAST_MEMORY_LIMIT = 256 * MIB
 
 
 class Options(NamedTuple):
@@ -24,6 +26,7 @@ class Options(NamedTuple):
     columns: list[str] | None
     metadata: bytes  # JSON
     is_json: bool
+    size_limit: int = 0  # the most bytes that the service takes in a file
 
 
 def _plan(loaded: Loaded, options: Options) -> Payload:
@@ -48,7 +51,9 @@ def load(fd: int, kind: str, options: Options, name_size: int) -> None:
         if kind == "json":
             payload = plan_json(jsontext.parse_file(fd), options)
         else:
-            payload = _plan(files.describe(file, options.columns), options)
+            # A compressed batch may be as large as the same batch could be sent uncompressed.
+            limit = max(options.size_limit, _LEAST_MEMORY_LIMIT)
+            payload = _plan(files.describe(file, ReadOptions(options.columns, limit)), options)
         fill_draft(_draft_for(payload), payload, name_size)
 
 

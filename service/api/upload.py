@@ -180,6 +180,7 @@ class Upload:
             await self._spool(file, limit + 1)
             if file.size > limit:
                 raise refusal(file.size)
+            options = options._replace(size_limit=limit)
             # However small, such a file can expand to any size.
             await self._job(file, ingest.load, kind, options, may_be_brief=False)
 

@@ -22,10 +22,10 @@ from . import jsontext, npy, safetensors, shards
 from .structure import (
     CHUNK,
     PICKLE_ADVICE,
-    Columns,
     Encoded,
     Loaded,
     Metadata,
+    ReadOptions,
     Segment,
     Sink,
     Unsupported,
@@ -70,8 +70,8 @@ def _check_end(file: IO[bytes], archive: zipfile.ZipFile) -> None:
         raise ValueError("part of its directory is missing")
 
 
-def read(file: IO[bytes], columns: Columns) -> Loaded:
-    return unflatten(*_members(file), columns)
+def read(file: IO[bytes], options: ReadOptions) -> Loaded:
+    return unflatten(*_members(file), options.columns)
 
 
 def _members(file: IO[bytes]) -> _Members:

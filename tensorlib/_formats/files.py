@@ -16,7 +16,17 @@ from .._ingest import plan
 from . import jsontext, safetensors, shards
 from .registry import FORMATS as FORMATS
 from .registry import HEAD_BYTES, SUFFIXES, detect, named
-from .structure import NOTE, Columns, Encoded, Loaded, Metadata, flatten, unflatten
+from .structure import (
+    NOTE,
+    Columns,
+    Encoded,
+    Loaded,
+    Metadata,
+    ReadOptions,
+    flatten,
+    split,
+    unflatten,
+)
 from .structure import refuse_columns as refuse_columns
 
 Progress: TypeAlias = Callable[[int], object] | None
@@ -39,11 +49,11 @@ def _detect(file: IO[bytes]) -> str:
     return detect(os.pread(file.fileno(), HEAD_BYTES, 0))
 
 
-def describe(file: IO[bytes], columns: Columns) -> Loaded:
+def describe(file: IO[bytes], options: ReadOptions) -> Loaded:
     """The contents of a seekable file, which must stay open until they have been copied."""
     read = FORMATS[_detect(file)].read
     assert read
-    return read(file, columns)
+    return read(file, options)
 
 
 def _open(path: Path, stack: ExitStack) -> IO[bytes]:
@@ -63,7 +73,7 @@ def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
     path = _weights_in(path) if path.is_dir() else path
     file = _open(path, stack)
     if _detect(file) != "json":
-        return describe(file, columns)
+        return describe(file, ReadOptions(columns))
     document = jsontext.parse_file(file.fileno())
     if not shards.is_index(document):
         refuse_columns(columns)
@@ -151,7 +161,7 @@ def _save_sharded(value: Any, path: Path, shard_size: int, advance: Progress) ->
     arrays, texts = flatten(to_arrays(value), value.metadata)
     note = texts.pop(NOTE, None)
     stem, tag = path.name.removesuffix(shards.SUFFIX), os.urandom(4).hex()
-    parts = list(shards.split(arrays, shard_size))
+    parts = list(map(dict, split(arrays.items(), lambda item: item[1].nbytes, shard_size)))
     by_name = {
         f"{stem}-{tag}-{i:05}-of-{len(parts):05}.safetensors": part
         for i, part in enumerate(parts, 1)

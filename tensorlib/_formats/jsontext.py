@@ -19,7 +19,7 @@ from .._core.layout import Layout
 from .._core.manifest import leaves
 from .._core.text import format_size, quoted
 from .shards import is_index
-from .structure import Columns, Encoded, Loaded, Metadata, refuse_columns
+from .structure import Encoded, Loaded, Metadata, ReadOptions, refuse_columns
 
 # JSON has no literals for these, so they are written as strings. Python's bare words are read too.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
@@ -65,8 +65,8 @@ def parse_file(fd: int) -> Any:
     return parse(os.pread(fd, min(os.fstat(fd).st_size, limits.JSON_BYTES + 1), 0))
 
 
-def read(file: IO[bytes], columns: Columns) -> Loaded:
-    refuse_columns(columns)
+def read(file: IO[bytes], options: ReadOptions) -> Loaded:
+    refuse_columns(options.columns)
     return decode(parse_file(file.fileno()))
 
 

@@ -14,10 +14,10 @@ from .._core.payload import Region
 from .._core.text import quoted
 from .structure import (
     PICKLE_ADVICE,
-    Columns,
     Encoded,
     Loaded,
     Metadata,
+    ReadOptions,
     Segment,
     check_length,
     refuse_columns,
@@ -80,8 +80,8 @@ def _parse(text: bytes) -> tuple[tuple[int, ...], bool, DType]:
     return shape, column_major, dtype
 
 
-def read(file: IO[bytes], columns: Columns) -> Loaded:
-    refuse_columns(columns)
+def read(file: IO[bytes], options: ReadOptions) -> Loaded:
+    refuse_columns(options.columns)
     fd = file.fileno()
     return describe(os.pread(fd, 12 + _LONGEST_HEADER, 0), os.fstat(fd).st_size, fd), {}
 

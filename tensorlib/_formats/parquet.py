@@ -1,6 +1,5 @@
 """Parquet."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
@@ -9,13 +8,16 @@ from .._core.dtype import Array
 from .._core.errors import InvalidInput
 from .._interop import arrow
 from . import tables
-from .structure import CHUNK, Columns, Encoded, Loaded, Metadata
+from .structure import CHUNK, Encoded, Loaded, Metadata, ReadOptions
+from .tables import Column
 
 arrow.import_pyarrow()  # explains it if pyarrow does not load
 import pyarrow.parquet as pq  # noqa: E402
 
 
 class _Parquet:
+    """An open file, as a `tables.Table`."""
+
     def __init__(self, file: IO[bytes]) -> None:
         # Without the first two it would read each column of a row group whole.
         self._file = pq.ParquetFile(
@@ -25,9 +27,13 @@ class _Parquet:
         self.rows = self._file.metadata.num_rows
         self._leaves = {path[0]: i for i, path in enumerate(self._file.reader.column_paths)}
 
-    def list_width(self, name: str) -> int:
+    def list_widths(self, names: list[str]) -> list[int]:
         # Not from the column's own count of values: pyarrow aborts if that record is damaged.
-        return next((row.size for row in self._read(name, 1)), 0)
+        widths = []
+        for name in names:
+            with tables.explained(column=name):
+                widths.append(next((row.size for row in self._read(name, 1)), 0))
+        return widths
 
     def _read(self, name: str, rows: int) -> Iterator[Array]:
         found = 0
@@ -38,9 +44,13 @@ class _Parquet:
         if found != self.rows:
             raise ValueError(f"it has {found} rows, and the file says {self.rows}")
 
-    def chunks(self, name: str, list_width: int) -> Iterator[Array]:
+    def chunks(self, columns: list[Column]) -> Iterator[tuple[Column, Array]]:
+        for column in columns:
+            with tables.explained(column=column.name):
+                yield from ((column, chunk) for chunk in self._values(column.name, column.width))
+
+    def _values(self, name: str, width: int) -> Iterator[Array]:
         kind = self.schema.field(name).type
-        width = math.prod(arrow.row_format(kind, list_width)[1])
         rows = max(1, CHUNK // 16 // max(1, width))  # decoding a list takes several times its size
         # A plain list's later rows may turn out to be far longer than its first.
         for chunk in self._read(name, min(rows, 1024) if arrow.is_plain_list(kind) else rows):
@@ -59,8 +69,8 @@ class _Parquet:
         return sum(g.column(self._leaves[name]).num_values for g in groups if g.num_rows > 0)
 
 
-def read(file: IO[bytes], columns: Columns) -> Loaded:
-    return tables.read(partial(_Parquet, file), "the Parquet file", columns)
+def read(file: IO[bytes], options: ReadOptions) -> Loaded:
+    return tables.read(partial(_Parquet, file), "the Parquet file", options.columns)
 
 
 def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:

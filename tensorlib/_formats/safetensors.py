@@ -15,10 +15,10 @@ from .._core.payload import Region
 from .._core.text import format_size, quoted
 from .jsontext import unique
 from .structure import (
-    Columns,
     Encoded,
     Loaded,
     Metadata,
+    ReadOptions,
     Segment,
     Unsupported,
     check_length,
@@ -81,8 +81,8 @@ def describe_file(fd: int) -> tuple[dict[str, Region | Unsupported], dict[str, s
     return describe(os.pread(fd, header_size(os.pread(fd, 8, 0)), 0), os.fstat(fd).st_size, fd)
 
 
-def read(file: IO[bytes], columns: Columns) -> Loaded:
-    return unflatten(*describe_file(file.fileno()), columns)
+def read(file: IO[bytes], options: ReadOptions) -> Loaded:
+    return unflatten(*describe_file(file.fileno()), options.columns)
 
 
 def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:

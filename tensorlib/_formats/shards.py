@@ -1,7 +1,7 @@
 """Sharded safetensors: an index, and the files that it names."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -70,18 +70,6 @@ def gather(
     if isinstance(note := (index.metadata or {}).get(NOTE), str):
         texts[NOTE] = note
     return {name: found[name] for name in index.weight_map}, texts
-
-
-def split(arrays: dict[str, Array], shard_size: int) -> Iterator[dict[str, Array]]:
-    shard: dict[str, Array] = {}
-    size = 0
-    for name, array in arrays.items():
-        if shard and size + array.nbytes > shard_size:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = array
-        size += array.nbytes
-    yield shard
 
 
 def encode_index(shards: dict[str, dict[str, Array]], note: str | None) -> bytes:

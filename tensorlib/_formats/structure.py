@@ -8,7 +8,7 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from .._core.fill import flat_bytes, pieces
 from .._core.limits import MIB
 from .._core.manifest import Path, dotted, leaves, module_metadata_of, path_key, restore_state_dicts
 from .._core.text import quoted
+
+T = TypeVar("T")
 
 NOTE = "tensorlib"
 CHUNK = 4 * MIB
@@ -44,8 +46,14 @@ Metadata: TypeAlias = dict[str, Any]
 Columns: TypeAlias = Iterable[str] | None  # the members to read; None for all
 Loaded: TypeAlias = tuple[Any, Metadata]  # a file's value, whose tensors may be yet to be read
 
+
+class ReadOptions(NamedTuple):
+    columns: Columns = None
+    memory_limit: int | None = None  # the most that decompressing one part of a file may take
+
+
 # Takes a seekable file, which must stay open until the tensors have been copied.
-Reader: TypeAlias = Callable[[IO[bytes], Columns], Loaded]
+Reader: TypeAlias = Callable[[IO[bytes], ReadOptions], Loaded]
 # Takes an array or a nested dict of them, and whether the arrays are sure not to change. If the
 # format cannot hold the value, it raises before it gives any segment.
 Writer: TypeAlias = Callable[[Any, Metadata, bool], Encoded]
@@ -71,6 +79,19 @@ def check_length(what: str, needed: int, size: int | None) -> None:
 def refuse_columns(columns: Columns) -> None:
     if columns is not None:
         raise InvalidInput("the file holds one tensor, so it has no columns to choose")
+
+
+def split(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Items in order, in groups of at most ``most`` bytes. A larger item gets one to itself."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        if group and size + size_of(item) > most:
+            yield group
+            group, size = [], 0
+        group.append(item)
+        size += size_of(item)
+    yield group
 
 
 def array_chunks(array: Array) -> Iterator[memoryview]:

@@ -4,11 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
-from .._core.dtype import Array
+import numpy as np
+
+from .._core.dtype import Array, DType
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.index import Shape
 from .._core.layout import checked_shape
+from .._core.limits import MIB
 from .._core.payload import Stream
 from .._core.text import quoted
 from .._interop import arrow
@@ -24,10 +29,41 @@ from .structure import (
     choose,
     flatten,
     refusal,
+    split,
     unflatten,
 )
 
 pa = arrow.import_pyarrow()
+
+_READ_ERRORS = (
+    TensorlibError,
+    pa.ArrowException,
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    OverflowError,
+)
+# A table is read in one pass for each group of columns of this size, which is held in memory. A
+# pass for each column would take time that grows with the square of the table's width.
+_GROUP_BYTES = 16 * MIB
+
+
+class Column(NamedTuple):
+    """A column that can be a tensor. All but its name comes from `arrow.row_format`."""
+
+    name: str
+    dtype: DType
+    row_shape: Shape
+    axes: Shape
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
 
 
 class Table(Protocol):
@@ -36,61 +72,88 @@ class Table(Protocol):
     schema: Any
     rows: int
 
-    def list_width(self, name: str) -> int:
-        """The length of the first row of a plain list. ``chunks`` checks the others."""
+    def list_widths(self, names: list[str]) -> list[int]:
+        """The length of the first row of each of these plain lists. `chunks` checks the others."""
 
-    def chunks(self, name: str, list_width: int) -> Iterator[Array]:
-        """A column's values, in their logical order."""
+    def chunks(self, columns: list[Column]) -> Iterator[tuple[Column, Array]]:
+        """The values of some columns in one pass, those of each in their logical order."""
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
-    """Turn any error of reading into one of ours that says what was being read."""
+def explained(file: str = "", column: str = "") -> Iterator[None]:
+    """Turn any error of reading into one of ours that names the file, or else the column."""
     try:
         yield
-    except TensorlibError as error:
-        raise type(error)(f"{what}: {error}") from None
-    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError) as error:
-        if str(error).endswith("had size=0"):  # how older pyarrow reads a null fixed-size list
+    except _READ_ERRORS as error:
+        if isinstance(error, TensorlibError) and file:
+            raise
+        what = file or f"column {quoted(column)}"
+        if isinstance(error, TensorlibError):
+            raise type(error)(f"{what}: {error}") from None
+        if str(error).endswith("had size=0"):  # how pyarrow 18 reads a null fixed-size list
             raise InvalidInput(f"{what}: {arrow.NULLS}") from None
         raise InvalidInput(f"{what} is truncated or damaged: {quoted(str(error))}") from None
 
 
-def read(open_table: Callable[[], Table], what: str, columns: Columns) -> Loaded:
-    with _explained(what):
+def read(open_table: Callable[[], Table], what: str, wanted: Columns) -> Loaded:
+    with explained(what):
         table = open_table()
-        present = Counter(table.schema.names)
+        columns = _columns(table, wanted)
         # Only our own note: what pandas and others keep there describes their own types.
         note = (table.schema.metadata or {}).get(NOTE.encode())
         texts = {NOTE: note.decode()} if note else {}
-    names = list(present) if columns is None else choose(present, columns)
-    refused: dict[str, str] = {}
-    for name in names:
+    streams: dict[str, Stream] = {}
+    for members in split(columns, lambda column: table.rows * column.row_bytes, _GROUP_BYTES):
+        group = _Group(table, members, what)
+        for column in members:
+            shape = checked_shape([(table.rows, *column.row_shape)[axis] for axis in column.axes])
+            chunks = partial(group.chunks, column)
+            streams[column.name] = Stream(column.dtype, shape, chunks, False, len(streams))
+    return unflatten(streams, texts, wanted)
+
+
+def _columns(table: Table, wanted: Columns) -> list[Column]:
+    present = Counter(table.schema.names)
+    columns: dict[str, Column] = {}
+    lists, refused = [], []
+    for name in present if wanted is None else choose(present, wanted):
         if present[name] > 1:
             raise InvalidInput(
                 f"two columns are named {quoted(name)}; choose others, or rename one"
             )
+        kind = table.schema.field(name).type
         try:
-            arrow.row_format(table.schema.field(name).type)
+            columns[name] = Column(name, *arrow.row_format(kind))
         except UnsupportedType as error:
-            refused[name] = f"column {quoted(name)}: {error}"
+            refused.append(f"column {quoted(name)}: {error}")
+        if arrow.is_plain_list(kind):
+            lists.append(name)
     if refused:
-        raise refusal([*refused.values()], [name for name in names if name not in refused])
-    return unflatten({name: _stream(table, name) for name in names}, texts, columns)
+        raise refusal(refused, list(columns))
+    for name, width in zip(lists, table.list_widths(lists) if lists else (), strict=True):
+        columns[name] = columns[name]._replace(row_shape=(width,))
+    return list(columns.values())
 
 
-def _stream(table: Table, name: str) -> Stream:
-    what, kind = f"column {quoted(name)}", table.schema.field(name).type
-    with _explained(what):
-        width = table.list_width(name) if arrow.is_plain_list(kind) else 0
-    dtype, physical, axes = arrow.row_format(kind, width)
+class _Group:
+    """Columns that are read together, and kept until each is asked for."""
 
-    def chunks() -> Iterator[Array]:
-        with _explained(what):
-            yield from table.chunks(name, width)
+    def __init__(self, table: Table, columns: list[Column], what: str) -> None:
+        self._table = table
+        self._columns = columns
+        self._what = what
+        self._held: dict[str, bytearray] = {}
 
-    shape = checked_shape([(table.rows, *physical)[axis] for axis in axes])
-    return Stream(dtype, shape, chunks)
+    def chunks(self, column: Column) -> Iterator[Array]:
+        if column.name not in self._held:
+            self._held = {each.name: bytearray() for each in self._columns}
+            with explained(self._what):
+                for each, chunk in self._table.chunks(self._columns):
+                    if len(self._columns) == 1:  # it may be of any size
+                        yield chunk
+                    else:
+                        self._held[each.name] += chunk.tobytes()
+        yield np.frombuffer(self._held.pop(column.name), column.dtype)
 
 
 def write(

@@ -1,6 +1,7 @@
 """Loading takes under 128 MiB beyond the stored copy. $TESTS_FILE_MIB sets the tensor's size.
 
-The files are the hardest of their kind: one member, one batch or one row group.
+The files are the hardest of their kind: one member, one batch or one row group. A compressed Arrow
+batch is decompressed whole, so it takes its own size besides.
 """
 
 import os
@@ -17,6 +18,7 @@ from support.files import tensors
 from tensorlib._formats import files
 
 SIZE = int(os.environ.get("TESTS_FILE_MIB", "160")) * MIB
+BATCHES = {"arrow small batches": 2048, "feather": 1, "arrows": 2}
 
 
 def write(path, kind, array):
@@ -41,11 +43,12 @@ def write(path, kind, array):
         table = pa.table({"x": tensors(array) if kind == "parquet tensors" else array.reshape(-1)})
         pq.write_table(table, path, row_group_size=len(table))
     else:
-        table = pa.table({"x": tensors(array[None] if kind == "arrow one row" else array)})
+        column = tensors(array[None] if kind == "arrow one row" else array)
+        table = pa.table({"unread": pa.nulls(len(column), pa.int8()), "x": column})
         options = pa.ipc.IpcWriteOptions(compression={"feather": "lz4", "arrows": "zstd"}.get(kind))
         new = pa.ipc.new_stream if kind == "arrows" else pa.ipc.new_file
         with new(path, table.schema, options=options) as writer:
-            writer.write_table(table)
+            writer.write_table(table, len(table) // BATCHES.get(kind, 1))
 
 
 LOAD = """
@@ -53,10 +56,19 @@ LOAD = """
         return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
 
     store, before = tl.connect(sys.argv[1]), peak()
-    store.load("t", sys.argv[2])
+    store.load("t", sys.argv[2], columns=sys.argv[3:] or None)
     print(peak() - before)
 """
-KINDS = ["npy", "npz", "safetensors", "sharded", "arrow one row", "arrows", "feather"]
+KINDS = [
+    "npy",
+    "npz",
+    "safetensors",
+    "sharded",
+    "arrow one row",
+    "arrow small batches",
+    "arrows",
+    "feather",
+]
 
 
 @pytest.mark.timeout(900)
@@ -66,7 +78,8 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
     array[:] = np.arange(len(array))[:, None]
     write(path := tmp_path / "t.npy", kind, array)
     service = serve("--capacity", SIZE + 8 * MIB, http=True)  # no room for a second copy
-    store = service.connect()
+    store, columns = service.connect(), ["x"] if kind.startswith(("arrow", "feather")) else []
+    most = 128 * MIB + (SIZE // BATCHES[kind] if kind in BATCHES else 0)
 
     def check():
         found = store.get("t").numpy()
@@ -78,7 +91,7 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
         return sum(memory_of(pid, "RssAnon") for pid in (service.pid, *children(service)))
 
     try:
-        by_load = int(run_python(LOAD, service.path, path))
+        by_load = int(run_python(LOAD, service.path, path, *columns))
         by_load -= SIZE if kind in ("npy", "safetensors") else 0  # these map the stored copy
         check()
         with service.http(timeout=800) as http, path.open("rb") as file:
@@ -87,7 +100,9 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
             private = [private_memory()]
             with ThreadPoolExecutor(1) as pool:
                 body = iter(lambda: file.read(MIB), b"")
-                upload = pool.submit(http.put, "/v1/tensors/t", content=body)
+                upload = pool.submit(
+                    http.put, "/v1/tensors/t", content=body, params={"columns": columns}
+                )
                 while not wait([upload], 0.002).done:
                     private.append(private_memory())
             upload.result().raise_for_status()
@@ -96,4 +111,4 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
     finally:
         path.unlink()
     print(f"{kind}: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
-    assert -4 * MIB < by_load < 128 * MIB and by_http < 128 * MIB
+    assert -4 * MIB < by_load < most and by_http < most

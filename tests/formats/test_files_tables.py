@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import comparable, need, pattern
+from support import MIB, comparable, need, pattern
 from support.files import flipped, tensors
 
 import tensorlib as tl
-from tensorlib._formats import ipc, parquet
+from tensorlib._formats import ipc, parquet, tables
 
 ROWS = 21
 
@@ -72,6 +72,7 @@ def others():
         pa.array(texts).dictionary_encode(),
         pa.DictionaryArray.from_arrays(codes, views),
         pa.FixedSizeListArray.from_arrays(pa.array(texts).dictionary_encode(), 1),
+        pa.StructArray.from_arrays([pa.array(texts).dictionary_encode(), numbers], ["d", "i"]),
         pa.array([[("k", 1)]] * ROWS, pa.map_(pa.string(), pa.int8())),
         pa.UnionArray.from_sparse(codes, [numbers, views]),
         pa.UnionArray.from_dense(codes, pa.array(range(ROWS), pa.int32()), [numbers, views]),
@@ -108,6 +109,7 @@ def test_columns_are_read_in_pieces_smaller_than_a_row(
 ):
     monkeypatch.setattr(ipc, "CHUNK", 8)
     monkeypatch.setattr(parquet, "CHUNK", 8)
+    monkeypatch.setattr(tables, "_GROUP_BYTES", 400)  # some columns in groups, and some alone
     pairs = {str(i): pair for i, pair in enumerate(numeric())}
     data = written(cut({name: pair[0] for name, pair in pairs.items()}), kind, compression)
     (tmp_path / "t").write_bytes(data)
@@ -215,3 +217,62 @@ def test_damaged_row_boundaries_in_parquet_lose_no_values(read):
     levels = bytes([0b10110110, 0b01101101])  # a bit for each value: 0 begins a row
     assert data.count(levels) == 1
     read.refuses(data.replace(levels, b"\0" + levels[1:]), "5 values, and the file says 15")
+
+
+def test_a_big_endian_stream_is_refused(read):
+    data = bytearray(written([pa.record_batch({"a": [1]})], "stream"))
+    # pyarrow leaves the field out. It is made to point at the count of columns, as 1 means big.
+    layout = data.index(bytes([8, 0, 8, 0, 0, 0, 4, 0]))
+    assert data[layout + 16] == 1
+    data[layout + 4] = 8
+    assert pa.ipc.open_stream(data).read_all()["a"].to_pylist() == [1 << 56]
+    read.refuses(bytes(data), "big-endian")
+
+
+def claiming(size, column, kind):
+    """A compressed file in which the one buffer of 8,000 bytes says that it has ``size``."""
+    data = written([pa.record_batch({"a": column, "b": np.ones(len(column), "i1")})], kind, "zstd")
+    prefix, magic = (8000).to_bytes(8, "little"), b"\x28\xb5\x2f\xfd"
+    assert data.count(prefix + magic) == 1
+    return data.replace(prefix + magic, size.to_bytes(8, "little") + magic)
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+@pytest.mark.parametrize("column", [np.zeros(1000), [[0.0] * 1000]], ids=["flat", "list"])
+def test_a_compressed_batch_larger_than_memory_is_refused(read, kind, column):
+    read.refuses(claiming(1 << 50, column, kind), "decompressing one batch.*smaller batches")
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_a_dictionary_that_is_not_wanted_is_never_decompressed(read, kind):
+    column = pa.DictionaryArray.from_arrays([0], np.zeros(1000))
+    assert read(claiming(1 << 50, column, kind), ["b"])["b"].tolist() == [1]
+
+
+def test_a_service_decompresses_no_batch_far_larger_than_its_store(serve):
+    with serve("--capacity", "16MiB", http=True).http() as http:
+        reply = http.put("/v1/tensors/t", content=claiming(257 * MIB, np.zeros(1000), "file"))
+    assert reply.status_code == 413 and "256.0 MiB is available" in reply.json()["detail"]
+
+
+def test_memory_is_checked_again_once_the_stored_copy_has_its_own(store, tmp_path, monkeypatch):
+    path = tmp_path / "t"
+    path.write_bytes(written([pa.record_batch({"a": np.zeros(20 * MIB, "u1")})], "file", "lz4"))
+    monkeypatch.setattr(ipc, "_available_memory", lambda: 30 * MIB - store.stats().used)
+    with pytest.raises(tl.LimitExceeded, match=r"needs 20\.0 MiB"):
+        store.load("t", path)
+    assert store.stats().drafts == 0
+
+
+def test_the_narrow_columns_of_a_wide_table_are_read_together(store, tmp_path, monkeypatch):
+    columns = {f"c{i}": np.arange(ROWS) + i for i in range(500)}
+    lists = {f"l{i}": np.full((ROWS, 2), i) for i in range(500)}
+    batches = cut(columns | {name: list(array) for name, array in lists.items()})
+    (tmp_path / "t").write_bytes(written(batches, "file"))
+    passes, open_stream = [], pa.ipc.open_stream
+    monkeypatch.setattr(
+        pa.ipc, "open_stream", lambda *args, **kw: passes.append(1) or open_stream(*args, **kw)
+    )
+    store.load("t", tmp_path / "t")
+    assert comparable(store.get("t")) == comparable(columns | lists)
+    assert len(passes) == 2  # one for the lengths of the lists
