@@ -9,7 +9,7 @@ if _sys.platform != "linux":
     )
 
 from . import (
-    _interop,  # noqa: F401  (registers the frameworks with Tensor)
+    _collate,  # noqa: F401
     _released,  # noqa: F401
 )
 from ._bundle import Bundle
@@ -19,6 +19,7 @@ from ._client.info import Info
 from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
 from ._client.store import Store
+from ._convert import from_buffer, from_dlpack
 from ._core.errors import (
     AccessDenied,
     AlreadyExists,
@@ -40,8 +41,7 @@ from ._core.handle import Handle
 from ._core.index import parse_index
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
-from ._interop.values import from_dlpack
-from ._tensor import Tensor, from_buffer
+from ._tensor import Tensor
 
 __version__ = "0.1.0"
 

@@ -4,80 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ._core.dtype import Array, check_axes, numpy_dtype
+from ._core.dtype import Array
 from ._core.errors import CopyRequired, NotFound, UnsupportedType
-from ._core.manifest import (
-    Manifest,
-    Path,
-    decode_metadata,
-    descend,
-    dotted,
-    members,
-    path_key,
-    restore_state_dicts,
-    unpack_tree,
-)
+from ._core.handle import Path, Place
+from ._core.manifest import decode_metadata, dotted, path_key, unpack_tree
+from ._core.nodes import BundleNode, node_of
 from ._core.text import format_size, quoted
-from ._dlpack import aligned_copy
-from ._tensor import EXPORTERS, Source, Sourced, Tensor, as_buffer, make_tensor
+from ._interop import arrow, dlpack, jax, tensorflow, torch
+from ._source import Source, Sourced
+from ._tensor import Tensor, wrap
 
-
-class Contents(Source):
-    """Memory that a manifest describes. The data begins ``start`` bytes into it."""
-
-    __slots__ = ("manifest", "start")
-    memory: Array
-    manifest: Manifest
-    start: int
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return decode_metadata(self.manifest.metadata)
-
-    def tensor(self, member: int) -> Tensor:
-        entry = self.manifest.entries[member]
-        dtype = numpy_dtype(entry.dtype)
-        return make_tensor(self, member, self.start + entry.offset, dtype, entry.layout)
-
-    def arrays(self) -> Callable[[int], Array]:
-        """A function that gives ``tensor(member).numpy()``, in a third of the time."""
-        entries, buffer, start = self.manifest.entries, as_buffer(self.memory), self.start
-
-        def array(member: int) -> Array:
-            entry = entries[member]
-            dtype = numpy_dtype(entry.dtype)
-            try:
-                if entry.column_major:
-                    return np.ndarray(entry.shape, dtype, buffer, start + entry.offset, order="F")
-                return np.ndarray(entry.shape, dtype, buffer, start + entry.offset)
-            except ValueError:
-                check_axes(len(entry.shape))
-                raise
-
-        return array
-
-    def value(self, node: Any, path: Path = ()) -> Any:
-        if type(node) is int:
-            return self.tensor(node)
-        if type(node) is dict:
-            return make_bundle(self, path)
-        if type(node) is list:
-            return [self.value(item, (*path, i)) for i, item in enumerate(node)]
-        return unpack_tree(node, self.tensor)
+if TYPE_CHECKING:
+    from ._stored import Stored
 
 
 class Bundle(Sourced, Mapping[Any, Any]):
-    """A read-only mapping, in its stored order, of Tensors, Bundles, lists and plain values.
+    """A stored dict, such as a state dict: a read-only mapping, in the order that it was put.
 
-    Any tensor or array taken from it keeps the whole bundle's memory alive.
+    A bundle is one object, so its members are put, replaced and freed together. The bundle keeps
+    all of that memory alive, and so does any tensor or array taken from it. Its members cannot be
+    replaced, but its tensors can be written to if it is mutable and was shared or taken with
+    `writable=True`. It pickles as its handle.
+
+    Example:
+        >>> _ = store.put("run", {"model": {"w": np.ones(2)}, "step": 7})
+        >>> run = store.get("run")
+        >>> list(run), run["step"], run["model"]["w"].shape
+        (['model', 'step'], 7, (2,))
     """
 
-    __slots__ = ("_loaded", "_path")
-    _loaded: tuple[Contents, dict[Any, Any]] | None
+    __slots__ = ("_node", "_path")
+    _node: BundleNode | None  # None until the first use of one that was unpickled
     _path: Path
 
     __hash__ = object.__hash__
@@ -85,24 +44,47 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Bundle by giving a dict to Store.put or Store.share")
 
-    def _open(self) -> tuple[Contents, dict[Any, Any]]:
-        if self._loaded is None:
-            contents = self._source.load(self)._source
-            self._loaded = contents, descend(contents.manifest.tree, self._path)
-        return self._loaded
+    @classmethod
+    def _make(cls, source: Source, path: Path, node: BundleNode | None) -> Bundle:
+        self = object.__new__(cls)
+        self._source = source
+        self._path = path
+        self._node = node
+        return self
+
+    def __tensorlib_part__(self) -> tuple[Source, Place]:
+        return self._source, Place(self._path)
+
+    def _open(self) -> tuple[Stored, BundleNode]:
+        if self._node is None:
+            loaded: Bundle = self._source.load(Place(self._path))
+            self._source, self._node = loaded._source, loaded._node
+        return self._source, self._node  # type: ignore[return-value]
 
     def __getitem__(self, key: Any) -> Any:
-        contents, tree = self._open()
-        if key not in tree:
-            raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(tree))}")
-        return contents.value(tree[key], (*self._path, key))
+        """A member: a `Tensor`, a `Bundle`, a new list of members, or a plain value.
+
+        Plain values are numbers, strings, booleans and `None`. A tuple comes back as a list.
+
+        Args:
+            key: A string or an integer, as in the dict that was put.
+
+        Raises:
+            NotFound: There is no such key. It is also a `KeyError`.
+        """
+        stored, node = self._open()
+        if key not in node.raw:
+            raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
+        return stored.value(node_of(node.manifest, node.raw[key], (*self._path, key)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        # ``bundle[key] += 1`` ends here, once it has changed the values.
-        found = (
-            self[key] if isinstance(value, Tensor) and value._source is self._open()[0] else None
-        )
-        if not (isinstance(found, Tensor) and found.handle == value.handle):
+        # `bundle[key] += 1` ends here, once it has changed the values.
+        found = self.get(key)
+        if not (
+            isinstance(found, Tensor)
+            and isinstance(value, Tensor)
+            and found.__tensorlib_part__() == value.__tensorlib_part__()
+        ):
             raise UnsupportedType(
                 "a bundle's members cannot be replaced; put a new version, or write to a mutable "
                 "one with bundle[key][...] = value"
@@ -117,105 +99,154 @@ class Bundle(Sourced, Mapping[Any, Any]):
         raise UnsupportedType("a bundle is not one array; take a member, or call .numpy()")
 
     def __contains__(self, key: object) -> bool:
-        return key in self._open()[1]
+        return key in self._open()[1].raw
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._open()[1])
+        members: dict[Any, Any] = self._open()[1].raw
+        return iter(members)
 
     def __len__(self) -> int:
-        return len(self._open()[1])
+        return len(self._open()[1].raw)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of its tensors. Tied ones count once."""
-        contents, tree = self._open()
-        return tensor_bytes(contents.manifest, tree)
+        """The bytes of its tensors, at any depth. Tensors that share memory count once."""
+        return self._open()[1].nbytes
 
     @property
     def _metadata(self) -> dict[str, Any]:
         """As on the state dict that was stored, so that storing this bundle keeps it."""
-        encoded = self._open()[0].manifest.module_metadata.get(path_key(self._path))
+        encoded = self._open()[1].manifest.module_metadata.get(path_key(self._path))
         if encoded is None:
             raise AttributeError("this bundle was not stored from a state dict")
         return decode_metadata(encoded)
 
     def latest(self) -> Bundle:
-        """This bundle if its version is still current, else the newest one."""
+        """This bundle if its version is still current, else the same part of the newest version.
+
+        The check is one system call and needs no service, so it can precede every use. A bundle
+        that has no name is always current. The result is writable if this bundle is, and this one
+        stays valid.
+
+        Raises:
+            NotFound: The name was deleted, or has expired.
+            VersionConflict: This is an inner dict that the newest version does not have.
+            InvalidInput: This is a copy from another machine, or it is writable and the newest
+                version is immutable.
+        """
         latest: Bundle = self._source.latest(self)
         return latest
 
     def numpy(self, copy: bool | None = None) -> dict[Any, Any]:
-        """The nested dict, with an array for each tensor."""
+        """New, plain nested dicts with a NumPy array over the memory of each tensor.
+
+        The arrays keep the bundle's memory alive, and are writable if its tensors are.
+
+        Args:
+            copy: `True` gives private, writable copies instead.
+
+        Example:
+            >>> store.share({"x": np.zeros(2), "label": "cat"}).numpy()
+            {'x': array([0., 0.]), 'label': 'cat'}
+        """
         if copy:
-            return self._convert(lambda array, _: aligned_copy(array), copy)
-        contents, tree = self._open()
-        arrays: dict[Any, Any] = unpack_tree(tree, contents.arrays())
+            return self._convert(lambda array, _: dlpack.aligned_copy(array), copy)
+        stored, node = self._open()
+        arrays: dict[Any, Any] = unpack_tree(node.raw, stored.arrays())
         return arrays
 
     def torch(self, copy: bool | None = None) -> dict[Any, Any]:
-        """The nested dict for ``load_state_dict``, with its ties and its ``_metadata``."""
-        return self._with_metadata(self._convert(EXPORTERS["torch"], copy))
+        """New nested dicts with `Tensor.torch()` of each tensor, as `load_state_dict` takes them.
+
+        Tied weights stay tied. A dict that was put as a state dict comes back as an `OrderedDict`
+        with its `_metadata`, from which torch learns the version of each module. The tensors keep
+        the bundle's memory alive, and writes to them go where `Tensor.torch` says.
+
+        Args:
+            copy: `True` gives private copies that you may write to. Otherwise nothing is copied.
+
+        Raises:
+            UnsupportedType: torch does not have the dtype of a member.
+        """
+        stored, node = self._open()
+        state: dict[Any, Any] = stored.with_metadata(self._convert(torch.export, copy), node)
+        return state
 
     def jax(self, copy: bool | None = None) -> dict[Any, Any]:
-        return self._convert(EXPORTERS["jax"], copy)
+        """New, plain nested dicts with `Tensor.jax()` of each tensor: a pytree.
+
+        The arrays keep the bundle's memory alive, and cannot be written to.
+
+        Args:
+            copy: `True` gives copies, which a mutable bundle needs. Otherwise nothing is copied.
+
+        Raises:
+            UnsupportedType: JAX would narrow the dtype of a member.
+        """
+        return self._convert(jax.export, copy)
 
     def tensorflow(self, copy: bool | None = None) -> dict[Any, Any]:
-        return self._convert(EXPORTERS["tensorflow"], copy)
+        """New, plain nested dicts with `Tensor.tensorflow()` of each tensor.
+
+        The tensors keep the bundle's memory alive, and cannot be written to.
+
+        Args:
+            copy: `None` copies only column-major members, `False` never, and `True` always.
+
+        Raises:
+            CopyRequired: `copy` is `False` and a member cannot be shared.
+            UnsupportedType: The dtype of a member is a float8.
+        """
+        return self._convert(tensorflow.export, copy)
 
     def arrow(self, copy: bool | None = None) -> dict[Any, Any]:
-        """The nested dict of pyarrow arrays; ``pyarrow.table`` takes one of equal columns."""
-        return self._convert(EXPORTERS["arrow"], copy)
+        """New, plain nested dicts with `Tensor.arrow()` of each tensor.
+
+        `pyarrow.table` takes the result if the members are columns of one length. The arrays keep
+        the bundle's memory alive, and cannot be written to.
+
+        Args:
+            copy: `None` copies only boolean and column-major members, `False` never, and `True`
+                always.
+
+        Raises:
+            CopyRequired: `copy` is `False` and a member cannot be shared.
+            UnsupportedType: Arrow cannot hold the dtype or the shape of a member.
+        """
+        return self._convert(arrow.export, copy)
 
     def _convert(
         self, export: Callable[[Array, bool | None], Any], copy: bool | None
     ) -> dict[Any, Any]:
-        contents, tree = self._open()
-        array = contents.arrays()
+        stored, node = self._open()
+        array = stored.arrays()
 
-        @cache
+        @cache  # so that tied tensors are one object
         def convert(member: int) -> Any:
             try:
                 return export(array(member), copy)
             except (CopyRequired, UnsupportedType) as error:
-                path = next(path for path, found in members(tree) if found == member)
-                raise type(error)(f"member {quoted(dotted(path))}: {error}") from None
+                path = next(each.path for each in node.tensors() if each.raw == member)
+                name = dotted(path[len(self._path) :])
+                raise type(error)(f"member {quoted(name)}: {error}") from None
 
-        converted: dict[Any, Any] = unpack_tree(tree, convert)
-        return converted
-
-    def _with_metadata(self, converted: dict[Any, Any]) -> dict[Any, Any]:
-        stored = self._open()[0].manifest.module_metadata
-        if stored:
-            converted = restore_state_dicts(converted, stored, decode_metadata, self._path)
+        converted: dict[Any, Any] = unpack_tree(node.raw, convert)
         return converted
 
     def __deepcopy__(self, memo: object) -> Any:
-        contents, tree = self._open()
-        return unpack_tree(tree, cache(lambda member: contents.tensor(member).copy()))
+        return self._convert(lambda array, _: wrap(dlpack.aligned_copy(array)), True)
+
+    def __reduce__(self) -> Any:
+        return self._source.reduce(self)
 
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
         facts.append(f"version={self.version}")
-        if self._source.memory is not None or self._loaded is not None:
+        if self._source.memory is not None:
             facts += [f"keys={quoted(list(self), 120)}", format_size(self.nbytes)]
         return f"Bundle({', '.join(facts)})"
 
 
-def make_bundle(source: Source, path: Path) -> Bundle:
-    bundle = object.__new__(Bundle)
-    bundle._source = source
-    bundle._path = path
-    bundle._loaded = None
-    return bundle
-
-
-def to_arrays(value: Any) -> Any:
-    """What a file is written from: a value's `.numpy()`, with the `_metadata` of state dicts."""
-    if isinstance(value, Bundle):
-        return value._with_metadata(value.numpy())
-    return value.numpy() if isinstance(value, Tensor) else value
-
-
-def tensor_bytes(manifest: Manifest, tree: Any) -> int:
-    entries = (manifest.entries[member] for _, member in members(tree))
-    return sum(nbytes for _, nbytes in {(entry.offset, entry.nbytes) for entry in entries})
+def make_bundle(source: Source, path: Path, node: BundleNode | None = None) -> Bundle:
+    """Pickles name this function."""
+    return Bundle._make(source, path, node)

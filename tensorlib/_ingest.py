@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ._convert import large_rows, to_array, unpack_table
 from ._core import limits
 from ._core.dtype import kind_of
 from ._core.errors import InvalidInput, LimitExceeded, UnsupportedType
@@ -22,7 +23,6 @@ from ._core.manifest import (
 from ._core.memory import address_of
 from ._core.payload import Part, Payload, Region, Stream
 from ._core.text import format_size, quoted, warn
-from ._interop.values import large_rows, to_array, unpack_table
 
 _encode = msgspec.msgpack.Encoder().encode
 

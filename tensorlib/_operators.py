@@ -90,7 +90,11 @@ class Operators:
         return round(values, digits)
 
     def item(self) -> Any:
-        """The only element, as a Python number."""
+        """A copy of the only element, as a Python number.
+
+        Raises:
+            InvalidInput: The tensor does not have exactly one element.
+        """
         array = self.numpy()
         if array.size != 1:
             raise InvalidInput(f"item() needs exactly one element, not the shape {array.shape}")

@@ -2,156 +2,154 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator
-from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 
-from . import _dlpack
-from ._core.dtype import Array, DType, as_bits, check_axes, kind_of, resolve
+from ._core.dtype import Array, DType, kind_of
 from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
-from ._core.handle import Handle
+from ._core.handle import Place
 from ._core.index import Index, Shape, parse_index
-from ._core.layout import Integers, Layout, span, trusted
-from ._core.memory import address_of, bytes_at
-from ._core.text import format_size, warn
+from ._core.layout import Integers, Layout, fields, span, trusted
+from ._core.memory import address_of, array_at, bytes_at
+from ._core.text import format_size
 from ._elements import Element, Elements
+from ._exports import Exports
+from ._interop.dlpack import aligned_copy
 from ._operators import Operators
-
-# Filled by the interop layer, which stands above this one.
-EXPORTERS: dict[str, Callable[[Array, bool | None], Any]] = {}
-
-# NumPy makes an array that it is given as a buffer the ``base`` of every later view, and SciPy
-# copies a view that is much smaller than its base. Behind a plain buffer, each tensor is its own.
-as_buffer: Callable[[Any], Any] = PickleBuffer
+from ._source import Source, Sourced
 
 
-class Source:
-    """The memory behind some tensors. Subclasses know of stores; this one is plain memory."""
+class Tensor(Sourced, Exports, Operators):
+    """An array's shape, dtype and strides, over memory that is shared rather than copied.
 
-    elements: Elements | None = None
-    # Whether a write that ignores the read-only flag lands in private pages.
-    copy_on_write = False
+    Tensors come from a store, from `from_dlpack` or from `from_buffer`. A tensor keeps its memory
+    alive, even after its name is replaced or deleted, and so does every view and array made from
+    it. A stored tensor is read-only unless it is an open draft, or is mutable and was shared or
+    taken with `writable=True`.
 
-    def __init__(self, memory: Array | None) -> None:
-        self.memory = memory  # bytes; None when ``load`` must supply the tensor
+    Operators work on the values and give NumPy's results, so `==` compares by element. In place,
+    as in `t += 1`, they need a writable tensor. A tensor hashes by identity. A stored tensor
+    pickles as its handle, and any other as its values.
 
-    @property
-    def name(self) -> str | None:
-        return None
-
-    @property
-    def version(self) -> int | None:
-        return None
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return {}
-
-    def handle(self, value: Any) -> Handle:
-        raise InvalidInput("this tensor is in no store, so it has no handle; put or share it first")
-
-    def latest(self, value: Any) -> Any:
-        return value
-
-    def load(self, value: Any) -> Any:
-        return value
-
-    def reduce(self, value: Any) -> tuple[Any, ...]:
-        return wrap, (value.numpy(copy=True),)
-
-
-class Sourced:
-    """What tensors and bundles have in common: where they are stored, if anywhere."""
-
-    __slots__ = ("__weakref__", "_source")
-    _source: Source
-
-    @property
-    def name(self) -> str | None:
-        """The name that this was stored under; None if it has none."""
-        return self._source.name
-
-    @property
-    def version(self) -> int | None:
-        """The stored version; None for a draft or a local tensor."""
-        return self._source.version
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        """A copy of the metadata given to ``put``."""
-        return self._source.metadata
-
-    @property
-    def handle(self) -> Handle:
-        """A plain value from which any process on the machine can attach this very view."""
-        return self._source.handle(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._source.reduce(self)
-
-
-class Tensor(Sourced, Operators):
-    """A view that keeps its memory alive, as does every view and array made from it.
-
-    Tensors come from a store, from ``from_dlpack`` or from ``from_buffer``. Operators work on
-    the values, as NumPy's do, and give NumPy's arrays and scalars.
+    Example:
+        >>> _ = store.put("grid", np.arange(6).reshape(2, 3))
+        >>> grid = store.get("grid")
+        >>> grid[:, ::2].tolist()
+        [[0, 2], [3, 5]]
+        >>> (grid + 1).tolist()
+        [[1, 2, 3], [4, 5, 6]]
     """
 
     __slots__ = ("_dtype", "_element", "_layout", "_loaded", "_member", "_start")
     _dtype: DType
     _element: Element | None
     _layout: Layout
-    _loaded: Tensor | None
-    _member: int
-    _start: int
+    _loaded: Tensor | None  # its stand-in, if it could not be attached when it was unpickled
+    _member: int  # its position in its object's table
+    _start: int  # the byte of the source's memory at which the layout has position 0
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Tensor with from_dlpack, from_buffer or Store.get")
 
+    @classmethod
+    def _make(cls, source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
+        """A view whose layout has been checked, or was derived from one that has."""
+        self = object.__new__(cls)
+        self._source = source
+        self._member = member
+        self._start = start
+        self._dtype = dtype
+        self._layout = layout
+        self._element = self._loaded = None
+        return self
+
+    def __tensorlib_part__(self) -> tuple[Source, Place]:
+        return self._source, Place((), self._member, fields(self._layout))
+
     @property
     def layout(self) -> Layout:
+        """Its shape, strides and offset, counted in elements."""
         return self._layout
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of its elements. `bfloat16` and the float8 types are ml_dtypes'."""
         return self._dtype
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._layout.shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._layout.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._layout.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes of its elements. A view keeps all of its object alive, which may be more."""
         return self._layout.size * self._dtype.itemsize
 
     @property
     def writable(self) -> bool:
+        """Whether it, its views and its `numpy()` can be written to."""
         return self.numpy().flags.writeable
 
     def latest(self) -> Tensor:
-        """This tensor if its version is still current, else the same view of the newest one."""
+        """This tensor if its version is still current, else the same view of the newest version.
+
+        The check is one system call and needs no service, so it can precede every use. A tensor
+        that shows the whole object follows it to any new shape, or to a bundle. One that has no
+        name is always current. The result is writable if this tensor is, and this one stays valid.
+
+        Raises:
+            NotFound: The name was deleted, or has expired.
+            VersionConflict: This is a view or a member, and the newest version has another shape,
+                another memory order or no such member.
+            InvalidInput: This is a copy from another machine, or it is writable and the newest
+                version is immutable.
+
+        Example:
+            >>> _ = store.put("weights", [1, 2, 3])
+            >>> tail = store.get("weights")[1:]
+            >>> _ = store.put("weights", [4, 5, 6])
+            >>> tail.tolist(), tail.latest().tolist()
+            ([2, 3], [5, 6])
+        """
         latest: Tensor = self._source.latest(self)
         return latest
 
     def _view(self, change: Callable[..., Layout], *args: Any) -> Tensor:
-        base = self if self._loaded is None else self._loaded
-        layout = change(base._layout, *args)
-        return make_tensor(base._source, base._member, base._start, base._dtype, layout)
+        if self._loaded is not None:
+            self = self._loaded
+        layout = change(self._layout, *args)
+        return self._make(self._source, self._member, self._start, self._dtype, layout)
 
     def __getitem__(self, index: Index) -> Tensor:
-        view = self._view(Layout.__getitem__, index)
-        if not view._layout._shape:
+        """A view by NumPy's basic indexing, writable if this tensor is.
+
+        One element, `t[i]`, is a view too, with no axes: it shows later writes, and writing to it
+        changes this tensor. Use `t[i].item()` to keep its number. When it is assigned to a
+        tensor, it gives the number that it had before an assignment in this process replaced it,
+        so `t[i], t[j] = t[j], t[i]` and `random.shuffle(t)` work as in NumPy. `t[i, ...]` always
+        gives the current number.
+
+        Args:
+            index: Integers, slices, `...` and `None`. For a list or a mask, index `numpy()`.
+
+        Raises:
+            IndexError: The index is out of range, or is not a basic one.
+        """
+        view: Tensor = self._view(Layout.__getitem__, index)
+        if not view._layout.shape:
             view._track(index)
         return view
 
@@ -168,16 +166,28 @@ class Tensor(Sourced, Operators):
         self._element = source.elements.setdefault(position, Element())
 
     def __setitem__(self, index: Index, value: Any) -> None:
+        """Write in place. Every process that holds a mutable tensor sees the change at once.
+
+        Args:
+            index: As for reading.
+            value: A number, an array or a tensor, which NumPy broadcasts and casts.
+
+        Raises:
+            InvalidInput: The tensor is read-only.
+        """
         value = self._assigned(value)
-        self._view(Layout.__getitem__, index)._for_writing()[...] = value
+        target: Tensor = self._view(Layout.__getitem__, index)
+        target._for_writing()[...] = value
         self._element = None
 
-    def _assigned(self, value: Any) -> Any:
-        """A value to assign, with each element in it as it was taken."""
-        if isinstance(value, Tensor) and value._element:
-            return np.array(value) if value._element.saved is None else value._element.saved
-        if type(value) in (list, tuple) and not {Tensor, list, tuple}.isdisjoint(map(type, value)):
-            return [self._assigned(item) for item in value]
+    @classmethod
+    def _assigned(cls, value: Any) -> Any:
+        """A value to assign, with a copy of each element in it as that was taken."""
+        if type(value) in (list, tuple) and not {cls, list, tuple}.isdisjoint(map(type, value)):
+            return [cls._assigned(item) for item in value]
+        tensor: Tensor = value
+        if type(value) is cls and tensor._element:
+            return np.array(tensor) if tensor._element.saved is None else tensor._element.saved
         return value
 
     def _for_writing(self) -> Array:
@@ -194,69 +204,114 @@ class Tensor(Sourced, Operators):
         return array
 
     def slice(self, text: str) -> Tensor:
-        """The view for an index in text, such as ``"1000:2000, ::2"``."""
+        """The view for an index that is given as text, writable if this tensor is.
+
+        Args:
+            text: What would stand between the brackets, such as `"1000:2000, ::2"`.
+
+        Raises:
+            InvalidInput: `parse_index` cannot read the text.
+            IndexError: The index is out of range.
+        """
         return self[parse_index(text)]
 
     def transpose(self, *axes: Any) -> Tensor:
+        """A view with its axes in another order, writable if this tensor is.
+
+        Args:
+            *axes: Every axis once, as separate arguments or one sequence. With none, the order is
+                reversed.
+
+        Raises:
+            ValueError: An axis is missing, repeated or out of range.
+        """
         return self._view(Layout.transpose, *axes)
 
     @property
     def T(self) -> Tensor:
+        """A view with its axes reversed, writable if this tensor is."""
         return self.transpose()
 
     def reshape(self, *shape: Any) -> Tensor:
-        """A view with another shape. Raises CopyRequired where NumPy would copy."""
+        """A view of the same elements, in row-major order, writable if this tensor is.
+
+        Args:
+            *shape: The new lengths, as separate arguments or one sequence. One may be -1.
+
+        Raises:
+            CopyRequired: No strides give that shape, so NumPy would copy. Call `copy()` first.
+            InvalidInput: The shape has another number of elements.
+        """
         return self._view(Layout.reshape, *shape)
 
     def squeeze(self, axis: Integers | None = None) -> Tensor:
+        """A view without axes of length 1, writable if this tensor is.
+
+        Args:
+            axis: The axis or axes to remove. By default, all whose length is 1.
+
+        Raises:
+            ValueError: An axis is out of range, or its length is not 1.
+        """
         return self._view(Layout.squeeze, axis)
 
     def unsqueeze(self, axis: Integers) -> Tensor:
+        """A view with new axes of length 1, writable if this tensor is.
+
+        Args:
+            axis: The position of each new axis in the result.
+
+        Raises:
+            ValueError: A position is repeated or out of range.
+        """
         return self._view(Layout.unsqueeze, axis)
 
     def broadcast_to(self, shape: Integers) -> Tensor:
+        """A view that repeats the elements by NumPy's rules, and takes no more memory.
+
+        It is writable if this tensor is, and a write then shows in every repeat.
+
+        Args:
+            shape: The shape of the result.
+
+        Raises:
+            InvalidInput: This tensor's shape does not broadcast to it.
+        """
         view = self._view(Layout.broadcast_to, shape)
-        view._layout.check(span(view._layout)[1] * self._dtype.itemsize, self._dtype.itemsize)
+        view.layout.check(span(view.layout)[1] * self._dtype.itemsize, self._dtype.itemsize)
         return view
 
     def numpy(self, copy: bool | None = None) -> Array:
-        """An array over the same memory, read-only unless the tensor is writable."""
+        """A NumPy array over the same memory, which keeps that memory alive.
+
+        NumPy can share every view. The array is writable if this tensor is.
+
+        Args:
+            copy: `True` gives a private, writable, row-major copy instead.
+
+        Raises:
+            NotFound: The tensor came from a pickle, and its version was gone by then.
+
+        Example:
+            >>> array = store.share(np.arange(3)).numpy()
+            >>> array.tolist(), array.flags.writeable
+            ([0, 1, 2], False)
+        """
         memory = self._source.memory
         if memory is None:
             if self._loaded is None:
-                self._loaded = self._source.load(self)
+                self._loaded = self._source.load(self.__tensorlib_part__()[1])
             return self._loaded.numpy(copy)
-        layout, size = self._layout, self._dtype.itemsize
-        try:
-            if 0 in layout._shape:
-                array: Array = np.ndarray(layout._shape, self._dtype, memory)
-            else:
-                start = self._start + layout._offset * size
-                strides = [stride * size for stride in layout._strides]
-                array = np.ndarray(layout._shape, self._dtype, as_buffer(memory), start, strides)
-        except ValueError:
-            check_axes(layout.ndim)
-            raise
-        return _dlpack.aligned_copy(array) if copy else array
+        array = array_at(memory, self._start, self._dtype, self._layout)
+        return aligned_copy(array) if copy else array
 
-    def torch(self, copy: bool | None = None) -> Any:
-        """A torch.Tensor. Writes to a read-only stored tensor stay private to this reader."""
-        return EXPORTERS["torch"](self.numpy(), copy)
-
-    def jax(self, copy: bool | None = None) -> Any:
-        """A jax.Array. Raises rather than let JAX narrow a 64-bit type."""
-        return EXPORTERS["jax"](self.numpy(), copy)
-
-    def tensorflow(self, copy: bool | None = None) -> Any:
-        """A tf.Tensor."""
-        return EXPORTERS["tensorflow"](self.numpy(), copy)
-
-    def arrow(self, copy: bool | None = None) -> Any:
-        """A pyarrow array with a row for each index of the first axis."""
-        return EXPORTERS["arrow"](self.numpy(), copy)
+    def _is_copy_on_write(self) -> bool:
+        if self._loaded is not None:
+            self = self._loaded
+        return self._source.copy_on_write
 
     def copy(self) -> Tensor:
-        """A writable, row-major copy in this process's own memory."""
+        """A writable, row-major copy in this process's own memory, which holds nothing stored."""
         return wrap(self.numpy(copy=True))
 
     def __copy__(self) -> Tensor:
@@ -265,7 +320,11 @@ class Tensor(Sourced, Operators):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self.copy()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._source.reduce(self) or (wrap, (self.numpy(copy=True),))
+
     def tolist(self) -> Any:
+        """A copy of the values as nested lists of Python numbers; one number if it has no axes."""
         return self.numpy().tolist()
 
     def __len__(self) -> int:
@@ -275,52 +334,6 @@ class Tensor(Sourced, Operators):
 
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False and dtype is not None and np.dtype(dtype) != self._dtype:
-            raise CopyRequired(f"converting {self._dtype} to {np.dtype(dtype)} takes a copy")
-        return (np.array if copy else np.asarray)(self.numpy(), dtype)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CPU
-
-    def __dlpack__(
-        self,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        if stream is not None or (dl_device is not None and tuple(dl_device) != _dlpack.CPU):
-            raise CopyRequired("the tensor is in host memory; import it with no stream or device")
-        versioned = max_version is not None and max_version[0] >= 1
-        flagged = versioned and _dlpack.EXPORTS_VERSIONED  # whether it can say "read-only"
-        array = self.numpy()
-        source = self._source if self._loaded is None else self._loaded._source
-        obstacle = None
-        if _dlpack.runs_backwards(array):
-            # A producer cannot tell who is asking, and torch aborts on these.
-            obstacle = "negative strides cannot be shared by DLPack, though .numpy() shares them"
-        elif not (flagged or array.flags.writeable or source.copy_on_write):
-            obstacle = "a legacy DLPack capsule cannot mark this memory as read-only"
-        elif not versioned and array.size and address_of(array) % _dlpack.ALIGNMENT:
-            # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
-            obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
-        if obstacle and array.flags.writeable and not copy:
-            # torch ignores the read-only flag of a copy, and a legacy capsule has none.
-            consumer = _likely_consumer(versioned)
-            if consumer == "torch" and array.flags.aligned and not _dlpack.runs_backwards(array):
-                obstacle = None
-            elif copy is None and (consumer == "torch" or not (consumer or flagged)):
-                warn(
-                    f"{obstacle}; the importer gets a copy, so writes to its result will not reach "
-                    "this tensor. If a copy is what you want, call .copy() first"
-                )
-        result = _dlpack.shared_or_copied(array, copy, obstacle)
-        if result is not array and not copy:
-            result.flags.writeable = False
-        return _dlpack.to_capsule(result, versioned=versioned, copied=result is not array)
 
     def __str__(self) -> str:
         return repr(self) if self.shape else str(self.numpy())
@@ -339,33 +352,11 @@ class Tensor(Sourced, Operators):
         return f"{head}\n{np.array2string(self.numpy(), threshold=50, edgeitems=2)}"
 
 
-def _likely_consumer(versioned: bool) -> str | None:
-    """The framework for which ``__dlpack__`` was called, if that can be told.
-
-    DLPack does not say. A legacy capsule that is asked for by hand is taken to be for torch or for
-    TensorFlow if just one of them is imported.
-    """
-    caller: str = sys._getframe(2).f_globals.get("__name__", "").partition(".")[0]
-    if caller in ("torch", "jax"):
-        return caller
-    imported = [name for name in ("torch", "tensorflow") if name in sys.modules]
-    return imported[0] if len(imported) == 1 and not versioned else None
-
-
-def make_tensor(source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
-    """A view whose layout has been checked, or was derived from one that has."""
-    tensor = object.__new__(Tensor)
-    tensor._source = source
-    tensor._member = member
-    tensor._start = start
-    tensor._dtype = dtype
-    tensor._layout = layout
-    tensor._loaded = tensor._element = None
-    return tensor
+make_tensor = Tensor._make
 
 
 def wrap(array: Array) -> Tensor:
-    """A tensor over an array's memory."""
+    """A tensor over an array's memory. Pickles name this function."""
     kind_of(array.dtype)
     size = array.itemsize
     axes = zip(array.shape, array.strides, strict=True)
@@ -384,29 +375,3 @@ def wrap(array: Array) -> Tensor:
     address = address_of(array) + first * size
     memory = bytes_at(address, nbytes, array, writable=array.flags.writeable)
     return make_tensor(Source(memory), 0, 0, array.dtype, layout)
-
-
-def from_buffer(buffer: Any, dtype: object, shape: Integers | Layout | None = None) -> Tensor:
-    """View a contiguous buffer, with no copy. ``shape`` may be a Layout; without one it is flat.
-
-    The tensor keeps the buffer alive, and is writable if the buffer is.
-    """
-    element = resolve(dtype)
-    if not element.isnative:
-        raise CopyRequired("big-endian data cannot be viewed in place; swap its bytes first")
-    try:
-        if isinstance(buffer, np.ndarray):
-            kind_of(buffer.dtype)
-            buffer = as_bits(buffer)
-        memory = np.frombuffer(buffer, np.uint8)  # holds an export, so a mmap cannot be closed
-    except (TypeError, ValueError, BufferError) as error:
-        raise UnsupportedType(f"from_buffer needs a contiguous buffer: {error}") from None
-    if shape is None:
-        if memory.size % element.itemsize:
-            raise InvalidInput(
-                f"{memory.size} bytes are not a whole number of {element} elements; give a shape"
-            )
-        shape = memory.size // element.itemsize
-    layout = shape if isinstance(shape, Layout) else Layout(shape)
-    layout.check(memory.size, element.itemsize)
-    return make_tensor(Source(memory), 0, 0, element, layout)

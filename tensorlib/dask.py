@@ -99,7 +99,7 @@ def from_tensor(tensor: Tensor, chunks: Any = "auto") -> Any:
             f"from_tensor takes a Tensor, not {type(tensor).__name__}; "
             "get one from a store, or take one member of a bundle"
         )
-    handle, source = tensor.handle, tensor._source
+    handle, source = tensor.handle, tensor.__tensorlib_part__()[0]
     # Dask takes equal names for equal values, which only a sealed, immutable version promises.
     fixed = handle.version and isinstance(source, Stored) and not source.header.flags & MUTABLE
     return dask.array.from_array(

@@ -14,12 +14,12 @@ import msgspec
 
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.handle import Handle
-from tensorlib._core.manifest import members
+from tensorlib._core.mapped import MappedObject
+from tensorlib._core.nodes import TensorNode
 from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
 from tensorlib._formats import files
 from tensorlib._formats.structure import Segment
-from tensorlib._stored import Stored
 
 from ..peers import frame as frames
 from ..peers import sending
@@ -27,7 +27,7 @@ from . import descriptors, sampling, schemas
 from .descriptors import View, header_in, select
 
 Content: TypeAlias = tuple[dict[str, str], Iterable[Segment]]
-Producer: TypeAlias = Callable[..., Content]  # takes a Stored first
+Producer: TypeAlias = Callable[..., Content]  # takes a MappedObject first
 
 MEDIA_TYPES = dict.fromkeys(files.FORMATS, "application/octet-stream") | {
     "json": "application/json",
@@ -38,45 +38,43 @@ MEDIA_TYPES = dict.fromkeys(files.FORMATS, "application/octet-stream") | {
 }
 
 
-def _headers(stored: Stored, media_type: str) -> dict[str, str]:
+def _headers(stored: MappedObject, media_type: str) -> dict[str, str]:
     return {"ETag": f'"{stored.version}"', "Content-Type": media_type}
 
 
-def values(stored: Stored, view: View, format: str | None) -> Content:
-    chosen = select(stored.header, view, stored.manifest)
-    value = stored.select(chosen.handle)
-    kind = format or ("npy" if chosen.entry else "safetensors")
+def values(stored: MappedObject, view: View, format: str | None) -> Content:
+    node = select(stored.header, view, stored.manifest).node
+    kind = format or ("npy" if isinstance(node, TensorNode) else "safetensors")
     headers = _headers(stored, MEDIA_TYPES[kind])
     file_name = quote(f"{(stored.name or '').rpartition('/')[2]}.{kind}", safe="")
     headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{file_name}"
-    if chosen.entry:
-        headers["Tensorlib-Dtype"] = chosen.entry.dtype
-        headers["Tensorlib-Shape"] = ",".join(map(str, value.shape))
-    metadata = {} if kind in ("npy", "raw", "json") else value.metadata
+    if isinstance(node, TensorNode):
+        headers["Tensorlib-Dtype"] = node.entry.dtype
+        headers["Tensorlib-Shape"] = ",".join(map(str, node.layout.shape))
+    metadata = {} if kind in ("npy", "raw", "json") else stored.metadata
     immutable = not stored.header.flags & MUTABLE
-    encoded = files.encode(value, metadata, kind, immutable=immutable)
+    encoded = files.encode(stored.numpy(node), metadata, kind, immutable=immutable)
     if encoded.size is not None:
         headers["Content-Length"] = str(encoded.size)
     return headers, encoded.segments
 
 
-def descriptor(stored: Stored, view: View) -> Content:
+def descriptor(stored: MappedObject, view: View) -> Content:
     pieces = descriptors.descriptor(select(stored.header, view, stored.manifest))
     return _headers(stored, "application/json"), chain([next(pieces)], pieces)
 
 
-def preview(stored: Stored, view: View, side: int) -> Content:
-    chosen = select(stored.header, view, stored.manifest)
-    if chosen.entry is None:
+def preview(stored: MappedObject, view: View, side: int) -> Content:
+    node = select(stored.header, view, stored.manifest).node
+    if not isinstance(node, TensorNode):
         raise InvalidInput(f"{quoted(stored.name)} is a bundle; choose a tensor with member=")
-    tensor = stored.select(chosen.handle)
-    keys = next(path for path, at in members(chosen.manifest.tree) if at == tensor._member)
-    facts = stored.name or "", stored.header.version, keys, chosen.entry.dtype, tensor.shape
-    text = msgspec.json.encode(schemas.Preview(*facts, *sampling.preview(tensor.numpy(), side)))
+    array = stored.numpy(node)
+    facts = stored.name or "", stored.header.version, node.path, node.entry.dtype, array.shape
+    text = msgspec.json.encode(schemas.Preview(*facts, *sampling.preview(array, side)))
     return {"Content-Type": "application/json", "Content-Length": str(len(text))}, [text]
 
 
-def frame(stored: Stored, wanted: Handle | None) -> Content:
+def frame(stored: MappedObject, wanted: Handle | None) -> Content:
     """All of a frame but the checksum of its data, which the route adds as the data passes."""
     head, manifest, data = sending.contents(stored, wanted)
     lead, size = frames.encode_head(head, manifest)

@@ -9,11 +9,11 @@ from fastapi import Request, Response
 
 from tensorlib._core.directory import Directory
 from tensorlib._core.limits import KIB, MIB
-from tensorlib._core.manifest import descend, members
+from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
+from tensorlib._core.nodes import TensorNode
 from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
-from tensorlib._stored import Stored
 
 from ..store.engine import Engine, Record
 from ..work import workers
@@ -31,19 +31,19 @@ _NODES_PER_TENSOR = 512  # about what a member of a zip costs
 
 
 def _nodes(chosen: Selection) -> int:
-    if chosen.layout:
-        return node_count(chosen.layout.shape)
-    entries, tree = chosen.manifest.entries, descend(chosen.manifest.tree, chosen.handle._path)
-    return sum(_NODES_PER_TENSOR + node_count(entries[at].shape) for _, at in members(tree))
+    if isinstance(chosen.node, TensorNode):
+        return node_count(chosen.node.layout.shape)
+    return sum(_NODES_PER_TENSOR + node_count(each.entry.shape) for each in chosen.node.tensors())
 
 
 def is_light(chosen: Selection, most: int) -> bool:
     """Whether the event loop may go through all of its values."""
     if _nodes(chosen) > most:
         return False
-    if not (chosen.entry and (layout := chosen.layout)):
+    if not isinstance(tensor := chosen.node, TensorNode):
         return True
-    strides = [stride * chosen.entry.itemsize for stride in layout.strides]
+    layout = tensor.layout
+    strides = [stride * tensor.entry.itemsize for stride in layout.strides]
     return streaming.touches_few_pages(layout.shape, strides, layout.size)
 
 
@@ -99,7 +99,7 @@ def produce(
             segments = relay.segments(file, mapped, headers, store, producer, args)
             stack.pop_all()
             return streaming.pieces(segments, headers, mapped, encrypted)
-        stored = Stored(Directory(store, copy_on_write=False), file.fileno(), header, size)
+        stored = MappedObject(Directory(store, copy_on_write=False), file.fileno(), header, size)
     found, made = producer(stored, *args)
     headers.update(found)
     return streaming.pieces(streaming.each(made), headers, stored.mapping, encrypted)

@@ -20,10 +20,10 @@ from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import as_bits
 from tensorlib._core.fill import flat_bytes, write_all
 from tensorlib._core.limits import KIB, MIB
+from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
 from tensorlib._core.memory import address_of
 from tensorlib._formats.structure import Segment
-from tensorlib._stored import Stored
 
 from ..work import background, scratch, workers
 from .contents import Producer
@@ -43,7 +43,7 @@ def _write(pipe: IO[bytes], kind: int, data: bytes | bytearray | memoryview) -> 
         pipe.write(data)
 
 
-def _record(segment: Segment, stored: Stored) -> tuple[int, bytes | memoryview]:
+def _record(segment: Segment, stored: MappedObject) -> tuple[int, bytes | memoryview]:
     if not isinstance(segment, np.ndarray):
         return _BYTES, segment
     if segment.nbytes < _SENT_AS_BYTES or not np.may_share_memory(segment, stored.memory):
@@ -55,7 +55,7 @@ def _record(segment: Segment, stored: Stored) -> tuple[int, bytes | memoryview]:
 
 def _job(fd: int, store: str, producer: Producer, args: tuple[Any, ...]) -> None:
     size = os.fstat(fd).st_size
-    stored = Stored(Directory(store, copy_on_write=False), fd, header_in(fd, size), size)
+    stored = MappedObject(Directory(store, copy_on_write=False), fd, header_in(fd, size), size)
     headers, segments = producer(stored, *args)
     with open(workers.request_file(), "wb", closefd=False) as pipe:
         _write(pipe, _HEADERS, msgspec.msgpack.encode(headers))

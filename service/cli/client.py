@@ -8,8 +8,9 @@ from tensorlib._client.info import describe
 from tensorlib._core import protocol
 from tensorlib._core.directory import check_default_owner, read_description, resolve_path
 from tensorlib._core.manifest import Manifest
+from tensorlib._core.nodes import select
+from tensorlib._core.objectfile import handle_of
 from tensorlib._core.text import quoted
-from tensorlib._stored import handle_of
 
 from .output import note
 
@@ -59,21 +60,6 @@ def described(
         yield describe(header, handle_of(store.path, header, origin), held), manifest
 
 
-def _member(value: Any, keys: str) -> Any:
-    """Keys may hold dots themselves, so each one that fits is tried; an exact one first."""
-    if not isinstance(value, tl.Bundle | list):
-        return None
-    known = {str(key): key for key in (range(len(value)) if isinstance(value, list) else value)}
-    if keys in known:
-        return value[known[keys]]
-    for text, key in known.items():
-        if keys.startswith(f"{text}."):
-            found = _member(value[key], keys[len(text) + 1 :])
-            if found is not None:
-                return found
-    return None
-
-
 def view(
     store: tl.Store, name: str, member: str | None, index: str | None, wait: float
 ) -> tl.Tensor | tl.Bundle:
@@ -83,22 +69,8 @@ def view(
         if wait:
             raise
         raise missing(store, [name]) from None
-    if member is not None:
-        value = _member(value, member)
-    if not isinstance(value, tl.Tensor | tl.Bundle):
-        raise tl.NotFound(
-            f"{quoted(name)} has no tensor or dict named {quoted(member)}; "
-            "`tensorlib info` lists a bundle's members"
-        )
-    if not index:
-        return value
-    if isinstance(value, tl.Bundle):
-        raise tl.InvalidInput(f"{quoted(name)} is a bundle; choose a tensor to slice with --member")
-    try:
-        return value.slice(index)
-    except tl.TensorlibError:
-        raise
-    except (IndexError, ValueError) as error:
-        raise tl.InvalidInput(
-            f"cannot take {quoted(index)} of the shape {value.shape}: {error}"
-        ) from None
+    stored: Any = value.__tensorlib_part__()[0]
+    part: tl.Tensor | tl.Bundle = stored.value(
+        select(stored.manifest, name, member, index, "--member")
+    )
+    return part

@@ -12,7 +12,8 @@ from msgspec.structs import asdict
 
 import tensorlib as tl
 from tensorlib._core.dtype import kind_of
-from tensorlib._core.manifest import Manifest, dotted, leaves, unpack_tree
+from tensorlib._core.manifest import Manifest, dotted, leaves
+from tensorlib._core.nodes import TensorNode, ValueNode, root
 from tensorlib._core.text import format_size, quoted
 
 from ..store.linux.holders import Holder
@@ -72,14 +73,13 @@ def _member(name: str, dtype: str, shape: tuple[int, ...], nbytes: int) -> dict[
 
 
 def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: bool) -> None:
-    members, plain = [], {}
-    for path, node in leaves(manifest.tree) if manifest.is_bundle else ():
-        if type(node) is int:
-            entry = manifest.entries[node]
-            members.append(_member(dotted(path), entry.dtype, entry.shape, entry.nbytes))
-        else:
-            plain[dotted(path)] = unpack_tree(node, int)
-    layout = None if manifest.is_bundle else manifest.entries[manifest.tree].layout
+    whole = root(manifest)
+    layout = whole.layout if isinstance(whole, TensorNode) else None
+    members = [
+        _member(dotted(node.path), node.entry.dtype, node.entry.shape, node.nbytes)
+        for node in (() if layout else whole.tensors())
+    ]
+    plain = {dotted(node.path): node.value for node in whole.walk() if isinstance(node, ValueNode)}
     held = True if holders else info.held
     if as_json:
         more = {

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._core.handle import Handle, view_copy_id
+from tensorlib._core.handle import Handle, place_of, view_copy_id
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
 
@@ -91,7 +91,7 @@ class Peers:
 
     async def _fetch(self, origin: Origin, handle: Handle) -> int:
         path = f"/v1/objects/{handle.id}"
-        if handle._member is not None:
+        if place_of(handle).member is not None:
             path += f"?view={handle}"
         with self._engine.session() as session, closing(self._transfer(origin)) as transfer:
             try:

@@ -7,8 +7,9 @@ import msgspec
 from tensorlib._core import limits
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.fill import write_frame
-from tensorlib._core.handle import Handle
+from tensorlib._core.handle import Handle, place_of
 from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata
+from tensorlib._core.nodes import TensorNode, root
 from tensorlib._core.payload import Payload
 
 from ..work import workers
@@ -28,9 +29,10 @@ def checked(packed: bytes, head: Head, came_from: str | None, wanted: Handle | N
 
 
 def _is_view(manifest: Manifest, wanted: Handle) -> bool:
-    if wanted._member is None or manifest.is_bundle or len(manifest.entries) != 1:
+    place, sent = place_of(wanted), root(manifest)
+    if place.member is None or not isinstance(sent, TensorNode) or len(manifest.entries) != 1:
         return False
-    return wanted._view is None or manifest.entries[0].shape == wanted._view[0]
+    return place.view is None or sent.entry.shape == place.view[0]
 
 
 def write(draft: int, manifest: bytes, name_size: int) -> int:

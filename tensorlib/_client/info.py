@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from .._bundle import tensor_bytes
 from .._core.handle import Handle
 from .._core.index import Shape
-from .._core.manifest import decode_metadata, dotted, members
+from .._core.manifest import decode_metadata, dotted
+from .._core.nodes import TensorNode, root
 from .._core.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
 
 
@@ -36,14 +36,15 @@ class Info(msgspec.Struct, frozen=True):
 
 def describe(header: Header, handle: Handle, held: bool | None) -> Info:
     manifest = header.decode()
-    entry = None if manifest.is_bundle else manifest.entries[manifest.tree]
+    node = root(manifest)
+    entry = node.entry if isinstance(node, TensorNode) else None
     return Info(
         name=handle.name or "",
         version=header.version,
         dtype=entry.dtype if entry else None,
         shape=entry.shape if entry else None,
-        nbytes=tensor_bytes(manifest, manifest.tree),
-        members=None if entry else [dotted(path) for path, _ in members(manifest.tree)],
+        nbytes=node.nbytes,
+        members=None if entry else [dotted(each.path) for each in node.tensors()],
         metadata=decode_metadata(manifest.metadata),
         handle=handle,
         created=header.created,

@@ -5,7 +5,6 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from .._bundle import Bundle
 from .._core import protocol
 from .._core.control import Connection
 from .._core.directory import (
@@ -23,7 +22,7 @@ from .._core.errors import (
     VersionConflict,
 )
 from .._core.handle import Handle
-from .._core.manifest import descend, members
+from .._core.nodes import counterpart
 from .._core.objectfile import (
     CACHED,
     DRAFT_MODE,
@@ -35,15 +34,14 @@ from .._core.objectfile import (
     read_header,
 )
 from .._core.text import quoted
+from .._source import Sourced
 from .._stored import Stored
-from .._tensor import Source, Tensor, make_tensor
+from .._tensor import Tensor
 from .connection import Link
 
 
 class Attached(Stored):
     """A mapped object that knows its store, so it can find newer versions and be pickled."""
-
-    __slots__ = ("inode", "link", "path")
 
     def __init__(
         self, link: Link, fd: int, header: Header, found: os.stat_result, writable: bool = False
@@ -53,14 +51,11 @@ class Attached(Stored):
         self.inode = found.st_ino
         self.path = link.directory.path_of(header.name)
 
-    def root(self) -> Any:
-        return self.value(self.manifest.tree)
-
     def is_current(self) -> bool:
         # While the file is mapped, no other file can have its inode number.
         return is_at(self.inode, self.path) and not has_expired(self.header)
 
-    def latest(self, value: Any) -> Any:
+    def latest(self, value: Sourced) -> Any:
         if (self.mapping is not None and self.is_current()) or not self.header.version:
             return value
         if self.name is None:
@@ -73,35 +68,22 @@ class Attached(Stored):
         newest = open_name(self.link, self.name, self.memory.flags.writeable)
         if newest is None:
             raise not_found(self.link, self.name)
-        return value if newest.header.id == self.header.id else self._same_part(value, newest)
+        if newest.header.id == self.header.id:
+            return value
+        node = counterpart(self.node_at(value.__tensorlib_part__()[1]), newest.manifest)
+        if node is None:
+            raise VersionConflict(
+                f"version {newest.version} of {quoted(self.name)} has another shape, order or "
+                "members, so this view does not carry over; get the name again"
+            )
+        return newest.value(node)
 
-    def _same_part(self, value: Any, newest: "Attached") -> Any:
-        if isinstance(value, Bundle):
-            paths, is_view = [value._path], False
-        else:
-            paths = [path for path, at in members(self.manifest.tree) if at == value._member]
-            is_view = value.layout != self.manifest.entries[value._member].layout
-        path, node = paths[0], descend(newest.manifest.tree, paths[0])
-        # A tied tensor does not know by which of its keys it was taken.
-        still_tied = all(descend(newest.manifest.tree, other) == node for other in paths[1:])
-        same_kind = type(node) is (dict if isinstance(value, Bundle) else int)
-        if not (path or is_view) or (same_kind and still_tied):
-            part = newest.value(node, path)
-            if not is_view:
-                return part
-            if part.layout == self.manifest.entries[value._member].layout:
-                return make_tensor(newest, node, part._start, part.dtype, value.layout)
-        raise VersionConflict(
-            f"version {newest.version} of {quoted(self.name)} has another shape, order or "
-            "members, so this view does not carry over; get the name again"
-        )
-
-    def reduce(self, value: Any) -> tuple[Any, ...]:
+    def reduce(self, value: Sourced) -> tuple[Any, ...] | None:
         if self.mapping is None and isinstance(value, Tensor):
-            return Source.reduce(self, value)  # read, not mapped: nothing holds the file
+            return None  # read, not mapped: nothing holds the file
         from .pickling import reduce_value  # which imports this module
 
-        return reduce_value(self, value)
+        return reduce_value(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce_source

@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .._bundle import Bundle, make_bundle
+from .._bundle import make_bundle
 from .._core import protocol
 from .._core.dtype import numpy_dtype
 from .._core.errors import (
@@ -12,18 +12,16 @@ from .._core.errors import (
     ServiceUnavailable,
     TensorlibError,
 )
-from .._core.handle import Handle, parse_handle
+from .._core.handle import Handle, Place, narrow, parse_handle
 from .._core.layout import Layout, fields
-from .._stored import narrow
-from .._tensor import Source, make_tensor
+from .._source import Source, Sourced
+from .._tensor import Tensor, make_tensor
 from .attach import attach, find
 from .opening import Attached
 
 
 class Deferred(Source):
     """An unpickled object that could not be attached. First use tries again, and raises."""
-
-    __slots__ = ("whole", "writable")
 
     def __init__(self, whole: Handle, writable: bool) -> None:
         super().__init__(None)
@@ -42,17 +40,17 @@ class Deferred(Source):
     def metadata(self) -> dict[str, Any]:
         return dict(attach(self.whole).metadata)
 
-    def handle(self, value: Any) -> Handle:
-        return narrow(self.whole, value, None)
+    def handle(self, place: Place) -> Handle:
+        return narrow(self.whole, place)
 
-    def load(self, value: Any) -> Any:
-        return attach(self.handle(value), writable=self.writable and bool(self.whole.version))
+    def load(self, place: Place) -> Any:
+        return attach(self.handle(place), writable=self.writable and bool(self.whole.version))
 
-    def latest(self, value: Any) -> Any:
-        return self.load(value).latest()
+    def latest(self, value: Sourced) -> Any:
+        return self.load(value.__tensorlib_part__()[1]).latest()
 
-    def reduce(self, value: Any) -> tuple[Any, ...]:
-        return reduce_value(self, value)
+    def reduce(self, value: Sourced) -> tuple[Any, ...]:
+        return reduce_value(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_source, (str(self.whole), self.writable, None)
@@ -71,10 +69,11 @@ def reduce_source(source: Attached) -> tuple[Any, ...]:
     return _unpickle_source, (str(source.whole()), writable, token, *read_only)
 
 
-def reduce_value(source: Source, value: Any) -> tuple[Any, ...]:
-    if isinstance(value, Bundle):
-        return make_bundle, (source, value._path)
-    return _unpickle_tensor, (source, value._member, value.dtype.name, *fields(value.layout))
+def reduce_value(value: Sourced) -> tuple[Any, ...]:
+    source, place = value.__tensorlib_part__()
+    if isinstance(value, Tensor):
+        return _unpickle_tensor, (source, place.member, value.dtype.name, *fields(value.layout))
+    return make_bundle, (source, place.path)
 
 
 def _unpickle_source(
@@ -96,5 +95,5 @@ def _unpickle_source(
 
 def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any:
     if isinstance(source, Attached):
-        return source.select(Handle("", "", None, 0, None, (), member, view))
+        return source.load(Place((), member, view))
     return make_tensor(source, member, 0, numpy_dtype(dtype), Layout(*view))

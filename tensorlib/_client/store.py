@@ -27,12 +27,11 @@ from .._core.errors import (
 )
 from .._core.handle import Handle
 from .._core.layout import Integers, Layout
-from .._core.objectfile import Header
+from .._core.objectfile import Header, handle_of
 from .._core.payload import Payload, Region
 from .._core.protocol import Sealed, Stats, Target
 from .._core.text import parse_size, quoted
 from .._ingest import plan
-from .._stored import handle_of
 from .attach import attach_in
 from .connection import Link, link_to
 from .draft import Draft

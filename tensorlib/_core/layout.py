@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import islice
 from typing import Any, Literal, SupportsIndex, TypeAlias
 
@@ -97,6 +98,15 @@ class Layout:
             raise InvalidInput(f"the offset {offset} is negative")
 
     @classmethod
+    def _make(cls, shape: Shape, strides: Shape, offset: int) -> Layout:
+        """A layout from parts that are already known to be sound."""
+        self = object.__new__(cls)
+        self._shape = shape
+        self._strides = strides
+        self._offset = offset
+        return self
+
+    @classmethod
     def column_major(cls, shape: Integers, offset: int = 0) -> Layout:
         """A compact layout whose first axis varies fastest, as in Fortran."""
         lengths = checked_shape(shape)
@@ -155,7 +165,11 @@ class Layout:
             )
 
     def __getitem__(self, index: Index) -> Layout:
-        shape, strides, shift = apply_index(self._shape, self._strides, index)
+        shape, strides = self._shape, self._strides
+        if type(index) is int and shape and 0 <= index < shape[0]:  # as iteration does
+            shape, strides, shift = shape[1:], strides[1:], index * strides[0]
+        else:
+            shape, strides, shift = apply_index(shape, strides, index)
         return trusted(shape, strides, self._offset if 0 in shape else self._offset + shift)
 
     def transpose(self, *axes: Any) -> Layout:
@@ -246,25 +260,25 @@ class Layout:
         return f"Layout({self._shape}, strides={self._strides}, offset={self._offset})"
 
 
-def trusted(shape: Shape, strides: Shape, offset: int) -> Layout:
-    """A layout from parts that are already known to be sound."""
-    layout = object.__new__(Layout)
-    layout._shape = shape
-    layout._strides = strides
-    layout._offset = offset
-    return layout
+trusted = Layout._make
+fields: Callable[[Layout], tuple[Shape, Shape, int]] = operator.attrgetter(
+    "_shape", "_strides", "_offset"
+)
 
 
-def fields(layout: Layout) -> tuple[Shape, Shape, int]:
-    return layout._shape, layout._strides, layout._offset
+@lru_cache(maxsize=1024)
+def compact(shape: Shape, column_major: bool) -> Layout:
+    """The layout of a stored tensor, whose shape has been checked."""
+    return trusted(shape, compact_strides(shape, column_major), 0)
 
 
 def span(layout: Layout) -> tuple[int, int]:
     """The lowest position that a layout touches, and one past the highest."""
-    if 0 in layout._shape:
+    shape, strides, first = fields(layout)
+    if 0 in shape:
         return 0, 0
-    first = last = layout._offset
-    for length, stride in zip(layout._shape, layout._strides, strict=True):
+    last = first
+    for length, stride in zip(shape, strides, strict=True):
         if stride < 0:
             first += (length - 1) * stride
         else:

@@ -19,7 +19,7 @@ from .dtype import KINDS
 from .errors import InvalidInput, LimitExceeded, UnsupportedType
 from .handle import Count
 from .handle import Path as Path
-from .layout import Layout, compact_strides, trusted
+from .layout import Layout, compact
 from .text import format_size, quoted
 
 _INTEGER = 1
@@ -45,7 +45,7 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def layout(self) -> Layout:
-        return trusted(self.shape, compact_strides(self.shape, self.column_major), 0)
+        return compact(self.shape, self.column_major)
 
 
 class Manifest(msgspec.Struct, frozen=True, array_like=True):
@@ -56,10 +56,6 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
     origin: str | None = None  # in a whole copy of another machine's object: where it came from
     # The ``_metadata`` of torch's state dicts, as JSON, by the ``path_key`` of each dict.
     module_metadata: dict[str, bytes] = {}
-
-    @property
-    def is_bundle(self) -> bool:
-        return type(self.tree) is dict
 
 
 _decoder = msgspec.msgpack.Decoder(Manifest)
@@ -236,25 +232,8 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, node
 
 
-def members(tree: Any) -> Iterator[tuple[Path, int]]:
-    """The path and table position of each tensor in a tree."""
-    return ((path, node) for path, node in leaves(tree) if type(node) is int)
-
-
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
-
-
-def descend(tree: Any, path: Path) -> Any:
-    """The node at a path, or None if the path leads nowhere."""
-    for key in path:
-        if type(tree) is dict:
-            tree = tree.get(key)
-        elif type(tree) is list and type(key) is int and 0 <= key < len(tree):
-            tree = tree[key]
-        else:
-            return None
-    return tree
 
 
 def encode_metadata(

@@ -7,6 +7,7 @@ decides what kind of value a part of it is.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
@@ -36,7 +37,7 @@ class Node(msgspec.Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         """The bytes of its tensors. Tied ones count once."""
-        entries = {node.entry for node in self.tensors()}
+        entries = (node.entry for node in self.tensors())
         return sum(nbytes for _, nbytes in {(entry.offset, entry.nbytes) for entry in entries})
 
     def child(self, key: str | int) -> Node | None:
@@ -76,17 +77,6 @@ class TensorNode(Node, frozen=True):
         """The keys of each member that is this tensor: more than one if it is tied."""
         return [node.path for node in root(self.manifest).tensors() if node.raw == self.raw]
 
-    def sliced(self, index: str) -> TensorNode:
-        """The view for an index in text. Whatever is wrong with it is InvalidInput."""
-        try:
-            return msgspec.structs.replace(self, view=self.layout[parse_index(index)])
-        except TensorlibError:
-            raise
-        except (IndexError, ValueError) as error:
-            raise InvalidInput(
-                f"cannot take {quoted(index)} of the shape {self.layout.shape}: {error}"
-            ) from None
-
 
 class _Branch(Node, frozen=True):
     def _keys(self) -> Any:
@@ -122,6 +112,9 @@ class BundleNode(_Branch, frozen=True):
 
 class ListNode(_Branch, frozen=True):
     """A list of members, within a bundle."""
+
+    def items(self) -> Iterator[Node]:
+        return (node_of(self.manifest, raw, (*self.path, i)) for i, raw in enumerate(self.raw))
 
 
 class ValueNode(Node, frozen=True):
@@ -171,6 +164,31 @@ def locate(manifest: Manifest, place: Place) -> Selected:
     except InvalidInput as error:
         raise InvalidInput(f"the handle's view does not fit its tensor: {error}") from None
     return TensorNode(manifest, node.raw, node.path, layout)
+
+
+def select(
+    manifest: Manifest, name: str | None, member: str | None, index: str | None, option: str
+) -> Selected:
+    """The part that a user asks for in text. `option` is how that user gives a member."""
+    whole = root(manifest)
+    node = whole if member is None else whole.find(member)
+    if not isinstance(node, Selected):
+        known = "it is not a bundle"
+        if isinstance(whole, BundleNode):
+            known = f"its keys begin {quoted(list(islice(whole.raw, 10)))}"
+        raise NotFound(f"{quoted(name)} has no tensor or dict named {quoted(member)}; {known}")
+    if not index:
+        return node
+    if not isinstance(node, TensorNode):
+        raise InvalidInput(f"{quoted(name)} is a bundle; choose a tensor to slice with {option}")
+    try:
+        return TensorNode(manifest, node.raw, node.path, node.layout[parse_index(index)])
+    except TensorlibError:
+        raise
+    except (IndexError, ValueError) as error:
+        raise InvalidInput(
+            f"cannot take {quoted(index)} of the shape {node.layout.shape}: {error}"
+        ) from None
 
 
 def counterpart(node: Selected, newer: Manifest) -> Selected | None:

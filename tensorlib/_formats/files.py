@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from .._bundle import to_arrays
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from .._core.payload import Payload
 from .._core.text import quoted
 from .._ingest import plan
+from .._stored import to_arrays
 from . import jsontext, safetensors, shards
 from .registry import FORMATS as FORMATS
 from .registry import HEAD_BYTES, SUFFIXES, detect, named

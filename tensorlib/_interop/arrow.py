@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
 from .._core.dtype import NUMPY, Array, DType, check_axes, kind_of
 from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
 from .._core.index import Shape
+from . import dlpack
 
 NULLS = (
     "the column has nulls, which a tensor cannot hold (pandas writes NaN as null too); "
@@ -59,7 +59,7 @@ def export(array: Array, copy: bool | None) -> Any:
         obstacle = "Arrow packs booleans into bits"
     elif not array.flags.c_contiguous:
         obstacle = "Arrow shares only compact row-major views"
-    flat = _dlpack.shared_or_copied(array, copy, obstacle).reshape(-1)
+    flat = dlpack.shared_or_copied(array, copy, obstacle).reshape(-1)
     data = np.packbits(flat, bitorder="little") if array.dtype == np.bool_ else flat
     element = pa.from_numpy_dtype(array.dtype)
     values = pa.Array.from_buffers(element, flat.size, [None, pa.py_buffer(data)])

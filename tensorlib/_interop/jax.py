@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
 from .._core.dtype import Array, kind_of
 from .._core.errors import UnsupportedType
 from .._core.memory import address_of
+from . import dlpack
 
 
 class _Producer:
@@ -15,10 +15,10 @@ class _Producer:
         self._array = array
 
     def __dlpack__(self, **options: Any) -> Any:
-        return _dlpack.to_capsule(self._array, versioned=False)
+        return dlpack.to_capsule(self._array, versioned=False)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CPU
+        return dlpack.CPU
 
 
 def export(array: Array, copy: bool | None) -> Any:
@@ -34,10 +34,10 @@ def export(array: Array, copy: bool | None) -> Any:
     obstacle = None
     if not array.transpose(slowest_first).flags.c_contiguous:
         obstacle = "JAX cannot share a view with gaps, repeats or negative strides"
-    elif array.size and address_of(array) % _dlpack.ALIGNMENT:
+    elif array.size and address_of(array) % dlpack.ALIGNMENT:
         obstacle = "JAX shares only a view that starts on a 64-byte boundary"
     # JAX ignores its own copy=True, so any copy is made here.
-    return jax.numpy.from_dlpack(_Producer(_dlpack.shared_or_copied(array, copy, obstacle)))
+    return jax.numpy.from_dlpack(_Producer(dlpack.shared_or_copied(array, copy, obstacle)))
 
 
 def to_array(value: Any, may_copy: bool) -> Array:
@@ -54,4 +54,4 @@ def to_array(value: Any, may_copy: bool) -> Array:
     kind_of(value.dtype)
     if may_copy:  # shares on the CPU; gathers from other devices and shards
         return np.asarray(value)
-    return _dlpack.from_capsule(_dlpack.request_capsule(value))
+    return dlpack.from_capsule(dlpack.request_capsule(value))

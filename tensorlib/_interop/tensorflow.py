@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
 from .._core.dtype import KINDS, Array, kind_of
 from .._core.errors import UnsupportedType
 from .._core.memory import address_of
+from . import dlpack
 
 
 def export(array: Array, copy: bool | None) -> Any:
@@ -19,10 +19,10 @@ def export(array: Array, copy: bool | None) -> Any:
     obstacle = None
     if not array.flags.c_contiguous:
         obstacle = "TensorFlow shares only compact row-major views"
-    elif array.size and address_of(array) % _dlpack.ALIGNMENT:
+    elif array.size and address_of(array) % dlpack.ALIGNMENT:
         obstacle = "TensorFlow shares only a view that starts on a 64-byte boundary"
-    array = _dlpack.shared_or_copied(array, copy, obstacle)
-    return tf.experimental.dlpack.from_dlpack(_dlpack.to_capsule(array, versioned=False))
+    array = dlpack.shared_or_copied(array, copy, obstacle)
+    return tf.experimental.dlpack.from_dlpack(dlpack.to_capsule(array, versioned=False))
 
 
 def to_array(value: Any, may_copy: bool) -> Array:
@@ -37,4 +37,4 @@ def to_array(value: Any, may_copy: bool) -> Array:
         raise UnsupportedType("a symbolic tensor has no values; put it outside tf.function")
     if may_copy and (value.dtype.name.startswith("float8") or "CPU" not in value.device):
         return np.asarray(value.numpy())
-    return _dlpack.from_capsule(_dlpack.request_capsule(value))
+    return dlpack.from_capsule(dlpack.request_capsule(value))

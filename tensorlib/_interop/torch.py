@@ -1,16 +1,13 @@
 """PyTorch."""
 
-import sys
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
-from .._bundle import Bundle
 from .._core.dtype import Array, kind_of
 from .._core.errors import CopyRequired, UnsupportedType
-from .._tensor import Tensor
+from . import dlpack
 
 
 def export(array: Array, copy: bool | None) -> Any:
@@ -20,57 +17,18 @@ def export(array: Array, copy: bool | None) -> Any:
     if not hasattr(torch, name):
         raise UnsupportedType(f"torch has no {name}; convert .numpy() with .astype() first")
     obstacle = None
-    if _dlpack.runs_backwards(array):
+    if dlpack.runs_backwards(array):
         obstacle = "torch cannot share a view with negative strides"
     elif not array.flags.aligned:
         obstacle = "torch cannot share elements that are not aligned to their size"
-    result = _dlpack.shared_or_copied(array, copy, obstacle)
+    result = dlpack.shared_or_copied(array, copy, obstacle)
     # Every release of torch takes a legacy capsule, and none honours the read-only flag.
-    capsule = _dlpack.to_capsule(result, versioned=False)
+    capsule = dlpack.to_capsule(result, versioned=False)
     if obstacle and array.flags.writeable and not copy:
         from .torch_copy import read_only_copy
 
         return read_only_copy(capsule, undo=partial(np.copyto, result, array))
     return torch.from_dlpack(capsule)
-
-
-class _CollateRegistrar:
-    """Adds Tensor and Bundle to ``default_collate``'s table of types, once torch has made it.
-
-    Importing torch takes seconds, so this waits on ``sys.meta_path`` for the program to do so. It
-    finds no module; it only looks for the table whenever a part of torch is imported.
-    """
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name.startswith("torch."):
-            _register_collate()
-
-
-def _register_collate() -> bool:
-    module = sys.modules.get("torch.utils.data._utils.collate")
-    table = getattr(module, "default_collate_fn_map", None)
-    if table is not None:
-        table.setdefault(Tensor, _collate)
-        table.setdefault(Bundle, _collate)
-    return table is not None
-
-
-def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    import torch
-    from torch.utils.data._utils.collate import collate
-
-    if isinstance(batch[0], Bundle):
-        items = [dict(item) for item in batch]
-    else:
-        items = [
-            item.torch() if isinstance(item, Tensor) else torch.as_tensor(item) for item in batch
-        ]
-    return collate(items, collate_fn_map=collate_fn_map)
-
-
-def support_default_collate() -> None:
-    if not _register_collate():
-        sys.meta_path.insert(0, _CollateRegistrar())
 
 
 def to_array(value: Any, may_copy: bool) -> Array:
@@ -98,7 +56,7 @@ def to_array(value: Any, may_copy: bool) -> Array:
     if not may_copy:
         # Exporting a storage to NumPy makes resize_ raise, where it would free our memory.
         torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
-    return _dlpack.from_capsule(_dlpack.request_capsule(value))
+    return dlpack.from_capsule(dlpack.request_capsule(value))
 
 
 def _has_memory(value: Any) -> bool:

@@ -18,12 +18,12 @@ _AS_PLAIN = ("__deepcopy__", "__format__", "__reduce_ex__", "__repr__")
 class ReadOnlyCopy(torch.Tensor):  # type: ignore[misc]
     """Its views are read-only too. Whatever else is computed from it is an ordinary tensor."""
 
-    _undo: Callable[[], None]  # gives the copy the view's values again
+    undo: Callable[[], None]  # gives the copy the view's values again
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         copies = list(_copies_in([args, [*(kwargs or {}).values()]]))
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch.DisableTorchFunctionSubclass():
             if getattr(func, "__name__", None) in _AS_PLAIN:
                 args = (args[0].as_subclass(torch.Tensor), *args[1:])
             # torch counts the writes to each tensor, by whichever function they are made.
@@ -31,7 +31,7 @@ class ReadOnlyCopy(torch.Tensor):  # type: ignore[misc]
             result = func(*args, **kwargs or {})
             for copy, version in zip(copies, versions, strict=True):
                 if copy._version != version:
-                    copy._undo()
+                    copy.undo()
                     raise CopyRequired(
                         "torch could not share this view, so the write would go to a copy and be "
                         "lost; write to the Tensor or its .numpy(), or call .torch(copy=True)"
@@ -56,13 +56,13 @@ def _protect(result: Any, copies: list[Any]) -> Any:
     elif type(result) is torch.Tensor and result.layout == torch.strided:
         for copy in copies:
             if result.untyped_storage().data_ptr() == copy.untyped_storage().data_ptr():
-                return _read_only(result, copy._undo)
+                return _read_only(result, copy.undo)
     return result
 
 
 def _read_only(tensor: Any, undo: Callable[[], None]) -> Any:
     result = tensor.as_subclass(ReadOnlyCopy)
-    result._undo = undo
+    result.undo = undo
     return result
 
 

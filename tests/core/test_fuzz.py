@@ -115,7 +115,7 @@ def test_object_headers(data):
         with suppress(tl.TensorlibError):
             if found := objectfile.read_header(fd, size):
                 stored = Stored(Directory("/nonexistent"), fd, found, size)
-                value = stored.value(stored.manifest.tree)
+                value = stored.root()
                 assert repr(value)
                 value.numpy(copy=True)
                 assert isinstance(decode_metadata(stored.manifest.metadata), dict)

@@ -11,10 +11,10 @@ import pytest
 from support import comparable
 
 import tensorlib as tl
-from tensorlib._bundle import to_arrays
 from tensorlib._core import limits
 from tensorlib._formats.structure import flatten
 from tensorlib._ingest import plan
+from tensorlib._stored import to_arrays
 
 VERSIONS = {"": {"version": 1}, "norm": {"version": 2, "spectral_norm": {"weight.version": 1}}}
 

@@ -32,10 +32,11 @@ LAYERS = [
     "tensorlib tensorlib._released",
     "tensorlib._client",
     "tensorlib._formats",
-    "tensorlib._ingest tensorlib._stored tensorlib._value",
+    "tensorlib._collate tensorlib._convert tensorlib._ingest tensorlib._value",
+    "tensorlib._stored tensorlib._bundle",
+    "tensorlib._tensor",
+    "tensorlib._elements tensorlib._exports tensorlib._operators tensorlib._source",
     "tensorlib._interop",
-    "tensorlib._bundle tensorlib._tensor tensorlib._operators tensorlib._dlpack",
-    "tensorlib._elements",
     "tensorlib._core",
 ]
 DEPTH = {module: depth for depth, layer in enumerate(LAYERS) for module in layer.split()}

@@ -11,8 +11,8 @@ import pytest
 from support import COMMAND, MIB, address, pattern
 
 import tensorlib as tl
-from tensorlib import _dlpack
 from tensorlib._core.dtype import KINDS, NUMPY, numpy_dtype
+from tensorlib._interop import dlpack
 
 numpy_1 = pytest.mark.skipif(NUMPY >= (2,), reason="needs NumPy 1; run `make test-lowest`")
 SHAPE = (2, *[1] * 38, 3)
@@ -97,7 +97,7 @@ def test_a_legacy_capsule_neither_exposes_read_only_memory_nor_loses_writes(stor
 class Producer:
     """A versioned capsule made by hand, as NumPy makes none before 2.1."""
 
-    new_capsule = _dlpack._python_api(
+    new_capsule = dlpack._python_api(
         "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
     )
 
@@ -118,9 +118,9 @@ class Producer:
             "shape": ctypes.addressof(self.shape),
             "strides": ctypes.addressof(self.strides),
         }
-        tensor = _dlpack._Tensor(**described | fields)
-        self.managed = _dlpack._Versioned(1, 1, None, free, flags, tensor)
-        destructor = None if _dlpack._IMPORTS_VERSIONED else free
+        tensor = dlpack._Tensor(**described | fields)
+        self.managed = dlpack._Versioned(1, 1, None, free, flags, tensor)
+        destructor = None if dlpack._IMPORTS_VERSIONED else free
         pointer = ctypes.addressof(self.managed)
         self.capsule = self.new_capsule(pointer, b"dltensor_versioned", destructor)
 

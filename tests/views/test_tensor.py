@@ -13,16 +13,16 @@ import pytest
 from support import address, run_python
 
 import tensorlib as tl
-from tensorlib import _dlpack
 from tensorlib._core.dtype import KINDS, numpy_dtype
+from tensorlib._interop import dlpack
 
 numpy_capsules = pytest.mark.skipif(
-    not _dlpack._IMPORTS_VERSIONED, reason="needs NumPy 2.2.5; see test_old_numpy.py"
+    not dlpack._IMPORTS_VERSIONED, reason="needs NumPy 2.2.5; see test_old_numpy.py"
 )
 
 
 def versioned(capsule):
-    return _dlpack._Versioned.from_address(_dlpack._capsule_pointer(capsule, b"dltensor_versioned"))
+    return dlpack._Versioned.from_address(dlpack._capsule_pointer(capsule, b"dltensor_versioned"))
 
 
 def test_the_basics():
@@ -127,10 +127,10 @@ def test_a_mmap_cannot_be_closed_under_a_tensor():
 @pytest.mark.parametrize("max_version", [None, (0, 8), (1, 0), (2, 0)])
 @pytest.mark.parametrize("name", KINDS)
 def test_every_dtype_round_trips_with_no_copy(name, max_version):
-    array = _dlpack.aligned_copy(np.ones((4, 64), numpy_dtype(name)))[1:, ::2]
+    array = dlpack.aligned_copy(np.ones((4, 64), numpy_dtype(name)))[1:, ::2]
     capsule = tl.from_dlpack(array).__dlpack__(max_version=max_version)
     asked = max_version is not None and max_version[0] >= 1
-    assert ("versioned" in repr(capsule)) == (asked and _dlpack.EXPORTS_VERSIONED)
+    assert ("versioned" in repr(capsule)) == (asked and dlpack.EXPORTS_VERSIONED)
     back = tl.from_dlpack(capsule, dtype=name).numpy()
     assert (back.dtype, back.strides, address(back)) == (array.dtype, array.strides, address(array))
 
@@ -248,7 +248,7 @@ def test_a_producers_deleter_runs_once_after_the_last_view_on_any_thread():
 
 
 def test_an_unconsumed_capsule_is_released_during_an_exception():
-    array = np.zeros(3)
+    array = dlpack.aligned_copy(np.zeros(3))
     alive, holder = weakref.ref(array), [tl.from_dlpack(array)]
     del array
     with pytest.raises(ZeroDivisionError):

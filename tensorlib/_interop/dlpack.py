@@ -7,14 +7,17 @@ imported one to its producer's destructor.
 """
 
 import ctypes
+import inspect
+import sys
 from typing import Any
 
 import numpy as np
 
-from ._core import limits
-from ._core.dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
-from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
-from ._core.memory import Alias, address_of
+from .._core import limits
+from .._core.dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
+from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
+from .._core.memory import Alias, address_of
+from .._core.text import warn
 
 CPU = (1, 0)
 ALIGNMENT = 64
@@ -93,6 +96,50 @@ def shared_or_copied(array: Array, copy: bool | None, obstacle: str | None) -> A
 def runs_backwards(array: Array) -> bool:
     axes = zip(array.shape, array.strides, strict=True)
     return array.size > 0 and any(length > 1 and stride < 0 for length, stride in axes)
+
+
+def export(array: Array, copy: bool | None, versioned: bool, copy_on_write: bool) -> Any:
+    """The capsule that a tensor's `__dlpack__` gives."""
+    flagged = versioned and EXPORTS_VERSIONED  # whether it can say "read-only"
+    obstacle = None
+    if runs_backwards(array):
+        # A producer cannot be sure who is asking, and torch aborts on these.
+        obstacle = "negative strides cannot be shared by DLPack, though .numpy() shares them"
+    elif not (flagged or array.flags.writeable or copy_on_write):
+        obstacle = "a legacy DLPack capsule cannot mark this memory as read-only"
+    elif not versioned and array.size and address_of(array) % ALIGNMENT:
+        # TensorFlow aborts on these. A byte offset is no way out: older torch ignores it.
+        obstacle = "a legacy DLPack capsule must start on a 64-byte boundary"
+    if obstacle and array.flags.writeable and not copy:
+        # torch ignores the read-only flag of a copy, and a legacy capsule has none.
+        consumer = _likely_consumer(versioned)
+        if consumer == "torch" and array.flags.aligned and not runs_backwards(array):
+            obstacle = None
+        elif copy is None and (consumer == "torch" or not (consumer or flagged)):
+            warn(
+                f"{obstacle}; the importer gets a copy, so writes to its result will not reach "
+                "this tensor. If a copy is what you want, call .copy() first"
+            )
+    result = shared_or_copied(array, copy, obstacle)
+    if result is not array and not copy:
+        result.flags.writeable = False
+    return to_capsule(result, versioned=versioned, copied=result is not array)
+
+
+def _likely_consumer(versioned: bool) -> str | None:
+    """The framework for which `__dlpack__` was called, if that can be told.
+
+    DLPack does not say. A legacy capsule that is asked for by hand is taken to be for torch or for
+    TensorFlow if just one of them is imported.
+    """
+    frame, caller = inspect.currentframe(), "tensorlib"
+    while frame and caller == "tensorlib":
+        caller = frame.f_globals.get("__name__", "").partition(".")[0]
+        frame = frame.f_back
+    if caller in ("torch", "jax"):
+        return caller
+    imported = [name for name in ("torch", "tensorflow") if name in sys.modules]
+    return imported[0] if len(imported) == 1 and not versioned else None
 
 
 def to_capsule(array: Array, *, versioned: bool, copied: bool = False) -> Any:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import _dlpack
-from .._core import limits
-from .._core.dtype import KINDS, Array, DType, kind_of, resolve
-from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
-from .._core.text import format_size, warn
-from .._tensor import Tensor, wrap
-from . import arrow, jax, pandas, tensorflow, torch
+from ._core import limits
+from ._core.dtype import KINDS, Array, DType, as_bits, kind_of, resolve
+from ._core.errors import CopyRequired, InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from ._core.layout import Integers, Layout
+from ._core.text import format_size, warn
+from ._interop import arrow, dlpack, jax, pandas, tensorflow, torch
+from ._source import Source
+from ._tensor import Tensor, make_tensor, wrap
 
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)  # of one dtype each
 _EXACT = 2**53  # float64 holds every integer up to here
@@ -69,10 +70,10 @@ def to_array(value: Any, may_copy: bool = True) -> Array:
         array = _IMPORTERS[framework](value, may_copy)
         if array.dtype == object and array.ndim:  # as pandas keeps a column of embeddings
             array = _from_array_like(array.tolist())
-    elif _dlpack.is_capsule(value):
-        array = _dlpack.from_capsule(value)
+    elif dlpack.is_capsule(value):
+        array = dlpack.from_capsule(value)
     elif hasattr(value, "__dlpack__"):
-        array = _dlpack.from_capsule(_dlpack.request_capsule(value))
+        array = dlpack.from_capsule(dlpack.request_capsule(value))
     elif may_copy and hasattr(value, "__arrow_c_stream__"):
         array = arrow.to_array(arrow.from_stream(value), may_copy)
     elif may_copy:
@@ -204,13 +205,73 @@ def _is_nested(value: Any) -> bool:
 
 
 def from_dlpack(value: Any, dtype: object = None) -> Tensor:
-    """View a DLPack producer or capsule, with no copy. The tensor keeps that memory alive.
+    """View another library's array as a tensor, with no copy and no store.
 
-    ``dtype`` is a check, not a conversion: a tensor of any other dtype is refused.
+    The tensor keeps that memory alive, and is writable unless the producer marks it read-only. A
+    torch tensor can no longer be resized afterwards, and must not be moved while the view lives,
+    as `share_memory_()` would.
+
+    Args:
+        value: An array of NumPy, torch, JAX, TensorFlow or pyarrow, any other DLPack producer, or
+            a DLPack capsule, which is consumed.
+        dtype: The dtype that the value must have. It is a check, and converts nothing.
+
+    Raises:
+        UnsupportedType: The value is not a dense array in host memory, or has another dtype.
+        CopyRequired: Its values cannot be viewed where they are. `Store.put` takes those.
+        InvalidInput: The capsule is malformed, or was already consumed.
+
+    Example:
+        >>> array = np.zeros(3)
+        >>> tl.from_dlpack(array)[1:] = 7
+        >>> array.tolist()
+        [0.0, 7.0, 7.0]
     """
     expected = None if dtype is None else resolve(dtype)
-    if _dlpack.is_capsule(value):
-        return wrap(_dlpack.from_capsule(value, expected))
+    if dlpack.is_capsule(value):
+        return wrap(dlpack.from_capsule(value, expected))
     tensor = value if isinstance(value, Tensor) else wrap(to_array(value, may_copy=False))
-    _dlpack.check_dtype(tensor.dtype, expected)
+    dlpack.check_dtype(tensor.dtype, expected)
     return tensor
+
+
+def from_buffer(buffer: Any, dtype: object, shape: Integers | Layout | None = None) -> Tensor:
+    """View the bytes of a buffer as a tensor, with no copy and no store.
+
+    The tensor keeps the buffer alive, so an `mmap` cannot be closed while it or a view of it
+    exists. It is writable if the buffer is.
+
+    Args:
+        buffer: A contiguous buffer, such as `bytes`, a `bytearray`, an `mmap` or an array.
+        dtype: The type of the elements: a name, or a dtype of NumPy or of a framework.
+        shape: A row-major shape, or a `Layout` for other strides or an offset. By default the
+            tensor has one axis and covers the buffer.
+
+    Raises:
+        InvalidInput: The shape does not fit in the buffer.
+        UnsupportedType: The buffer is not contiguous, or the dtype is not supported.
+        CopyRequired: The dtype is big-endian.
+
+    Example:
+        >>> tl.from_buffer(bytes(range(6)), "uint8", tl.Layout.column_major((2, 3))).tolist()
+        [[0, 2, 4], [1, 3, 5]]
+    """
+    element = resolve(dtype)
+    if not element.isnative:
+        raise CopyRequired("big-endian data cannot be viewed in place; swap its bytes first")
+    try:
+        if isinstance(buffer, np.ndarray):
+            kind_of(buffer.dtype)
+            buffer = as_bits(buffer)
+        memory = np.frombuffer(buffer, np.uint8)  # holds an export, so a mmap cannot be closed
+    except (TypeError, ValueError, BufferError) as error:
+        raise UnsupportedType(f"from_buffer needs a contiguous buffer: {error}") from None
+    if shape is None:
+        if memory.size % element.itemsize:
+            raise InvalidInput(
+                f"{memory.size} bytes are not a whole number of {element} elements; give a shape"
+            )
+        shape = memory.size // element.itemsize
+    layout = shape if isinstance(shape, Layout) else Layout(shape)
+    layout.check(memory.size, element.itemsize)
+    return make_tensor(Source(memory), 0, 0, element, layout)
