@@ -101,7 +101,7 @@ def delete_a_queue(system):
 
 def waiters(request_of):
     def set_up(system):
-        cursor = Connection(system.path).call(protocol.Events("", None, 0), protocol.EventPage)
+        cursor = Connection(system.path).call(protocol.Events("", None, 0))
 
         def request():
             resource.setrlimit(resource.RLIMIT_NOFILE, (2 * WAITERS, 2 * WAITERS))
@@ -112,7 +112,7 @@ def waiters(request_of):
             system.store.put("a", 0)
             for connection in connections:
                 connection.socket.setblocking(True)
-                connection.receive(object)
+                connection.receive()
 
         return request
 
@@ -128,7 +128,7 @@ def spill_and_restore(value):
         def request():
             system.store.create("b", GIB - 32 * MIB, "uint8").abort()
             assert system.store.info("a").spilled
-            Connection(system.path).call(protocol.Restore(system.store.info("a").handle.id), None)
+            Connection(system.path).call(protocol.Restore(system.store.info("a").handle.id))
 
         return request
 

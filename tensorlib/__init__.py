@@ -19,6 +19,7 @@ from ._client.info import Info
 from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
 from ._client.store import Store
+from ._client.watch import Watch
 from ._convert import from_buffer, from_dlpack
 from ._core.errors import (
     AccessDenied,
@@ -42,6 +43,7 @@ from ._core.index import parse_index
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
 from ._tensor import Tensor
+from ._value import Value
 
 __version__ = "0.1.0"
 
@@ -70,7 +72,9 @@ __all__ = [
     "Tensor",
     "TensorlibError",
     "UnsupportedType",
+    "Value",
     "VersionConflict",
+    "Watch",
     "attach",
     "connect",
     "from_buffer",
@@ -81,4 +85,5 @@ __all__ = [
 
 # So that tracebacks, reprs and pickles name the public path.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    if _name != "Value":  # a union, which has no module
+        globals()[_name].__module__ = __name__

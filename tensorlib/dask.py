@@ -32,11 +32,17 @@ _TOKEN = "TENSORLIB_READ_TOKEN"
 
 
 class NodeStore(WorkerPlugin):  # type: ignore[misc]
-    """A worker plugin that gives each node one store, which ``tensorlib.connect()`` then finds.
+    """A worker plugin that gives each node one store, which `tensorlib.connect()` then finds.
 
-    ``peers`` are the networks or URLs of the nodes, as for ``--peer``; one machine needs none.
-    ``token`` is the read-only secret that the nodes share, by default $TENSORLIB_READ_TOKEN.
-    A service that already runs is used as it is. One that this starts outlives the workers.
+    Register it with `client.register_plugin(NodeStore(...))`. A service that already runs is used
+    as it is. One that the plugin starts outlives the workers, and runs until `tensorlib stop`.
+
+    Args:
+        peers: The networks or URLs of the nodes, as for `--peer`. One machine needs none.
+        token: The read-only secret that the nodes share. The default is `$TENSORLIB_READ_TOKEN`.
+        path: The store's directory on each node, with the same default as for `connect`.
+        port: The port on which the nodes' services reach each other.
+        capacity: The most memory that each store may use, in bytes or as text such as `"8GiB"`.
     """
 
     name = "tensorlib"
@@ -57,9 +63,17 @@ class NodeStore(WorkerPlugin):  # type: ignore[misc]
         self._capacity = None if capacity is None else parse_size(capacity)
 
     def connect(self, host: str) -> Store:
-        """This machine's store, started if need be. ``host`` is its address for the other nodes.
+        """Connect to this machine's store, first starting its service if none runs.
 
         Workers do this by themselves. Call it in a client that puts or reads tensors too.
+
+        Args:
+            host: This machine's address, as the other nodes reach it.
+
+        Raises:
+            InvalidInput: There are peers but no token, or the service that already runs here
+                cannot be reached by other nodes.
+            ServiceUnavailable: The service did not start.
         """
         path = resolve_path(self._path)
         check_default_owner(path)
@@ -85,14 +99,34 @@ class NodeStore(WorkerPlugin):  # type: ignore[misc]
         return connect(path)
 
     async def setup(self, worker: Any) -> None:
+        """Connect a worker to its node's store. Dask calls this when the worker starts.
+
+        Args:
+            worker: The Dask worker.
+        """
         with await asyncio.to_thread(self.connect, worker.ip) as store:
             os.environ["TENSORLIB_STORE"] = store.path
 
 
 def from_tensor(tensor: Tensor, chunks: Any = "auto") -> Any:
-    """A ``dask.array`` whose chunks are read-only views of a stored tensor.
+    """Make a Dask array whose chunks are read-only views of a stored tensor.
 
-    Its graph carries handles and no data, and it holds the tensor as any view does.
+    Args:
+        tensor: A tensor from a store, or a view of one.
+        chunks: How to cut it, as for `dask.array.from_array`.
+
+    Returns:
+        A `dask.array.Array`. Its graph carries handles and no data, and it holds the tensor as any
+            view does.
+
+    Raises:
+        UnsupportedType: The value is not a `Tensor`.
+
+    Example:
+        >>> from tensorlib.dask import from_tensor
+        >>> array = from_tensor(store.share(np.ones((100, 10))), chunks=(25, 10))
+        >>> array.numblocks, float(array.sum().compute())
+        ((4, 1), 1000.0)
     """
     if not isinstance(tensor, Tensor):
         raise UnsupportedType(

@@ -20,6 +20,7 @@ SLOW = (
     "store/test_model.py",
     "store/test_soak.py",
     # Filling memory, or measuring it.
+    "client/test_workloads_queues.py::test_memory_is_flat",
     "client/test_workloads_workers.py",
     "formats/test_files_memory.py",
     "store/test_budget.py",
@@ -28,6 +29,7 @@ SLOW = (
     # Several machines, a browser, a framework or an installation.
     "api/test_console.py",
     "api/test_console_docs.py",
+    "client/test_typing.py",
     "frameworks/test_dask.py",
     "frameworks/test_frameworks.py",
     "frameworks/test_frameworks_jax.py",

@@ -65,7 +65,7 @@ def _service(store: str) -> tuple[Finding, tl.Stats | None]:
         if read_description(store) is None:
             remedy = "run `tensorlib serve`; in a container, mount the service's volume here"
             return Finding("service", "warning", f"no store at {quoted(store)}", remedy), None
-        stats: tl.Stats = Link(store).call_if_up(protocol.GetStats(), tl.Stats)
+        stats: tl.Stats = Link(store).call_if_up(protocol.GetStats())
     except tl.ServiceUnavailable:
         detail = f"none answers on {quoted(store)}, so tensors can be read but not written"
         return Finding("service", "warning", detail, "run `tensorlib serve`"), None

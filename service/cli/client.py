@@ -41,7 +41,7 @@ def described(
     origin, answers = store._link.directory.origin(), True
     for name in names:
         try:
-            if (header := store._header(name)) is None:
+            if (header := store._link.directory.current(name)) is None:
                 continue
             manifest = header.decode()
         except tl.Damaged as error:
@@ -52,7 +52,7 @@ def described(
         held = None
         try:
             if answers:
-                held = store._link.call_if_up(protocol.IsHeld(header.id), bool | None)
+                held = store._link.call_if_up(protocol.IsHeld(header.id))
         except tl.NotFound:  # replaced just now, and freed
             held = False
         except tl.ServiceUnavailable:

@@ -147,7 +147,7 @@ class Operations:
 Handler: TypeAlias = Callable[[Operations, Any], Awaitable[object]]
 
 # Each request, with the least role that may make it.
-TABLE: dict[type[p.Request], tuple[Handler, int]] = {
+TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.Wait: (Operations.wait, READER),
     p.Restore: (Operations.restore, READER),
     p.Pin: (Operations.pin, READER),

@@ -43,14 +43,14 @@ _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _decode = msgspec.msgpack.Decoder(reduce(operator.or_, TABLE)).decode
 
 
-def parse_request(message: memoryview) -> protocol.Request:
+def parse_request(message: memoryview) -> protocol.Request[object]:
     if message[:1] != protocol.VERSION:
         raise InvalidInput(
             f"this service speaks control protocol {protocol.VERSION[0]}, not {message[0]}; "
             "upgrade the service to the client's release"
         )
     try:
-        request: protocol.Request = _decode(message[1:])
+        request: protocol.Request[object] = _decode(message[1:])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidInput(
             f"the request is malformed, or newer than this service: {str(error)[:200]!r}"
@@ -187,7 +187,7 @@ class Connection:
         self._server.engine.tally.add("control", name, now - began, failure)
         self._server.linger.served(began, now, filling)
 
-    async def _run(self, handler: Handler, request: protocol.Request) -> object:
+    async def _run(self, handler: Handler, request: protocol.Request[object]) -> object:
         """A request that was sent again first ends its earlier try, if that is still waiting."""
         token, in_flight = getattr(request, "token", protocol.NO_TOKEN), self._server.in_flight
         if token == protocol.NO_TOKEN:

@@ -1,7 +1,8 @@
 """Finding the object that a handle names, on this machine or another."""
 
 import os
-from typing import Any
+from functools import partial
+from typing import Any, overload
 
 from .._core import protocol
 from .._core.control import DEFAULT_TIMEOUT, Connection
@@ -19,8 +20,9 @@ from .._core.errors import (
 )
 from .._core.handle import Handle, parse_handle, view_copy_id
 from .._core.text import quoted
+from .._value import Value
 from .connection import Link, known_stores, link_to
-from .opening import Attached, from_reply, open_id
+from .opening import Attached, Kind, from_reply, of_kind, open_id
 
 
 def find(
@@ -90,7 +92,7 @@ def _from_origin(link: Link | None, handle: Handle, writable: bool) -> Any:
                 "seal or put an immutable version"
             )
         source = open_id(here, Handle("", view_copy_id(handle), None, 1), False) or here.run(
-            lambda connection, here=here: _fetch(here, connection, handle)  # type: ignore[misc]
+            partial(_fetch, here, handle)
         )
         return source.select(handle) if source.header.id == handle.id else source.root()
     raise ServiceUnavailable(
@@ -99,14 +101,50 @@ def _from_origin(link: Link | None, handle: Handle, writable: bool) -> Any:
     )
 
 
-def _fetch(link: Link, connection: Connection, handle: Handle) -> Attached:
-    connection.call(protocol.Fetch(str(handle)), None)
+def _fetch(link: Link, handle: Handle, connection: Connection) -> Attached:
+    connection.call(protocol.Fetch(str(handle)))
     return from_reply(link, connection)
 
 
-def attach(handle: Handle | str | dict[str, Any], *, writable: bool = False) -> Any:
-    """The Tensor or Bundle that a handle, its text or an HTTP descriptor names.
+@overload
+def attach(
+    handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: None = None
+) -> Value: ...
+@overload
+def attach(
+    handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: type[Kind]
+) -> Kind: ...
+def attach(
+    handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: Any = None
+) -> Any:
+    """Open the version, or the view of it, that a handle names, with no copy.
 
-    It works while that version is current or held by any process, and needs no service.
+    It works while that version is current or held by any process, and needs no service for an
+    ordinary read. It looks in the handle's store, then in the stores that this process has
+    connected to, and then in the default store. If the handle comes from another machine, this
+    machine's service fetches a copy.
+
+    Args:
+        handle: A `Handle`, its text, or a descriptor from the HTTP interface.
+        writable: Give a view whose writes every process sees. The value must have been put with
+            `mutable=True`. A view of an open draft is always writable.
+        kind: `Tensor` or `Bundle`, if you know which to expect. It is checked, and type checkers
+            then know the exact type of the result.
+
+    Returns:
+        A `Tensor` or a `Bundle`, read-only unless `writable` is set. It stays valid for as long
+            as anything refers to it.
+
+    Raises:
+        NotFound: That version is gone, or its store is not mounted here.
+        InvalidInput: The text is not a handle, or `writable` is set and the value is immutable.
+        UnsupportedType: The value is not of the given `kind`.
+        ServiceUnavailable: A service is needed, and none answers.
+
+    Example:
+        >>> handle = store.put("emb", np.zeros((4000, 64), "float32"))
+        >>> text = str(store.get("emb")[1000:2000, ::2].handle)  # to send to another process
+        >>> tl.attach(text, kind=tl.Tensor).shape
+        (1000, 32)
     """
-    return attach_in(None, handle, writable)
+    return of_kind(attach_in(None, handle, writable), kind)

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._core import protocol
 from .._core.control import DEFAULT_TIMEOUT, Connection, Lost, Silent
 from .._core.directory import Directory, is_folder
 from .._core.errors import ServiceUnavailable, TensorlibError
+from .._core.protocol import Reply, Request
 from .._core.text import quoted
 
 T = TypeVar("T")
@@ -88,19 +88,15 @@ class Link:
                 time.sleep(self._pause(lost, tries, end))
                 tries += 1
 
-    def call(
-        self, request: protocol.Request, reply: Any = None, deadline: float | None = None
-    ) -> Any:
-        return self.run(lambda c: c.call(request, reply, deadline), deadline)
+    def call(self, request: Request[Reply], *, deadline: float | None = None) -> Reply:
+        return self.run(lambda connection: connection.call(request, deadline=deadline), deadline)
 
-    def call_if_up(self, request: protocol.Request, reply: Any = None) -> Any:
+    def call_if_up(self, request: Request[Reply]) -> Reply:
         """For calls that must not wait for a service: raises ServiceUnavailable at once."""
         now = time.monotonic()
-        return self.run(lambda connection: connection.call(request, reply, now), now, grace=0)
+        return self.run(lambda connection: connection.call(request, deadline=now), now, grace=0)
 
-    async def call_async(
-        self, make: Callable[[], protocol.Request], reply: Any, until: float
-    ) -> Any:
+    async def call_async(self, make: Callable[[], Request[Reply]], deadline: float) -> Reply:
         import asyncio
 
         tries = 0
@@ -108,11 +104,11 @@ class Link:
             try:
                 connection = self.take()
                 try:
-                    return await connection.call_async(make(), reply, until)
+                    return await connection.call_async(make(), deadline)
                 finally:
                     self.give_back(connection)
             except Lost as lost:
-                await asyncio.sleep(self._pause(lost, tries, until))
+                await asyncio.sleep(self._pause(lost, tries, deadline))
                 tries += 1
 
     def _pause(self, lost: Lost, tries: int, until: float) -> float:

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from types import TracebackType
 
 import msgspec
 
@@ -18,18 +16,28 @@ from .._core.fill import write_frame
 from .._core.handle import Handle
 from .._core.objectfile import Header
 from .._core.payload import Payload
-from .._core.protocol import Created, Sealed, Target
-from .._core.text import quoted
+from .._core.protocol import Sealed, Target
+from .._core.text import quoted, warn
 from .._tensor import Tensor
 from .connection import Link
 from .opening import Attached, sealed_header
 
 
 class Draft:
-    """A tensor that is being filled in place. Nobody can get it until it is sealed.
+    """A tensor that is being filled in place. Get one from `Store.create`.
 
-    As a context manager it gives the tensor, seals on exit and aborts on an exception.
-    A draft that is dropped, or whose process dies, is aborted.
+    Nobody can get it by name until it is sealed. Until then, its slices are writable in any
+    process that unpickles or attaches them, so that many processes can fill one tensor.
+
+    As a context manager it gives the tensor, seals on exit and aborts on an exception. A draft
+    that is dropped, or whose process dies, is aborted.
+
+    Example:
+        >>> draft = store.create("out", (2, 3), "int32")
+        >>> draft.tensor[0] = 1
+        >>> handle = draft.seal()
+        >>> store.get("out").tolist()
+        [[1, 1, 1], [0, 0, 0]]
     """
 
     def __init__(self, link: Link, payload: Payload, target: Target) -> None:
@@ -51,7 +59,7 @@ class Draft:
     def _create(self, connection: Connection, payload: Payload) -> tuple[Attached, _Descriptor]:
         sizes = len(payload.manifest), payload.data_size
         request = protocol.Create(self._token, self._target, *sizes, draft=True)
-        created = connection.call(request, Created)
+        created = connection.call(request)
         name = (self._target.name or "").encode()
         fd, _ = connection.fd(), connection.fd(1)
         write_frame(fd, payload, len(name))
@@ -61,11 +69,31 @@ class Draft:
 
     @property
     def tensor(self) -> Tensor:
-        """Writable until the draft is sealed; from then on, the sealed tensor."""
+        """The tensor to fill. It is writable until the seal, and the sealed version after it."""
         return self._tensor
 
     def seal(self) -> Handle:
-        """Publish the tensor. If this raises, the draft stays open and keeps its values."""
+        """Publish the tensor under its name. Sealing it again gives the same handle.
+
+        After the seal, writes to arrays that were taken from the draft no longer reach the store.
+        If another process can still write to the draft, as a pool that was forked while it was
+        open can, this waits a quarter of a second, then seals a copy and warns.
+
+        A draft whose seal is refused stays open and writable, and keeps its values. If the seal
+        is interrupted, or the service is lost during it, the draft takes no more writes, and
+        calling `seal` again publishes it.
+
+        Returns:
+            The `Handle` of the new version.
+
+        Raises:
+            AlreadyExists: The draft has `replace=False`, and the name is taken.
+            VersionConflict: The name is not at the draft's `if_version`.
+            Busy: A copy had to be sealed, and there is no room for it.
+            InvalidInput: The draft was aborted, or another process created it.
+            NotFound: The service no longer has the draft.
+            ServiceUnavailable: No service answers.
+        """
         if self._handle is not None:
             return self._handle
         if not self._open or self._pid != os.getpid():
@@ -88,18 +116,16 @@ class Draft:
         self._close()
         self._handle = self._tensor.handle
         if sealed.copied:
-            warnings.warn(
+            warn(
                 f"another process could still write to the draft of {quoted(self._target.name)}, "
-                "so a copy was sealed; close pools that were forked inside create() before it ends",
-                RuntimeWarning,
-                stacklevel=2,
+                "so a copy was sealed; close pools that were forked inside create() before it ends"
             )
         return self._handle
 
     def _seal(self, connection: Connection) -> Sealed:
         target = msgspec.structs.replace(self._target, hold=True)
         request = protocol.Seal(self._token, target, self._source.header.id, draft=True)
-        sealed: Sealed = connection.call(request, Sealed)
+        sealed = connection.call(request)
         fd = connection.fd()
         found = os.fstat(fd)
         header = sealed_header(fd, found)
@@ -112,7 +138,7 @@ class Draft:
         """Make the draft writable again. That fails if it was sealed after all."""
 
         def exchange(connection: Connection) -> None:
-            connection.call(protocol.OpenDraft(self._source.header.id), None)
+            connection.call(protocol.OpenDraft(self._source.header.id))
             self._remap(connection.fd(), shared=True)
 
         try:
@@ -145,12 +171,7 @@ class Draft:
     def __enter__(self) -> Tensor:
         return self._tensor
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         if kind is not None:
             self.abort()
         elif self._open and self._pid == os.getpid():

@@ -12,22 +12,39 @@ from .._core.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
 
 
 class Info(msgspec.Struct, frozen=True):
-    """What is stored under a name. ``dtype`` and ``shape`` are None for a bundle."""
+    """What is stored under a name, as `Store.info` reports it. It holds nothing.
+
+    Attributes:
+        name: The name.
+        version: Its current version.
+        dtype: The name of the tensor's dtype; `None` for a bundle.
+        shape: The tensor's shape; `None` for a bundle.
+        nbytes: The size of the data. Tied tensors count once.
+        members: The dotted paths of a bundle's tensors; `None` for a tensor.
+        metadata: The JSON values that were put with it.
+        handle: The handle of this version.
+        created: When it was put, in Unix time.
+        expires: When its `ttl` ends, in Unix time; `None` if it has none.
+        evictable: Whether the store may drop it to make room.
+        mutable: Whether it can be opened for writing.
+        spilled: Whether its data is on disk for now.
+        held: Whether any process has it open; `None` if the service cannot say.
+    """
 
     name: str
     version: int
     dtype: str | None
     shape: Shape | None
     nbytes: int
-    members: list[str] | None  # the dotted paths of a bundle's tensors
+    members: list[str] | None
     metadata: dict[str, Any]
     handle: Handle
-    created: float  # Unix time
+    created: float
     expires: float | None
     evictable: bool
     mutable: bool
     spilled: bool
-    held: bool | None  # whether any process has it open; None if the service cannot say
+    held: bool | None
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with the handle as its text."""

@@ -27,15 +27,44 @@ def connect(
     wait: float | None = 0,
     copy_on_write: bool = True,
 ) -> Store:
-    """The store at ``path``, else at $TENSORLIB_STORE, else at /dev/shm/tensorlib-<uid>.
+    """Connect to a store on this machine.
 
-    ``start`` starts a service if none runs; it outlives this process. ``wait`` is how many seconds
-    to wait for the store to appear, or None for ever. ``timeout`` is how long a later call waits
-    for a service that is away or stopped.
+    Args:
+        path: The store's directory. The default is `$TENSORLIB_STORE`, or else
+            `/dev/shm/tensorlib-<uid>`.
+        start: First start a service if none runs. If several processes do this at once, only one
+            service starts. It has no HTTP, takes its settings from the environment, logs to
+            `service.log` in the store, and runs until `tensorlib stop`.
+        timeout: How many seconds a later call waits for a service that is away, as during a
+            restart, or stopped, as by SIGSTOP or a frozen container. The call then raises
+            `ServiceUnavailable`. A running service may take as long as its work needs.
 
-    ``copy_on_write=False`` maps sealed tensors read-only, for a process under mlockall,
-    RLIMIT_DATA or strict overcommit. A write that ignores the read-only flag, as torch's do, then
-    ends the process with SIGSEGV.
+            A call that is given a timeout of its own gives up on such a service about a second
+            after that time instead. Where that timeout is `None`, a call on a queue or a watch,
+            or `get_or_put`, waits for a service that is away for ever, and gives up on a stopped
+            one after this timeout.
+        wait: How many seconds to wait for the store to appear, or `None` for ever. It is for a
+            worker that may start before its service.
+        copy_on_write: With `False`, map sealed tensors read-only. They are normally mapped
+            copy-on-write, so that a stray write stays private. But the kernel counts such a
+            mapping in full against `RLIMIT_DATA` (`ulimit -d`) and under strict overcommit
+            (`vm.overcommit_memory=2`), and `mlockall` makes a private copy of all of it. Pass
+            `False` in such a process.
+
+            The price is that a write which ignores the read-only flag ends the process with
+            SIGSEGV. torch's in-place operations do that, and so does a write to an array that was
+            taken from a draft before its seal. The setting travels with this client's pickles,
+            and from then on applies to every handle and pickle of that store in the process.
+
+    Raises:
+        ServiceUnavailable: There is no store at the path, or its service did not start.
+        AccessDenied: This user may not use the store.
+        InvalidInput: The path is a URL. To copy from another machine, use `Store.pull`.
+
+    Example:
+        >>> with tl.connect(store.path, wait=60) as client:
+        ...     client.put("ready", True).name
+        'ready'
     """
     timeout, end = seconds(timeout), deadline_after(wait)
     if isinstance(path, str) and path.startswith(("http://", "https://")):
@@ -99,7 +128,25 @@ def start_service(path: str, *options: str, env: dict[str, str] | None = None) -
 def temporary_store(
     *, capacity: int | str | None = None, spill_dir: str | os.PathLike[str] | None = None
 ) -> Iterator[Store]:
-    """A store with a private service. Both are gone afterwards, even if this process is killed."""
+    """Run a private store for the length of a `with` block, which gives its `Store`.
+
+    The service and the store are removed when the block ends, or when this process is killed.
+    Tensors that a process still refers to stay valid.
+
+    Args:
+        capacity: The most memory to use, in bytes or as text such as `"8GiB"`. The default is
+            what the tmpfs and the cgroup allow.
+        spill_dir: A directory on disk, to which the least used tensors move when it is full.
+
+    Raises:
+        ServiceUnavailable: The service did not start.
+
+    Example:
+        >>> with tl.temporary_store(capacity="64MiB") as private:
+        ...     kept = private.share(np.arange(3))
+        >>> kept.tolist()
+        [0, 1, 2]
+    """
     import shutil
     import subprocess
     import tempfile

@@ -3,8 +3,9 @@
 import os
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
+from .._bundle import Bundle
 from .._core import protocol
 from .._core.control import Connection
 from .._core.directory import (
@@ -19,6 +20,7 @@ from .._core.errors import (
     NotFound,
     ServiceUnavailable,
     TensorlibError,
+    UnsupportedType,
     VersionConflict,
 )
 from .._core.handle import Handle
@@ -38,6 +40,8 @@ from .._source import Sourced
 from .._stored import Stored
 from .._tensor import Tensor
 from .connection import Link
+
+Kind = TypeVar("Kind", bound=Tensor | Bundle)
 
 
 class Attached(Stored):
@@ -89,6 +93,19 @@ class Attached(Stored):
         from .pickling import reduce_source
 
         return reduce_source(self)
+
+
+def of_kind(value: Any, kind: object, remedy: str = "") -> Any:
+    """The value, once it is seen to be of the kind that the caller expects, if any."""
+    if kind is None or type(value) is kind:
+        return value
+    if kind is not Tensor and kind is not Bundle:
+        raise InvalidInput(f"kind must be tensorlib.Tensor or tensorlib.Bundle, not {quoted(kind)}")
+    found, wanted = ("Bundle", "Tensor") if kind is Tensor else ("Tensor", "Bundle")
+    raise UnsupportedType(
+        f"{quoted(value.name) if value.name else 'the value'} is a {found}, not a {wanted}; "
+        f"{remedy}pass kind={found}, or leave it out"
+    )
 
 
 def not_found(link: Link, name: str, waited: float | None = 0) -> TensorlibError:
@@ -151,7 +168,7 @@ def _open_by_service(
     deadline = time.monotonic() + timeout if timeout else None
 
     def exchange(connection: Connection) -> Attached:
-        connection.call(request, None, deadline)
+        connection.call(request, deadline=deadline)
         return from_reply(link, connection, writable)
 
     return link.run(exchange, deadline)
@@ -159,7 +176,7 @@ def _open_by_service(
 
 def _open_draft(link: Link, handle: Handle) -> Attached:
     def exchange(connection: Connection) -> Attached:
-        connection.call(protocol.OpenDraft(handle.id), None)
+        connection.call(protocol.OpenDraft(handle.id))
         fd = connection.fd()
         found = os.fstat(fd)
         return Attached(link, fd, read_draft(fd, handle.id, found.st_size), found, writable=True)

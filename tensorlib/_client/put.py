@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeAlias, TypeVar
 
 from .._core import protocol
 from .._core.control import Connection, Lost, seconds_left
@@ -13,10 +14,11 @@ from .._core.errors import TensorlibError
 from .._core.fill import fill, inline_body
 from .._core.objectfile import PREFIX_SIZE, SMALL
 from .._core.payload import Payload
-from .._core.protocol import Created, Sealed, Target
+from .._core.protocol import Reply, Request, Sealed, Target
 from .connection import Link
 
 T = TypeVar("T")
+Progress: TypeAlias = Callable[[int, int], object]  # takes the bytes copied, and the total
 
 
 def store_payload(
@@ -25,6 +27,7 @@ def store_payload(
     target: Target,
     finish: Callable[[Connection, Sealed], T],
     deadline: float | None = None,
+    progress: Progress | None = None,
 ) -> T:
     """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
     token = os.urandom(16)
@@ -33,28 +36,40 @@ def store_payload(
     small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
     body = inline_body(payload, name_size) if small else None
 
-    def call(connection: Connection, request: protocol.Request, reply: Any) -> Any:
+    def call(connection: Connection, request: Request[Reply]) -> Reply:
         if deadline is not None:
             target.timeout = seconds_left(deadline)
-        return connection.call(request, reply, deadline)
+        return connection.call(request, deadline=deadline)
 
     def exchange(connection: Connection) -> T:
         if body is not None:
-            return finish(
-                connection, call(connection, protocol.Put(token, target, *sizes, body), Sealed)
-            )
-        created = call(connection, protocol.Create(token, target, *sizes), Created)
+            return finish(connection, call(connection, protocol.Put(token, target, *sizes, body)))
+        created = call(connection, protocol.Create(token, target, *sizes))
         if created.done:
             return finish(connection, created.done)
         try:
-            fill(connection.fd(), payload, name_size, created.size, created.huge)
+            advance = _counter(payload, progress) if progress else None
+            fill(connection.fd(), payload, name_size, created.size, created.huge, advance)
             connection.close_fds()
-            sealed = call(connection, protocol.Seal(token, target, created.id), Sealed)
+            sealed = call(connection, protocol.Seal(token, target, created.id))
         except TensorlibError:
             connection.close_fds()
             with suppress(Lost):
-                connection.call(protocol.Abort(created.id), None, deadline)
+                connection.call(protocol.Abort(created.id), deadline=deadline)
             raise
         return finish(connection, sealed)
 
     return link.run(exchange, deadline)
+
+
+def _counter(payload: Payload, progress: Progress) -> Callable[[int], None]:
+    """Adds up the pieces that the threads of one copy report."""
+    done, total, lock = 0, sum(entry.nbytes for entry, _ in payload.parts), threading.Lock()
+
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        with lock:
+            done += nbytes
+            progress(done, total)
+
+    return advance

@@ -3,18 +3,17 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, overload
 
 from .._core import protocol
-from .._core.arguments import count, deadline_after, plain_name
+from .._core.arguments import deadline_after
 from .._core.control import Connection, Lost, seconds_left
 from .._core.errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
 from .._ingest import plan
+from .._value import Value
 from .connection import Link, link_to
-from .opening import from_reply
+from .opening import Kind, from_reply, of_kind
 from .put import store_payload
-
-_KEPT = bool | None  # None from a service of release 1
 
 # By process, store and queue: the tokens of failed gets that may have removed an item. The next
 # get sends the same token, and so is given that item.
@@ -22,9 +21,19 @@ _unsettled: dict[tuple[int, str, str], list[bytes]] = {}
 
 
 class Queue:
-    """First in, first out, for any number of producers and consumers. Made by ``Store.queue``.
+    """A first-in, first-out queue of tensors or bundles. Get one from `Store.queue`.
 
-    Each item goes to at most one consumer. Items outlive their producer and a service restart.
+    Any number of producers and consumers may use it, and each item goes to at most one consumer.
+    Items outlive their producer and a restart of the service. A queue can be pickled, and keeps
+    its client's settings then. Every call raises `ServiceUnavailable` if no service answers in
+    time; `connect` describes how long that is.
+
+    Example:
+        >>> frames = store.queue("frames", maxsize=8)
+        >>> frames.put(np.zeros((480, 640, 3), "uint8"), metadata={"camera": 2})
+        >>> frame = frames.get(timeout=1, kind=tl.Tensor)
+        >>> frame.shape, frame.metadata
+        ((480, 640, 3), {'camera': 2})
     """
 
     def __init__(self, link: Link, name: str) -> None:
@@ -33,6 +42,7 @@ class Queue:
 
     @property
     def name(self) -> str:
+        """The queue's name."""
         return self._name
 
     def put(
@@ -42,20 +52,45 @@ class Queue:
         timeout: float | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        """Copy a tensor or a nested dict in. At maxsize, wait; then raise QueueFull."""
+        """Copy a value to the end of the queue, first waiting for a place if the queue is full.
+
+        Args:
+            value: A tensor or a nested dict of them, as for `Store.put`.
+            timeout: How many seconds to wait for a place, or `None` for ever.
+            metadata: JSON values to keep with the item.
+
+        Raises:
+            QueueFull: The queue stayed at its `maxsize`.
+            StoreFull: The store has no room for the item.
+        """
         deadline = deadline_after(timeout)
         target = protocol.Target(queue=self._name)
         store_payload(self._link, plan(value, metadata), target, lambda *_: None, deadline)
 
-    def get(self, *, timeout: float | None = None) -> Any:
-        """The oldest item, with no copy, valid for as long as it is held. Raises QueueEmpty.
+    @overload
+    def get(self, *, timeout: float | None = None, kind: None = None) -> Value: ...
+    @overload
+    def get(self, *, timeout: float | None = None, kind: type[Kind]) -> Kind: ...
+    def get(self, *, timeout: float | None = None, kind: Any = None) -> Any:
+        """Remove the oldest item and return it, with no copy.
 
         If the call fails or is interrupted, the item stays at the head of the queue.
+
+        Args:
+            timeout: How many seconds to wait for an item, or `None` for ever.
+            kind: `Tensor` or `Bundle`, if you know which to expect, as for `Store.get`.
+
+        Returns:
+            A read-only `Tensor` or `Bundle`. It stays valid for as long as anything refers to it,
+                and its memory is freed after that.
+
+        Raises:
+            QueueEmpty: No item came in time.
+            UnsupportedType: The oldest item is not of the given `kind`.
+            Damaged: The item failed its checks. It is dropped, so that it does not block the rest.
         """
-        deadline, key = (
-            deadline_after(timeout),
-            (os.getpid(), self._link.directory.path, self._name),
-        )
+        deadline = deadline_after(timeout)
+        key = os.getpid(), self._link.directory.path, self._name
         try:
             token = _unsettled[key].pop()
         except LookupError:
@@ -66,17 +101,19 @@ class Queue:
         def exchange(connection: Connection) -> Any:
             nonlocal received, returned
             request = protocol.Take(token, self._name, seconds_left(deadline), confirm=True)
-            kept = connection.call(request, _KEPT, deadline)
+            kept = connection.call(request, deadline=deadline)
             try:
                 received = True
                 item = from_reply(self._link, connection).root()
+                if kind is not None:
+                    of_kind(item, kind, "it stays in the queue, so " if kept else "")
             except Damaged:  # at the head again, it would block the rest
                 raise
             except BaseException:
                 # On this connection, as the process may have no descriptor for another.
                 connection.close_fds()
                 with suppress(Lost, TensorlibError):
-                    connection.call(put_back, None)
+                    connection.call(put_back)
                     returned = True
                 raise
             if kept:
@@ -98,11 +135,11 @@ class Queue:
             raise
 
     def qsize(self) -> int:
-        size: int = self._link.call(protocol.OpenQueue(self._name, None), int)
-        return size
+        """The number of items that are waiting."""
+        return self._link.call(protocol.OpenQueue(self._name, None))
 
     def delete(self) -> None:
-        """Drop the waiting items and the maxsize."""
+        """Drop the waiting items and the `maxsize`. The queue can still be used afterwards."""
         self._link.call(protocol.DeleteQueue(self._name, os.urandom(16)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -114,10 +151,3 @@ class Queue:
 
 def _unpickle(path: str, name: str, *settings: Any) -> Queue:
     return Queue(link_to(path, *settings), name)
-
-
-def open_queue(link: Link, name: str, maxsize: int | None) -> Queue:
-    name = plain_name(name)
-    if maxsize is not None:
-        link.call(protocol.OpenQueue(name, count(maxsize, "maxsize"), os.urandom(16)), int)
-    return Queue(link, name)

@@ -1,61 +1,63 @@
-"""Store: the client of one store."""
+"""Store: the client of one store. The methods that only read are in reader.py."""
 
 from __future__ import annotations
 
-import builtins
 import os
-import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Unpack, overload
 
 from .._core import protocol
-from .._core.arguments import count, deadline_after, make_target, plain_name, plain_text
-from .._core.control import Connection, seconds_left
-from .._core.directory import file_name, has_expired, is_folder, name_of_file
-from .._core.dtype import native, resolve
-from .._core.errors import (
-    AlreadyExists,
-    Busy,
-    InvalidInput,
-    NotFound,
-    ServiceUnavailable,
-    TensorlibError,
-    VersionConflict,
+from .._core.arguments import (
+    PutOptions,
+    count,
+    deadline_after,
+    make_target,
+    plain_name,
+    plain_text,
+    time_left,
 )
+from .._core.control import Connection, seconds_left
+from .._core.dtype import native, resolve
+from .._core.errors import AlreadyExists, Busy, InvalidInput, NotFound, VersionConflict
 from .._core.handle import Handle
 from .._core.layout import Integers, Layout
-from .._core.objectfile import Header, handle_of
 from .._core.payload import Payload, Region
-from .._core.protocol import Sealed, Stats, Target
-from .._core.text import parse_size, quoted
+from .._core.protocol import Sealed, Target
+from .._core.text import quoted, warn
 from .._ingest import plan
-from .attach import attach_in
+from .._value import Value
 from .connection import Link, link_to
 from .draft import Draft
-from .info import Info, describe
-from .opening import from_reply, not_found, open_name
-from .put import store_payload
-from .queue import Queue, open_queue
-from .watch import Watch
+from .opening import Kind, from_reply, of_kind, open_name
+from .put import Progress, store_payload
+from .queue import Queue
+from .reader import _Reader
 
 
-class Store:
-    """A store's client, from ``connect`` or ``temporary_store``. Safe across threads and fork.
+class Store(_Reader):
+    """The client of one store. Get one from `connect` or `temporary_store`.
 
-    Whatever it returns stays valid for as long as it is referred to, whatever happens to the
+    A client is safe to use from many threads and after `fork`, and it reconnects by itself. It
+    can be pickled, and keeps its settings then. As a context manager, it closes on exit.
+
+    Whatever it returns stays valid for as long as anything refers to it, whatever happens to the
     name, this client or the service.
+
+    Besides the errors that each method lists, any call raises `InvalidInput` for a malformed
+    argument and `AccessDenied` if this user may not make it. A call that writes raises
+    `ServiceUnavailable` if no service answers in time; `connect` describes how long that is.
+
+    Example:
+        >>> handle = store.put("grid", np.arange(6).reshape(2, 3))
+        >>> store.get("grid")[1].numpy()
+        array([3, 4, 5])
     """
 
     def __init__(self, link: Link) -> None:
         self._link = link
         link_to(self.path, *link.settings)  # so that handles from other mounts of it attach
-
-    @property
-    def path(self) -> str:
-        return self._link.directory.path
 
     def put(
         self,
@@ -69,15 +71,52 @@ class Store:
         evictable: bool = False,
         mutable: bool = False,
     ) -> Handle:
-        """Copy a tensor, or a nested dict of them, into the store as one new version."""
+        """Copy a value into the store, once, as the new version of a name.
+
+        The new version replaces the old in one step, so both need room for a moment. Processes
+        that hold the old one keep it. Column-major input stays column-major; anything else is
+        stored row-major, in native byte order.
+
+        Args:
+            name: Up to 200 bytes of UTF-8. It may hold `/`, but no control character, and no
+                part between slashes may be empty, `.` or `..`.
+            value: Any DLPack producer, buffer or array-like, which becomes a `Tensor`; or a
+                nested dict of them, which becomes a `Bundle`.
+            replace: With `False`, fail if the name is taken.
+            if_version: Fail unless the name is at this version; 0 means that it must not exist.
+                Versions come from one counter for the whole store, so they rise but have gaps.
+            metadata: JSON values to keep with this version.
+            ttl: Remove the name after this many seconds.
+            evictable: Let the store drop the value to make room, while nobody holds it. The one
+                that was least recently put or read goes first; `info` and `in` count as reads.
+            mutable: Allow `get(name, writable=True)`, a view whose writes everyone sees.
+
+        Returns:
+            The `Handle` of the new version. It names the version and does not hold it.
+
+        Raises:
+            AlreadyExists: `replace` is `False`, and the name is taken.
+            VersionConflict: The name is not at `if_version`.
+            StoreFull: There is no room, even after evicting and spilling.
+            UnsupportedType: The value could not be given back faithfully, as with an array of
+                objects or strings.
+            LimitExceeded: The name, the metadata or the value is past a limit.
+
+        Example:
+            >>> first = store.put("emb", np.ones((4000, 64), "float32"), metadata={"epoch": 1})
+            >>> second = store.put("emb", np.zeros(3), if_version=first.version)
+            >>> second.version > first.version
+            True
+        """
         target = make_target(name, replace, if_version, ttl, evictable, mutable)
         return self._put(plan(value, metadata), target)
 
-    def _put(self, payload: Payload, target: Target) -> Handle:
-        def finish(_: Connection, sealed: Sealed) -> Handle:
-            return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
+    def _handle(self, sealed: Sealed, target: Target) -> Handle:
+        return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
 
-        return store_payload(self._link, payload, target, finish)
+    def _put(self, payload: Payload, target: Target, progress: Progress | None = None) -> Handle:
+        sealed = store_payload(self._link, payload, target, lambda _, done: done, None, progress)
+        return self._handle(sealed, target)
 
     def _put_and_hold(
         self, payload: Payload, target: Target, writable: bool, deadline: float | None = None
@@ -93,66 +132,91 @@ class Store:
         dtype: object,
         *,
         metadata: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[PutOptions],
     ) -> Draft:
-        """A draft of zeros, to fill in place. Takes the options of ``put``."""
+        """Make a tensor of zeros in the store, to fill in place and then publish.
+
+        Args:
+            name: The name that the tensor gets when the draft is sealed.
+            shape: A shape, or `Layout.column_major(shape)`. Other strides cannot be stored, so
+                any other layout gives a row-major draft and a warning.
+            dtype: The type of the elements, as a name or as a NumPy or framework dtype.
+            metadata: JSON values to keep with this version.
+            **options: `replace`, `if_version`, `ttl`, `evictable` and `mutable`, as for `put`.
+
+        Returns:
+            A `Draft`, whose tensor is writable until it is sealed.
+
+        Raises:
+            StoreFull: There is no room. The conditions in `options` raise as they do in `put`,
+                either here or at the seal.
+
+        Example:
+            >>> with store.create("out", (2, 3), "int32") as out:
+            ...     out.numpy()[:] = 7
+            >>> store.get("out").tolist()
+            [[7, 7, 7], [7, 7, 7]]
+        """
         layout = shape if isinstance(shape, Layout) else Layout(shape)
         if layout.order == "non-contiguous":
-            warnings.warn(
+            warn(
                 f"a stored tensor is compact, so this draft is row-major, and does not have the "
                 f"strides {layout.strides}; pass a shape or Layout.column_major(shape), and take "
-                "a view of the draft",
-                RuntimeWarning,
-                stacklevel=2,
+                "a view of the draft"
             )
         zeros = Region(native(resolve(dtype)), layout.shape, 0, layout.order == "column-major")
         return Draft(self._link, plan(zeros, metadata), make_target(name, **options))
 
+    @overload
     def share(
-        self, value: Any, *, metadata: Mapping[str, Any] | None = None, mutable: bool = False
+        self,
+        value: Any,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        mutable: bool = False,
+        kind: None = None,
+    ) -> Value: ...
+    @overload
+    def share(
+        self,
+        value: Any,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        mutable: bool = False,
+        kind: type[Kind],
+    ) -> Kind: ...
+    def share(
+        self,
+        value: Any,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        mutable: bool = False,
+        kind: Any = None,
     ) -> Any:
-        """Copy a value in with no name. It lives for as long as any process holds it."""
-        return self._put_and_hold(plan(value, metadata), Target(mutable=bool(mutable)), mutable)
+        """Copy a value into the store with no name, to pass to other processes by pickle.
 
-    def get(self, name: str, *, timeout: float | None = 0, writable: bool = False) -> Any:
-        """The current Tensor or Bundle, with no copy. Waits ``timeout`` seconds, or forever."""
-        source = open_name(self._link, name, writable, timeout)
-        if source is None:
-            end = deadline_after(timeout)
-            while source is None and time.monotonic() < end:
-                with suppress(ServiceUnavailable):
-                    self._link.run(lambda c: c.call(_wait(name, end), None, end), end, grace=0)
-                source = self._open_after_wait(name, writable, timeout and _rest(end))
-            if source is None:
-                raise not_found(self._link, name, timeout)
-        return source.root()
+        It raises what `put` raises for a value that does not fit or cannot be stored.
 
-    async def get_async(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False
-    ) -> Any:
-        """``get`` for async code: it waits without blocking the event loop."""
-        import asyncio
+        Args:
+            value: A tensor or a nested dict of them, as for `put`.
+            metadata: JSON values to keep with it.
+            mutable: Give a writable view, whose writes every process sees.
+            kind: `Tensor` or `Bundle`, if you know which to expect, as for `get`.
 
-        end = deadline_after(timeout)
-        # On a thread, as a spilled tensor takes a while to come back.
-        attempt = partial(self._open_after_wait, name, writable)
-        while not (source := await asyncio.to_thread(attempt, timeout and _rest(end))):
-            if time.monotonic() >= end:
-                raise not_found(self._link, name, timeout)
-            with suppress(ServiceUnavailable):
-                await self._link.call_async(lambda: _wait(name, end), None, end)
-        return source.root()
+        Returns:
+            The stored `Tensor` or `Bundle`, read-only unless `mutable` is set. It lives for as
+                long as any process holds it, and needs no clean-up.
 
-    def _open_after_wait(self, name: str, writable: bool, timeout: float | None) -> Any:
-        source = open_name(self._link, name, writable, timeout)
-        if source is None and not is_folder(self._link.directory.names):
-            raise not_found(self._link, name)
-        return source
+        Example:
+            >>> import pickle
+            >>> rows = store.share(np.zeros((1000, 1000)))
+            >>> len(pickle.dumps(rows)) < 1000
+            True
+        """
+        target = Target(mutable=bool(mutable))
+        return of_kind(self._put_and_hold(plan(value, metadata), target, mutable), kind)
 
-    def attach(self, handle: Handle | str | dict[str, Any], *, writable: bool = False) -> Any:
-        """As ``tensorlib.attach``, but looking in this store alone."""
-        return attach_in(self._link, handle, writable)
-
+    @overload
     def get_or_put(
         self,
         name: str,
@@ -161,13 +225,60 @@ class Store:
         timeout: float | None = None,
         writable: bool = False,
         metadata: Mapping[str, Any] | None = None,
-        **options: Any,
+        kind: None = None,
+        **options: Unpack[PutOptions],
+    ) -> Value: ...
+    @overload
+    def get_or_put(
+        self,
+        name: str,
+        load: Callable[[], Any],
+        *,
+        timeout: float | None = None,
+        writable: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        kind: type[Kind],
+        **options: Unpack[PutOptions],
+    ) -> Kind: ...
+    def get_or_put(
+        self,
+        name: str,
+        load: Callable[[], Any],
+        *,
+        timeout: float | None = None,
+        writable: bool = False,
+        metadata: Mapping[str, Any] | None = None,
+        kind: Any = None,
+        **options: Unpack[PutOptions],
     ) -> Any:
-        """Get a name, first putting ``load()`` if it is missing. Takes the options of ``put``.
+        """Get a name, first putting the result of `load()` if the name is missing.
 
-        Of those who race, one at a time calls ``load``; if it raises or dies, the next does.
-        ``load`` may instead store the name itself, as ``Store.load`` does, and return the handle.
-        ``if_version`` above 0 raises VersionConflict unless the name is at that version.
+        When several processes or threads ask at once, one calls `load` while the others wait. If
+        that one raises or dies, the next calls its own `load`.
+
+        Args:
+            name: The name to get.
+            load: Returns the value to put. It may instead store the name itself and return the
+                handle, as `lambda: store.load(name, path)` does; the options of that call then
+                apply, and these do not.
+            timeout: How many seconds to wait while another loads the name, or `None` for ever.
+            writable: Give a writable view. This needs `mutable=True`.
+            metadata: JSON values to keep with the value, if this call puts it.
+            kind: `Tensor` or `Bundle`, if you know which to expect, as for `get`.
+            **options: The options of `put`. With `if_version` above 0, `load` is never called.
+
+        Returns:
+            A `Tensor` or a `Bundle`, as `get` returns it.
+
+        Raises:
+            Busy: Another process was still loading the name after `timeout`.
+            VersionConflict: `if_version` is above 0, and the name is not at that version.
+
+        Example:
+            >>> store.get_or_put("table", lambda: np.arange(3)).tolist()
+            [0, 1, 2]
+            >>> store.get_or_put("table", lambda: 1 / 0).tolist()  # not loaded again
+            [0, 1, 2]
         """
         target = make_target(name, **options)
         if writable and not target.mutable:
@@ -175,7 +286,7 @@ class Store:
         expected, target.replace, target.if_version = target.if_version, False, None
         end = deadline_after(timeout)
         while True:
-            source = open_name(self._link, name, writable, timeout and _rest(end))
+            source = open_name(self._link, name, writable, timeout and time_left(end))
             if expected and not (source and source.version == expected):
                 found = f"is at version {source.version}" if source else "does not exist"
                 raise VersionConflict(
@@ -183,25 +294,32 @@ class Store:
                     "get it again, or leave out if_version"
                 )
             if source:
-                return source.root()
-            lock = Link(self.path, self._link.timeout)  # the lock ends with its connection
-            try:
+                return of_kind(source.root(), kind)
+            with closing(Link(self.path, self._link.timeout)) as lock:  # ends with its connection
                 if not lock.run(partial(_lock, name, end), end):
                     raise Busy(f"another process is still loading {quoted(name)}; wait longer")
-                if name not in self:
-                    value = load()
-                    if isinstance(value, Handle) and value.name == name:
-                        return self.get(name, writable=writable)
-                    payload, deadline = plan(value, metadata), None if timeout is None else end
-                    # Not found: it was replaced before a lost reply could be sent again.
-                    with suppress(AlreadyExists, NotFound):
-                        return self._put_and_hold(payload, target, writable, deadline)
-            finally:
-                lock.close()
+                if name in self:
+                    continue
+                value = load()
+                if isinstance(value, Handle) and value.name == name:
+                    return self.get(name, writable=writable, kind=kind)
+                payload, deadline = plan(value, metadata), None if timeout is None else end
+                # Not found: it was replaced before a lost reply could be sent again.
+                with suppress(AlreadyExists, NotFound):
+                    return of_kind(self._put_and_hold(payload, target, writable, deadline), kind)
 
     def queue(self, name: str, maxsize: int | None = None) -> Queue:
-        """The queue of that name. ``maxsize`` sets its limit for everyone; 0 is no limit."""
-        return open_queue(self._link, name, maxsize)
+        """Open a queue. It needs no creating, and its name is apart from the names of tensors.
+
+        Args:
+            name: The queue's name, under the same rules as a tensor's.
+            maxsize: The most items that may wait in it; 0 is no limit. It applies to everyone, and
+                the store remembers it. `None` leaves the limit as it is.
+        """
+        name = plain_name(name)
+        if maxsize is not None:
+            self._link.call(protocol.OpenQueue(name, count(maxsize, "maxsize"), os.urandom(16)))
+        return Queue(self._link, name)
 
     def load(
         self,
@@ -210,92 +328,77 @@ class Store:
         *,
         columns: Iterable[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
-        **options: Any,
+        progress: Callable[[int, int], object] | None = None,
+        **options: Unpack[PutOptions],
     ) -> Handle:
-        """Stream a file in; its content tells its format. Takes the options of ``put``."""
+        """Stream a file into the store. It returns and raises as `put` does.
+
+        Args:
+            name: The name to store it under.
+            path: An npy, npz, safetensors, Arrow, Parquet or JSON file, or a folder of
+                safetensors. Its content tells its format.
+            columns: Keep only these columns or members, of a file that loads as a bundle.
+            metadata: JSON values to keep with it. They override the file's own.
+            progress: Called with the bytes copied so far and the total, from any thread, after
+                each piece. A file that is small enough to go in one message gives no call.
+            **options: The options of `put`.
+
+        Raises:
+            InvalidInput: The file is malformed.
+            OSError: The file cannot be read.
+
+        Example:
+            >>> handle = store.put("model", {"weight": np.ones((2, 2)), "bias": np.zeros(2)})
+            >>> store.save("model", "model.safetensors")
+            >>> handle = store.load("part", "model.safetensors", columns=["bias"])
+            >>> list(store.get("part"))
+            ['bias']
+        """
         from .._formats.files import open_file
 
         target = make_target(name, **options)
         with open_file(path, columns) as (value, found):
-            return self._put(plan(value, {**found, **(metadata or {})}), target)
+            return self._put(plan(value, {**found, **(metadata or {})}), target, progress)
 
-    def save(
-        self,
-        name: str,
-        path: str | os.PathLike[str],
-        *,
-        format: str | None = None,
-        shard_size: int | str = "5GB",
-    ) -> None:
-        """Write a tensor or bundle to a file, which is replaced atomically.
+    def pull(
+        self, url: str, name: str, *, to: str | None = None, **options: Unpack[PutOptions]
+    ) -> Handle:
+        """Copy a name from another machine's service. It returns and raises as `put` does.
 
-        The suffix tells the format; ``.safetensors.index.json`` writes shards of ``shard_size``.
+        Args:
+            url: The other service's address. This store's service must have it as a `--peer`.
+            name: The name there, whose current version is copied.
+            to: The name here, if it differs.
+            **options: The options of `put`.
+
+        Raises:
+            NotFound: The other service has no such name.
+            AccessDenied: The address is not a peer, or the other service refuses our token.
+            ServiceUnavailable: The other service cannot be reached.
         """
-        from .._formats.files import save_file
-
-        save_file(self.get(name), path, format, parse_size(shard_size))
-
-    def pull(self, url: str, name: str, *, to: str | None = None, **options: Any) -> Handle:
-        """Copy a name from the service at ``url``, a --peer. Takes the options of ``put``."""
         name, url = plain_name(name), plain_text(url, "a URL")
         target = make_target(name if to is None else to, **options)
-        sealed = self._link.call(protocol.Pull(os.urandom(16), target, url, name), Sealed)
-        return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
+        sealed = self._link.call(protocol.Pull(os.urandom(16), target, url, name))
+        return self._handle(sealed, target)
 
     def delete(self, name: str, *, if_version: int | None = None, missing_ok: bool = False) -> None:
-        """Remove a name. Those who hold the tensor keep it."""
+        """Remove a name. Processes that hold its value keep it, and the last one frees it.
+
+        Args:
+            name: The name to remove.
+            if_version: Fail unless the name is at this version.
+            missing_ok: Do nothing if there is no such name.
+
+        Raises:
+            NotFound: There is no such name.
+            VersionConflict: The name is not at `if_version`.
+        """
         request = protocol.Delete(os.urandom(16), plain_name(name), count(if_version, "if_version"))
         try:
             self._link.call(request)
         except NotFound:
             if not missing_ok:
                 raise
-
-    def _header(self, name: str) -> Header | None:
-        header = self._link.directory.header(self._link.directory.names + file_name(name))
-        return None if header is None or has_expired(header) else header
-
-    def __contains__(self, name: str) -> bool:
-        return self._header(name) is not None
-
-    def info(self, name: str) -> Info:
-        """Describe a name without mapping it."""
-        header = self._header(name)
-        if header is None:
-            raise not_found(self._link, name)
-        held = None
-        with suppress(ServiceUnavailable, NotFound):
-            held = self._link.call_if_up(protocol.IsHeld(header.id), bool | None)
-        return describe(header, handle_of(self.path, header, self._link.directory.origin()), held)
-
-    def list(self, prefix: str = "") -> builtins.list[str]:
-        """The names that start with a prefix, sorted."""
-        prefix = plain_text(prefix, "a prefix")
-        names: builtins.list[str] = []
-        try:
-            while True:
-                request = protocol.List(prefix, names[-1] if names else "")
-                page = self._link.call_if_up(request, builtins.list[str])
-                names += page
-                if len(page) < protocol.PAGE_ITEMS:
-                    return names
-        except ServiceUnavailable:
-            if not is_folder(self._link.directory.names):
-                raise
-        names = []
-        for name in map(name_of_file, os.listdir(self._link.directory.names)):
-            with suppress(TensorlibError):  # a damaged file, which the next service sets aside
-                if name.startswith(prefix) and name in self:
-                    names.append(name)
-        return sorted(names)
-
-    def stats(self) -> Stats:
-        stats: Stats = self._link.call(protocol.GetStats(), Stats)
-        return stats
-
-    def watch(self, prefix: str = "", timeout: float | None = None) -> Watch:
-        """Events from now on, for ``for`` or ``async for``, until ``timeout`` quiet seconds."""
-        return Watch(self._link, prefix, timeout)
 
     def close(self) -> None:
         """Close the connections. Tensors stay valid, and using the client again reconnects."""
@@ -315,19 +418,9 @@ class Store:
         return f"Store({self.path!r})"
 
 
-def _rest(deadline: float) -> float:
-    """What is left of a timeout. It stays above 0, which would stand for the client's timeout."""
-    return max(deadline - time.monotonic(), 1e-9)
-
-
-def _wait(name: str, deadline: float) -> protocol.Wait:
-    return protocol.Wait(plain_name(name), seconds_left(deadline))
-
-
 def _lock(name: str, deadline: float, connection: Connection) -> bool:
-    return bool(
-        connection.call(protocol.Lock(plain_name(name), seconds_left(deadline)), bool, deadline)
-    )
+    request = protocol.Lock(plain_name(name), seconds_left(deadline))
+    return connection.call(request, deadline=deadline)
 
 
 def _unpickle(path: str, *settings: Any) -> Store:

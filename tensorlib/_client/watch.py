@@ -39,7 +39,12 @@ class _OwnLink(Link):
 
 
 class Watch:
-    """The events since ``Store.watch`` was called, for ``for`` or ``async for``."""
+    """An iterator over the events since `Store.watch` was called, for `for` or `async for`.
+
+    It ends when it is closed, or when its timeout passes with no event. As a context manager, it
+    closes on exit. A restart of the service shows as an event of the kind `missed`, and iterating
+    raises `ServiceUnavailable` if no service answers in time.
+    """
 
     def __init__(self, link: Link, prefix: str, timeout: float | None) -> None:
         end = None if timeout is None else deadline_after(timeout)
@@ -47,7 +52,7 @@ class Watch:
         self._prefix = prefix = plain_text(prefix, "a prefix")
         self._timeout = timeout
         self._ready: deque[Event] = deque()
-        self._cursor: str = link.call(protocol.Events(prefix, None, 0), EventPage, end).cursor
+        self._cursor = link.call(protocol.Events(prefix, None, 0), deadline=end).cursor
 
     def _request(self, deadline: float) -> protocol.Events:
         return protocol.Events(self._prefix, self._cursor, seconds_left(deadline))
@@ -63,9 +68,8 @@ class Watch:
         if not self._ready:
             end = deadline_after(self._timeout)
             with suppress(_Ended):
-                self._accept(
-                    self._link.run(lambda c: c.call(self._request(end), EventPage, end), end, 0)
-                )
+                page = self._link.run(lambda c: c.call(self._request(end), deadline=end), end, 0)
+                self._accept(page)
         if not self._ready or self._link.ended:
             raise StopIteration
         return self._ready.popleft()
@@ -77,9 +81,7 @@ class Watch:
         if not self._ready:
             end = deadline_after(self._timeout)
             with suppress(_Ended):
-                self._accept(
-                    await self._link.call_async(lambda: self._request(end), EventPage, end)
-                )
+                self._accept(await self._link.call_async(lambda: self._request(end), end))
         if not self._ready or self._link.ended:
             raise StopAsyncIteration
         return self._ready.popleft()

@@ -3,6 +3,7 @@
 import math
 import numbers
 import time
+from typing import TypedDict
 
 from .directory import file_name
 from .errors import InvalidInput, UnsupportedType
@@ -39,6 +40,21 @@ def seconds(timeout: object) -> float:
 
 def deadline_after(timeout: float | None) -> float:
     return time.monotonic() + seconds(timeout)
+
+
+def time_left(deadline: float) -> float:
+    """What is left of a timeout. It stays above 0, which would stand for the client's timeout."""
+    return max(deadline - time.monotonic(), 1e-9)
+
+
+class PutOptions(TypedDict, total=False):
+    """The options of `Store.put`, for the calls that take them as `**options`."""
+
+    replace: bool
+    if_version: int | None
+    ttl: float | None
+    evictable: bool
+    mutable: bool
 
 
 def make_target(

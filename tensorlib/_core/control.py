@@ -15,6 +15,7 @@ from typing import Any
 from . import protocol
 from .directory import SOCKET
 from .errors import AccessDenied, InvalidInput, LimitExceeded
+from .protocol import Reply, Request
 from .text import quoted
 
 DEFAULT_TIMEOUT = 10.0
@@ -73,6 +74,12 @@ def is_served(path: str) -> bool:
     return True
 
 
+def call_once(path: str, request: Request[Reply]) -> Reply:
+    """Ask a store's service on a new connection. Raises Lost at once if it is not there."""
+    with closing(Connection(path)) as connection:
+        return connection.call(request, deadline=time.monotonic())
+
+
 def seconds_left(deadline: float) -> float | None:
     left = max(0.0, deadline - time.monotonic())
     return left if left < 1e9 else None
@@ -96,6 +103,7 @@ class Connection:
     def __init__(self, store: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.fds: list[int] = []
         self.reusable = True  # not while a reply is due, which would answer the next request
+        self._sent: type = Request
         self._store = store
         self._timeout = timeout
         self._buffer = [memoryview(bytearray(protocol.MESSAGE_BYTES))]
@@ -121,20 +129,20 @@ class Connection:
     def closed(self) -> bool:
         return self.socket.fileno() < 0
 
-    def send(self, request: protocol.Request) -> None:
+    def send(self, request: Request[object]) -> None:
         try:
             message = protocol.VERSION + protocol.encode(request)
         except (TypeError, OverflowError, UnicodeError) as error:
             raise InvalidInput(f"an argument cannot be sent to the service: {error}") from None
         if len(message) > protocol.MESSAGE_BYTES:
             raise LimitExceeded("an argument is too long to send to the service")
-        self.reusable = False
+        self.reusable, self._sent = False, type(request)
         try:
             self.socket.send(message, _NOSIGNAL)
         except OSError:
             raise Lost from None
 
-    def notify(self, request: protocol.Request) -> None:
+    def notify(self, request: Request[object]) -> None:
         """Send a message that has no reply, and that the service can do without."""
         try:
             self.send(request)
@@ -142,8 +150,8 @@ class Connection:
             return
         self.reusable = True
 
-    def receive(self, reply: Any) -> Any:
-        """Read a reply that has arrived."""
+    def receive(self) -> Any:
+        """Read the reply to the last request, which has arrived."""
         try:
             size, ancillary, _, _ = self.socket.recvmsg_into(self._buffer, _ANCILLARY, _CLOEXEC)
         except OSError:
@@ -153,7 +161,7 @@ class Connection:
         self.reusable = True
         for _, _, data in ancillary:
             self.fds += struct.unpack(f"{len(data) // 4}i", data)
-        return protocol.decode_reply(self._buffer[0][:size], reply)
+        return protocol.decode_reply(self._buffer[0][:size], self._sent)
 
     def fd(self, position: int = 0) -> int:
         """A descriptor of the last reply. The kernel drops those that find no free number."""
@@ -161,18 +169,19 @@ class Connection:
             raise LimitExceeded("this process has no free file descriptor; raise ulimit -n")
         return self.fds[position]
 
-    def call(self, request: protocol.Request, reply: Any, deadline: float | None = None) -> Any:
+    def call(self, request: Request[Reply], *, deadline: float | None = None) -> Reply:
         """Send a request and wait for its reply.
 
         A running service may take as long as its work needs. One that answers nothing is given
         up on a second after the deadline, or with no deadline after the client's timeout.
         """
         self.send(request)
+        answers = True
         if not self._spin():
-            while not _poll(self._poller, self._until_ping(deadline)):
-                if not self._ping(deadline):
-                    return self._last_chance(reply)
-        return self.receive(reply)
+            while answers and not _poll(self._poller, self._until_ping(deadline)):
+                answers = self._ping(deadline)
+        reply: Reply = self.receive() if answers else self._last_chance()
+        return reply
 
     def _until_ping(self, deadline: float | None) -> float:
         if deadline is None or deadline == math.inf:
@@ -211,39 +220,39 @@ class Connection:
         self._spin_backoff = 0
         return True
 
-    def _last_chance(self, reply: Any) -> Any:
+    def _last_chance(self) -> Any:
         """Once the socket is shut, a reply either is here or fails to send: none goes missing.
 
         The service also drops a request that it finds on a shut socket.
         """
         self.socket.shutdown(socket.SHUT_RDWR)
         try:
-            return self.receive(reply)
+            return self.receive()
         except Lost:
             raise Silent from None
         finally:
             self.reusable = False
 
-    async def call_async(self, request: protocol.Request, reply: Any, deadline: float) -> Any:
+    async def call_async(self, request: Request[Reply], deadline: float) -> Reply:
         """``call``, without blocking the event loop."""
         import asyncio
 
         self.send(request)
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
-        fd = self.socket.fileno()
+        fd, answers = self.socket.fileno(), True
         loop.add_reader(fd, ready.set)
         try:
-            while not ready.is_set():
+            while answers and not ready.is_set():
                 seconds = self._until_ping(deadline)
                 try:
                     async with asyncio.timeout(seconds if seconds < 1e9 else None):
                         await ready.wait()
                 except TimeoutError:
-                    if not await asyncio.to_thread(self._ping, deadline):
-                        return self._last_chance(reply)
+                    answers = await asyncio.to_thread(self._ping, deadline)
         finally:
             loop.remove_reader(fd)
-        return self.receive(reply)
+        reply: Reply = self.receive() if answers else self._last_chance()
+        return reply
 
     def close_fds(self) -> None:
         while self.fds:

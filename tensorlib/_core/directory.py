@@ -205,6 +205,11 @@ class Directory:
                 raise
             os.close(fd)
 
+    def current(self, name: str) -> Header | None:
+        """The header of a name's current version, unless that has expired."""
+        header = self.header(self.names + file_name(name))
+        return None if header is None or has_expired(header) else header
+
     def header(self, path: bytes) -> Header | None:
         opened = self.open(path)
         if opened is None:

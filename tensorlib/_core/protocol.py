@@ -6,7 +6,7 @@ service ignores those that it does not know.
 """
 
 from functools import cache
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -26,6 +26,7 @@ NO_TOKEN = bytes(16)
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 ManifestSize = Annotated[int, msgspec.Meta(ge=1, le=HEADER_BYTES)]
+Reply = TypeVar("Reply", covariant=True)
 
 
 class _Message(msgspec.Struct, array_like=True, gc=False):
@@ -46,170 +47,6 @@ class Target(_Message):
     timeout: Seconds | None = None  # for a place in the queue
 
 
-class Request(_Message):
-    pass
-
-
-class Put(Request, tag=1):
-    """Store a small object. ``body`` is all that follows the name in its file."""
-
-    token: Token
-    target: Target
-    manifest_size: ManifestSize
-    data_size: Size
-    body: bytes
-
-
-class Create(Request, tag=2):
-    """Reserve a file. A draft's is zeroed, and comes with a read-only descriptor too."""
-
-    token: Token
-    target: Target
-    manifest_size: ManifestSize
-    data_size: Size
-    draft: bool = False
-
-
-class Seal(Request, tag=3):
-    token: Token
-    target: Target
-    id: ObjectId
-    draft: bool = False
-
-
-class Abort(Request, tag=4):
-    id: ObjectId
-
-
-class Delete(Request, tag=5):
-    token: Token
-    name: str
-    if_version: Count | None = None
-
-
-class Wait(Request, tag=6):
-    """Reply when the name exists, or when the time is up."""
-
-    name: str
-    timeout: Seconds | None
-
-
-class OpenWritable(Request, tag=7):
-    """A writable descriptor of a mutable object."""
-
-    id: ObjectId
-
-
-class Restore(Request, tag=8):
-    """Bring a spilled object back, and reply with a descriptor that holds it."""
-
-    id: ObjectId
-
-
-class Pin(Request, tag=9):
-    """Keep an object that has no name for the grace time, or until the token is unpinned."""
-
-    id: ObjectId
-    token: Token
-
-
-class Unpin(Request, tag=10):
-    id: ObjectId
-    token: Token
-
-
-class Lock(Request, tag=11):
-    """Wait for the lock that lets one client load a name. The lock ends with the connection."""
-
-    name: str
-    timeout: Seconds | None
-
-
-class Events(Request, tag=12):
-    """Wait for changes after a cursor. With no cursor, reply at once with the present one."""
-
-    prefix: str
-    cursor: str | None
-    timeout: Seconds | None
-
-
-class List(Request, tag=13):
-    prefix: str
-    after: str
-
-
-class IsHeld(Request, tag=14):
-    id: ObjectId
-
-
-class GetStats(Request, tag=15):
-    pass
-
-
-class OpenQueue(Request, tag=16):
-    """Set a queue's maxsize, if one is given, and reply with its length."""
-
-    name: str
-    maxsize: Count | None
-    token: Token = NO_TOKEN
-
-
-class Take(Request, tag=17):
-    """Remove a queue's oldest item, and reply with a descriptor that holds it.
-
-    With ``confirm`` the service keeps the item until ``Confirm`` or ``PutBack``, or for the grace
-    time, and replies True to say that it does.
-    """
-
-    token: Token
-    name: str
-    timeout: Seconds | None
-    confirm: bool = False
-
-
-class DeleteQueue(Request, tag=18):
-    name: str
-    token: Token = NO_TOKEN
-
-
-class OpenDraft(Request, tag=19):
-    """A writable descriptor of an open draft."""
-
-    id: ObjectId
-
-
-class Stop(Request, tag=20):
-    """Stop the service, as SIGTERM does. For the store's owner only."""
-
-
-class Fetch(Request, tag=21):
-    """Copy what a handle names from its origin, and reply with a descriptor that holds it."""
-
-    handle: str
-
-
-class Pull(Request, tag=22):
-    """Copy the current version of a name from another service."""
-
-    token: Token
-    target: Target
-    url: str
-    name: str
-
-
-class Confirm(Request, tag=23):
-    """The consumer has the item of this ``Take``. It is the one message with no reply."""
-
-    token: Token
-
-
-class PutBack(Request, tag=24):
-    """The consumer could not accept the item of this ``Take``, so it goes back to the head."""
-
-    token: Token
-    name: str
-
-
 class Sealed(_Message):
     id: ObjectId
     version: int
@@ -225,7 +62,15 @@ class Created(_Message):
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
-    """A change to a name. ``missed`` has no name: it stands for events that are no longer known."""
+    """A change to a name, as `Store.watch` reports it.
+
+    Attributes:
+        kind: What happened: `put`, `delete`, `expire` or `evict`. The kind `missed` stands for
+            events that are no longer known, because the watcher fell too far behind or the
+            service restarted. List the names again after it.
+        name: The name that changed; `None` for `missed`.
+        version: The version that was put or removed; `None` for `missed`.
+    """
 
     kind: Literal["put", "delete", "expire", "evict", "missed"]
     name: str | None = None
@@ -238,18 +83,42 @@ class EventPage(_Message):
 
 
 class Stats(msgspec.Struct, frozen=True):
-    """A store's use of memory, in bytes of whole pages, and its counts since the service began."""
+    """A store's use of memory, in bytes of whole pages, and its counts since the service began.
+
+    Attributes:
+        store: The store's directory.
+        capacity: The most memory that the store may use.
+        used: The sum of `stored`, `queued`, `shared`, `retired`, `drafts` and `pooled`.
+        stored: Named objects, and the headers of spilled ones.
+        queued: Items that wait in queues.
+        shared: Objects with no name that a process holds.
+        retired: Versions that were deleted or replaced, but are still held.
+        drafts: Objects that are being written.
+        pooled: Free memory that is kept briefly for reuse.
+        spilled: Objects that were moved to disk.
+        objects: The number of names.
+        queue_items: The number of items in all queues.
+        evictions: How many evictable objects were dropped to make room.
+        spills: How many objects were moved to disk.
+        restores: How many objects were read back from disk.
+        refusals: How many writes were refused for lack of room.
+        reuses: How many writes reused pooled memory.
+        damaged: How many damaged files were set aside.
+        huge_pages: Whether large objects get huge pages.
+        leases: Whether file leases work here, so that the service can tell what is held.
+        pid: The service's process id.
+    """
 
     store: str
     capacity: int
-    used: int  # the sum of the next six
-    stored: int  # named objects, and the headers of spilled ones
+    used: int
+    stored: int
     queued: int
     shared: int
-    retired: int  # deleted or replaced, but still held
+    retired: int
     drafts: int
-    pooled: int  # free, and kept briefly for reuse
-    spilled: int  # on disk
+    pooled: int
+    spilled: int
     objects: int
     queue_items: int
     evictions: int
@@ -264,12 +133,176 @@ class Stats(msgspec.Struct, frozen=True):
 
     @property
     def free(self) -> int:
-        """What can be stored without evicting or spilling."""
+        """The bytes that can be stored without evicting or spilling."""
         return max(0, self.capacity - self.used + self.pooled)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values, ``free`` included."""
+        """The fields as JSON values, `free` included."""
         return msgspec.structs.asdict(self) | {"free": self.free}
+
+
+class Request(_Message, Generic[Reply]):
+    """A message to the service. Its type argument is the type of the reply."""
+
+
+class Put(Request[Sealed], tag=1):
+    """Store a small object. ``body`` is all that follows the name in its file."""
+
+    token: Token
+    target: Target
+    manifest_size: ManifestSize
+    data_size: Size
+    body: bytes
+
+
+class Create(Request[Created], tag=2):
+    """Reserve a file. A draft's is zeroed, and comes with a read-only descriptor too."""
+
+    token: Token
+    target: Target
+    manifest_size: ManifestSize
+    data_size: Size
+    draft: bool = False
+
+
+class Seal(Request[Sealed], tag=3):
+    token: Token
+    target: Target
+    id: ObjectId
+    draft: bool = False
+
+
+class Abort(Request[None], tag=4):
+    id: ObjectId
+
+
+class Delete(Request[None], tag=5):
+    token: Token
+    name: str
+    if_version: Count | None = None
+
+
+class Wait(Request[None], tag=6):
+    """Reply when the name exists, or when the time is up."""
+
+    name: str
+    timeout: Seconds | None
+
+
+class OpenWritable(Request[None], tag=7):
+    """A writable descriptor of a mutable object."""
+
+    id: ObjectId
+
+
+class Restore(Request[None], tag=8):
+    """Restore a spilled object, and reply with a descriptor that holds it."""
+
+    id: ObjectId
+
+
+class Pin(Request[None], tag=9):
+    """Keep an object that has no name for the grace time, or until the token is unpinned."""
+
+    id: ObjectId
+    token: Token
+
+
+class Unpin(Request[None], tag=10):
+    id: ObjectId
+    token: Token
+
+
+class Lock(Request[bool], tag=11):
+    """Wait for the lock that lets one client load a name. The lock ends with the connection."""
+
+    name: str
+    timeout: Seconds | None
+
+
+class Events(Request[EventPage], tag=12):
+    """Wait for changes after a cursor. With no cursor, reply at once with the present one."""
+
+    prefix: str
+    cursor: str | None
+    timeout: Seconds | None
+
+
+class List(Request[list[str]], tag=13):
+    prefix: str
+    after: str
+
+
+class IsHeld(Request[bool | None], tag=14):
+    id: ObjectId
+
+
+class GetStats(Request[Stats], tag=15):
+    pass
+
+
+class OpenQueue(Request[int], tag=16):
+    """Set a queue's maxsize, if one is given, and reply with its length."""
+
+    name: str
+    maxsize: Count | None
+    token: Token = NO_TOKEN
+
+
+class Take(Request[bool | None], tag=17):
+    """Remove a queue's oldest item, and reply with a descriptor that holds it.
+
+    With ``confirm`` the service keeps the item until ``Confirm`` or ``PutBack``, or for the grace
+    time, and replies True to say that it does. A service of release 1 replies None.
+    """
+
+    token: Token
+    name: str
+    timeout: Seconds | None
+    confirm: bool = False
+
+
+class DeleteQueue(Request[None], tag=18):
+    name: str
+    token: Token = NO_TOKEN
+
+
+class OpenDraft(Request[None], tag=19):
+    """A writable descriptor of an open draft."""
+
+    id: ObjectId
+
+
+class Stop(Request[None], tag=20):
+    """Stop the service, as SIGTERM does. For the store's owner only."""
+
+
+class Fetch(Request[None], tag=21):
+    """Copy what a handle names from its origin, and reply with a descriptor that holds it."""
+
+    handle: str
+
+
+class Pull(Request[Sealed], tag=22):
+    """Copy the current version of a name from another service."""
+
+    token: Token
+    target: Target
+    url: str
+    name: str
+
+
+class Confirm(Request[None], tag=23):
+    """The consumer has the item of this ``Take``. It is the one message with no reply."""
+
+    token: Token
+
+
+class PutBack(Request[None], tag=24):
+    """The consumer could not accept the item of this ``Take``, so it goes back to the head."""
+
+    token: Token
+    name: str
 
 
 class Failure(_Message):
@@ -293,10 +326,13 @@ def encode_failure(error: errors.TensorlibError) -> bytes:
     )
 
 
-_decoder = cache(msgspec.msgpack.Decoder)
+@cache
+def _decoder(request: Any) -> "msgspec.msgpack.Decoder[Any]":
+    return msgspec.msgpack.Decoder(get_args(request.__orig_bases__[0])[0])
 
 
-def decode_reply(message: memoryview, reply: Any) -> Any:
+def decode_reply(message: memoryview, request: type) -> Any:
+    """The reply to a request of this class. A failure is raised."""
     if message[0] != OK[0]:
         raise msgspec.msgpack.decode(message[1:], type=Failure).exception()
-    return _decoder(reply).decode(message[1:])
+    return _decoder(request).decode(message[1:])

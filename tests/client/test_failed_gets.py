@@ -62,9 +62,9 @@ def test_the_next_get_has_the_item_whose_reply_was_lost_with_the_service(filled,
     service, queue = filled
     call = Connection.call
 
-    def lose_reply(connection, request, *more):
+    def lose_reply(connection, request, **options):
         assert isinstance(request, protocol.Take)
-        call(connection, request, *more)
+        call(connection, request, **options)
         service.kill()
         raise Lost
 

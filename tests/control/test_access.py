@@ -41,7 +41,7 @@ ATTEMPTS = """
     def socket():
         from tensorlib._client import connection as link
         from tensorlib._core import protocol
-        link.Link(sys.argv[1]).call(protocol.GetStats(), tl.Stats)
+        link.Link(sys.argv[1]).call(protocol.GetStats())
     attempts = {
         "connect": lambda: globals().update(store=tl.connect(sys.argv[1])),
         "socket": socket,

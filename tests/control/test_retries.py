@@ -245,11 +245,11 @@ def test_an_item_that_was_confirmed_is_not_kept_by_a_restart(serve):
 
 def test_receipts_outlast_any_number_of_writes_and_are_bounded(serve):
     service, request = serve(), small_put(p.Target("a"))
-    first = Connection(service.path).call(request, p.Sealed)
+    first = Connection(service.path).call(request)
     store = service.connect()
     for _ in range(receipts.KEPT + 100):
         store.put("a", 2)
-    assert Connection(service.path).call(request, p.Sealed) == first
+    assert Connection(service.path).call(request) == first
     for _ in range(receipts.KEPT + 100):
         store.put("a", 2)
         store.close()
@@ -261,7 +261,7 @@ def test_receipts_of_format_1_are_read_and_newer_ones_refused(serve):
     service.kill()
     slot = struct.pack("<BB6xQ16s16sQ8x", 1, 1, 5, request.token, bytes(range(16)), 77)
     Path(service.path, "receipts").write_bytes(bytes(64) + slot)
-    sealed = Connection(service.start().path).call(request, p.Sealed)
+    sealed = Connection(service.start().path).call(request)
     assert (sealed.id, sealed.version) == (bytes(range(16)).hex(), 77)
     assert service.connect().list() == []
     service.kill()

@@ -160,7 +160,7 @@ def test_control_messages():
             connection.socket.settimeout(0.2)  # some of them rightly wait
             connection.socket.send(p.VERSION + message)
             try:
-                connection.receive(object)
+                connection.receive()
             except tl.TensorlibError as error:
                 assert not isinstance(error, tl.ServiceUnavailable), service.log
             except link.Lost:

@@ -92,7 +92,7 @@ def test_one_asker_dying_does_not_fail_the_others(there, here, relay):
         here.stats()
         relay.resume.set()
         second.socket.setblocking(True)
-        second.receive(None)
+        second.receive()
     np.testing.assert_array_equal(here.attach(handle), BIG)
     assert len(relay.requests) == 1
 

@@ -116,7 +116,7 @@ def test_the_public_surface():
         NotFound QueueEmpty QueueFull ServiceUnavailable StoreFull UnsupportedType
         VersionConflict"""
     others = """Bundle Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
-        attach connect from_buffer from_dlpack parse_index temporary_store"""
+        Value Watch attach connect from_buffer from_dlpack parse_index temporary_store"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
     assert {name for name in vars(tl) if not name.startswith("_")} - {"dask"} == set(tl.__all__)
     for name in errors.split():

@@ -130,11 +130,11 @@ def test_a_late_retry_does_not_bring_back_a_deleted_name(serve):
     service, payload = serve(), plan(np.arange(3))
     body = inline_body(payload, 1)
     request = protocol.Put(os.urandom(16), protocol.Target("a"), len(payload.manifest), 24, body)
-    first = link.Link(service.path).call(request, protocol.Sealed)
+    first = link.Link(service.path).call(request)
     service.restart()
     service.connect().delete("a")
     service.restart()
-    assert link.Link(service.path).call(request, protocol.Sealed) == first
+    assert link.Link(service.path).call(request) == first
     assert service.connect().list() == []
 
 
@@ -266,6 +266,6 @@ def test_each_outage_gets_the_whole_timeout(serve):
         for lasted in outages:
             time.sleep(lasted)
             raise link.Lost
-        return connection.call(protocol.List("", ""), list)
+        return connection.call(protocol.List("", ""))
 
     assert link_.run(exchange) == []

@@ -147,6 +147,8 @@ def python_interface(store):
     found = {"__version__": type(tl.__version__).__name__}
     for name in tl.__all__:
         value = getattr(tl, name)
+        if not callable(value):  # a type alias
+            continue
         is_class = inspect.isclass(value)
         found[name] = (
             class_interface(value, constructor=name in constructed)

@@ -1,0 +1,278 @@
+"""The half of Store that only reads."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any, overload
+
+from .._core import protocol
+from .._core.arguments import deadline_after, plain_name, plain_text, time_left
+from .._core.control import seconds_left
+from .._core.directory import is_folder, name_of_file
+from .._core.errors import NotFound, ServiceUnavailable, TensorlibError
+from .._core.handle import Handle
+from .._core.objectfile import handle_of
+from .._core.protocol import Stats
+from .._core.text import parse_size
+from .._value import Value
+from .attach import attach_in
+from .connection import Link
+from .info import Info, describe
+from .opening import Attached, Kind, not_found, of_kind, open_name
+from .watch import Watch
+
+
+class _Reader:
+    _link: Link
+
+    @property
+    def path(self) -> str:
+        """The store's directory, as an absolute path."""
+        return self._link.directory.path
+
+    @overload
+    def get(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: None = None
+    ) -> Value: ...
+    @overload
+    def get(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: type[Kind]
+    ) -> Kind: ...
+    def get(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: Any = None
+    ) -> Any:
+        """Get the current version of a name, with no copy.
+
+        This reads the store's directory, and needs the service only for a writable view or for
+        an object that was spilled to disk.
+
+        Args:
+            name: The name that the value was put under.
+            timeout: How many seconds to wait for the name to appear. With `None` it waits for
+                ever, whatever the state of the service.
+            writable: Give a view whose writes every process sees. The value must have been put
+                with `mutable=True`.
+            kind: `Tensor` or `Bundle`, if you know which to expect. It is checked, and type
+                checkers then know the exact type of the result.
+
+        Returns:
+            A `Tensor` or a `Bundle`, read-only unless `writable` is set. It stays valid for as
+                long as anything refers to it, even if the name is replaced or deleted.
+
+        Raises:
+            NotFound: The name did not appear in time.
+            UnsupportedType: The value is not of the given `kind`.
+            InvalidInput: `writable` is set, and the value is immutable.
+            StoreFull: The value was spilled, and there is no room to restore it.
+            ServiceUnavailable: The store is gone, or its service is needed and does not answer.
+
+        Example:
+            >>> handle = store.put("emb", np.zeros((4000, 64), "float32"))
+            >>> emb = store.get("emb", kind=tl.Tensor)
+            >>> emb[1000:2000, ::2].shape, emb.writable
+            ((1000, 32), False)
+        """
+        source = open_name(self._link, name, writable, timeout)
+        if source is None:
+            end = deadline_after(timeout)
+            while source is None and time.monotonic() < end:
+                with suppress(ServiceUnavailable):
+                    self._link.run(lambda c: c.call(_wait(name, end), deadline=end), end, grace=0)
+                source = self._open_after_wait(name, writable, timeout and time_left(end))
+            if source is None:
+                raise not_found(self._link, name, timeout)
+        return source.root() if kind is None else of_kind(source.root(), kind)
+
+    @overload
+    async def get_async(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: None = None
+    ) -> Value: ...
+    @overload
+    async def get_async(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: type[Kind]
+    ) -> Kind: ...
+    async def get_async(
+        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: Any = None
+    ) -> Any:
+        """Get a name as `get` does, without blocking the event loop.
+
+        The result and the errors are those of `get`. Cancelling the task ends the wait.
+
+        Args:
+            name: The name that the value was put under.
+            timeout: How many seconds to wait for the name to appear, or `None` for ever.
+            writable: Give a writable view of a mutable value.
+            kind: `Tensor` or `Bundle`, if you know which to expect.
+
+        Example:
+            >>> import asyncio
+            >>> handle = store.put("scores", [0.5, 0.25])
+            >>> asyncio.run(store.get_async("scores", timeout=5)).tolist()
+            [0.5, 0.25]
+        """
+        import asyncio
+
+        end = deadline_after(timeout)
+        # On a thread, as a spilled tensor takes a while to come back.
+        attempt = partial(self._open_after_wait, name, writable)
+        while not (source := await asyncio.to_thread(attempt, timeout and time_left(end))):
+            if time.monotonic() >= end:
+                raise not_found(self._link, name, timeout)
+            with suppress(ServiceUnavailable):
+                await self._link.call_async(lambda: _wait(name, end), end)
+        return of_kind(source.root(), kind)
+
+    def _open_after_wait(self, name: str, writable: bool, timeout: float | None) -> Attached | None:
+        source = open_name(self._link, name, writable, timeout)
+        if source is None and not is_folder(self._link.directory.names):
+            raise not_found(self._link, name)
+        return source
+
+    @overload
+    def attach(
+        self, handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: None = None
+    ) -> Value: ...
+    @overload
+    def attach(
+        self, handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: type[Kind]
+    ) -> Kind: ...
+    def attach(
+        self, handle: Handle | str | dict[str, Any], *, writable: bool = False, kind: Any = None
+    ) -> Any:
+        """Open what a handle names, as `tensorlib.attach` does, but look in this store alone.
+
+        The result and the errors are those of `tensorlib.attach`.
+
+        Args:
+            handle: A `Handle`, its text, or a descriptor from the HTTP interface.
+            writable: Give a writable view of a mutable value.
+            kind: `Tensor` or `Bundle`, if you know which to expect.
+        """
+        return of_kind(attach_in(self._link, handle, writable), kind)
+
+    def __contains__(self, name: str) -> bool:
+        """Whether a name exists. This needs no service."""
+        return self._link.directory.current(name) is not None
+
+    def info(self, name: str) -> Info:
+        """Describe a name without mapping its data or restoring it from disk.
+
+        With no service it still works, and `held` is then `None`.
+
+        Args:
+            name: The name to describe.
+
+        Raises:
+            NotFound: There is no such name.
+
+        Example:
+            >>> handle = store.put("emb", np.ones((4, 2), "float32"), metadata={"epoch": 1})
+            >>> info = store.info("emb")
+            >>> info.shape, info.dtype, info.nbytes, info.metadata
+            ((4, 2), 'float32', 32, {'epoch': 1})
+        """
+        header = self._link.directory.current(name)
+        if header is None:
+            raise not_found(self._link, name)
+        held = None
+        with suppress(ServiceUnavailable, NotFound):
+            held = self._link.call_if_up(protocol.IsHeld(header.id))
+        return describe(header, handle_of(self.path, header, self._link.directory.origin()), held)
+
+    def list(self, prefix: str = "") -> builtins.list[str]:
+        """List the names, sorted. This works with no service too.
+
+        Args:
+            prefix: List only the names that start with this text.
+
+        Example:
+            >>> handles = [store.put(name, 0) for name in ("runs/b", "runs/a", "other")]
+            >>> store.list("runs/"), "other" in store
+            (['runs/a', 'runs/b'], True)
+        """
+        prefix = plain_text(prefix, "a prefix")
+        names: builtins.list[str] = []
+        try:
+            while True:
+                page = self._link.call_if_up(protocol.List(prefix, names[-1] if names else ""))
+                names += page
+                if len(page) < protocol.PAGE_ITEMS:
+                    return names
+        except ServiceUnavailable:
+            if not is_folder(self._link.directory.names):
+                raise
+        names = []
+        for name in map(name_of_file, os.listdir(self._link.directory.names)):
+            with suppress(TensorlibError):  # a damaged file, which the next service sets aside
+                if name.startswith(prefix) and name in self:
+                    names.append(name)
+        return sorted(names)
+
+    def save(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        shard_size: int | str = "5GB",
+    ) -> None:
+        """Write a tensor or a bundle to a file.
+
+        The file is replaced in one step, so it is always whole, either old or new.
+
+        Args:
+            name: The name to save.
+            path: The file to write. Its suffix tells the format, and one that ends in
+                `.safetensors.index.json` is written as an index with shards beside it.
+            format: The format, where the suffix does not tell it: `npy`, `npz`, `safetensors`,
+                `arrow`, `arrows`, `parquet`, `json` or `raw`.
+            shard_size: The size at which a new shard begins, in bytes or as text such as `"2GB"`.
+
+        Raises:
+            NotFound: There is no such name.
+            InvalidInput: The format is not known.
+            UnsupportedType: The format cannot hold the value faithfully.
+            OSError: The file cannot be written.
+        """
+        from .._formats.files import save_file
+
+        save_file(self.get(name), path, format, parse_size(shard_size))
+
+    def stats(self) -> Stats:
+        """Ask the service how the store's memory is used.
+
+        Raises:
+            ServiceUnavailable: No service answers.
+        """
+        return self._link.call(protocol.GetStats())
+
+    def watch(self, prefix: str = "", timeout: float | None = None) -> Watch:
+        """Follow the changes to names, from this call on.
+
+        Args:
+            prefix: Report only the names that start with this text.
+            timeout: End the iteration once this many seconds pass with no event. With `None` it
+                goes on until the watch is closed.
+
+        Returns:
+            A `Watch`, which gives each `Event` to `for` or `async for`.
+
+        Raises:
+            ServiceUnavailable: No service answers.
+
+        Example:
+            >>> with store.watch("model/", timeout=0) as changes:
+            ...     handle = store.put("model/weights", np.ones(3))
+            ...     store.delete("model/weights")
+            ...     [(event.kind, event.name) for event in changes]
+            [('put', 'model/weights'), ('delete', 'model/weights')]
+        """
+        return Watch(self._link, prefix, timeout)
+
+
+def _wait(name: str, deadline: float) -> protocol.Wait:
+    return protocol.Wait(plain_name(name), seconds_left(deadline))
