@@ -3,22 +3,26 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-lowest test-container lint soak bench bench-stalls bench-cluster clean
+.PHONY: run test test-slow test-lowest test-container lint docs soak bench bench-stalls bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
 
 JOBS ?= 2
 PARALLEL := --numprocesses $(JOBS) --dist loadfile
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile anew.
+COMPILE := $(BIN)/python -m compileall -q tensorlib service
 
 test:
 	@echo "This takes about 3 minutes on two cores, after a minute of installing the first time."
 	@$(MAKE) --no-print-directory $(VENV)/.test
+	@$(COMPILE)
 	$(BIN)/pytest $(PARALLEL) -m 'not slow and not container' $(ARGS)
 
 test-slow:
 	@echo "This takes about 10 minutes on two cores, with every optional package installed."
 	@$(MAKE) --no-print-directory $(VENV)/.test
+	@$(COMPILE)
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # The quick tests that depend on the version of a library, and then two of the slow files.
@@ -35,6 +39,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict $(ARGS)
 
 DURATION ?= 600
 soak: $(VENV)/.test
@@ -72,6 +79,11 @@ $(VENV)-lowest/.ready: pyproject.toml constraints-lowest.txt constraints.txt
 
 $(VENV)/.lint: $(VENV)/.base
 	$(PIP) ruff mypy
+	touch $@
+
+# mkdocstrings lays out signatures with ruff.
+$(VENV)/.docs: $(VENV)/.base
+	$(PIP) mkdocs mkdocs-material mkdocstrings-python ruff
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.base benchmarks/requirements.txt

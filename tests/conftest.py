@@ -13,6 +13,7 @@ pytest_plugins = ["support.files", "support.frameworks", "support.peers"]
 SLOW = (
     # Sweeps, and long runs.
     "api/test_openapi.py",
+    "client/test_workloads_queues.py::test_each_item_goes_to_one_of_many",
     "control/test_retries.py::test_every_request_of_every_operation",
     "formats/test_files_fuzz.py",
     "store/test_crashes.py",
@@ -20,16 +21,19 @@ SLOW = (
     "store/test_model.py",
     "store/test_soak.py",
     # Filling memory, or measuring it.
+    "api/test_http.py::test_2_gib",
     "client/test_workloads_queues.py::test_memory_is_flat",
     "client/test_workloads_workers.py",
     "formats/test_files_memory.py",
     "store/test_budget.py",
     "store/test_memory.py",
     "store/test_resources.py",
-    # Several machines, a browser, a framework or an installation.
+    # Other users, several machines, a browser, a framework or an installation.
     "api/test_console.py",
     "api/test_console_docs.py",
     "client/test_typing.py",
+    "control/test_access.py",
+    "control/test_credentials.py",
     "frameworks/test_dask.py",
     "frameworks/test_frameworks.py",
     "frameworks/test_frameworks_jax.py",

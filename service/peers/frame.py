@@ -1,4 +1,4 @@
-"""The form in which an object crosses the network. docs/guides/cluster.md gives the format."""
+"""The form in which an object crosses the network. docs/internals/format.md describes it."""
 
 import struct
 from collections.abc import Callable

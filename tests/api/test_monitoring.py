@@ -125,7 +125,7 @@ def test_the_format_follows_the_accept_header(http):
 
 def test_the_manual_lists_every_metric(http):
     served = set(re.findall(r"^# TYPE (tensorlib_\w+)", http.get("/metrics").text, re.M))
-    manual = (ROOT / "docs/guides/deployment.md").read_text()
+    manual = (ROOT / "docs/guides/monitoring.md").read_text()
     assert set(re.findall(r"\btensorlib_[a-z_]+", manual.replace("_bucket", ""))) == served
 
 

@@ -15,8 +15,11 @@ from tensorlib._core.text import parse_size
 from tensorlib_service.cli import app
 from tensorlib_service.store.linux import cgroups
 
-MANUAL = (ROOT / "docs/guides/deployment.md").read_text()
 FLAGS = [flag for flag in typer.main.get_command(app).commands["serve"].params if flag.envvar]
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text()
 
 
 def load(path):
@@ -73,7 +76,8 @@ def test_the_examples_give_access_without_acls(shm_path):
         unavailable("a ramfs cannot be mounted")
     try:
         manifests = ("compose.yaml", "kubernetes/sidecar.yaml", "kubernetes/daemonset.yaml")
-        for text in (MANUAL, *((ROOT / "docker" / name).read_text() for name in manifests)):
+        texts = [(ROOT / "docker" / name).read_text() for name in manifests]
+        for text in (page("guides/deployment.md"), *texts):
             groups = re.findall(r'TENSORLIB_\w+_GROUP(?:=|: "|, value: ")(\d+)', text)
             assert run_python(code, shm_path, *groups) == "10001 750"
         refused = run_python(code, shm_path, 10001, 10002)
@@ -131,7 +135,8 @@ def test_the_health_check_fails_once_the_service_is_gone(serve, shm_path):
 
 
 def test_the_manual_s_table_is_the_flags_of_serve():
-    rows = re.findall(r"^\| `(--[a-z-]+)` \| `(TENSORLIB_\w+)` \|(.*?)\|", MANUAL, re.M)
+    table = page("reference/settings.md")
+    rows = re.findall(r"^\| `(--[a-z-]+)` \| `(TENSORLIB_\w+)` \|(.*?)\|", table, re.M)
     assert {row[:2] for row in rows} == {(flag.opts[0], flag.envvar) for flag in FLAGS}
     defaults = {name: default.strip() for name, _, default in rows}
     for flag in FLAGS:
@@ -142,7 +147,7 @@ def test_the_manual_s_table_is_the_flags_of_serve():
 def test_every_variable_that_is_deployed_exists():
     known = {flag.envvar for flag in FLAGS} | {"TENSORLIB_TOKEN", "TENSORLIB_READ_TOKEN"}
     files = ["Dockerfile", "docker/compose.yaml", "docker/kubernetes/sidecar.yaml"]
-    files += ["docker/systemd/tensorlib.service", "docs/guides/deployment.md"]
+    files += ["docker/systemd/tensorlib.service", *ROOT.glob("docs/**/*.md")]
     for file in files:
         found = set(re.findall(r"TENSORLIB_\w+", (ROOT / file).read_text()))
         assert found - {"TENSORLIB_IMAGE"} <= known, file
@@ -151,6 +156,6 @@ def test_every_variable_that_is_deployed_exists():
 def test_the_symptoms_are_quoted_from_real_messages():
     files = [*(ROOT / "service").rglob("*.py"), *(ROOT / "tensorlib").rglob("*.py")]
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files))
-    symptoms = re.findall(r'^\| (".*?) \|', MANUAL, re.M)
+    symptoms = re.findall(r'^\| (".*?) \|', page("guides/troubleshooting.md"), re.M)
     assert symptoms
     assert [text for text in re.findall('"(.*?)"', "".join(symptoms)) if text not in source] == []

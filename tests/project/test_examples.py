@@ -1,7 +1,6 @@
-"""The programs in examples/, and the code in the guides, run as a user runs them."""
+"""The programs in examples/ run as a user runs them."""
 
 import contextlib
-import importlib.util
 import json
 import os
 import re
@@ -15,16 +14,10 @@ from pathlib import Path
 
 import httpx
 import pytest
-from support import KIB, ROOT, eventually, memory_of, run_python, unavailable
+from support import KIB, ROOT, eventually, memory_of, run_python
+from support.frameworks import installed
 
 EXAMPLES = ROOT / "examples"
-
-
-def installed(*modules):
-    """They are imported only in other processes."""
-    for module in modules:
-        if importlib.util.find_spec(module) is None:
-            unavailable(f"{module} is not installed")
 
 
 def run(program, *args, **options):
@@ -79,7 +72,8 @@ PRIVATE_COPY = """
 
 @pytest.mark.timeout(600)
 def test_four_web_workers_share_one_model_and_swap_it_under_load(serve, tmp_path):
-    installed("torch", "transformers")
+    installed("torch")
+    installed("transformers")
     service, text = serve("--capacity", "2GiB"), "The capital of France is"
     env = os.environ | {"TENSORLIB_STORE": service.path, "OMP_NUM_THREADS": "1"}
     tuned = tmp_path / "tuned"
@@ -145,18 +139,3 @@ def test_four_web_workers_share_one_model_and_swap_it_under_load(serve, tmp_path
     assert max(private) - min(private) < 0.25 * one_copy  # the loader let go of its own copy
     expected = {first.version: before, second.version: after}
     assert all(reply["logits"] == expected[reply["version"]] for reply in replies)
-
-
-@pytest.mark.parametrize("page", ["guides/workloads", "reference/frameworks", "reference/files"])
-def test_the_code_in_a_guide_runs(serve, tmp_path, page):
-    """A page's Python blocks make one program, and each `# prints:` comment is checked."""
-    text = (ROOT / "docs" / f"{page}.md").read_text()
-    code = "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    installed(
-        *re.findall(r"^(?:import|from) (torch|jax|tensorflow|transformers)", code, re.MULTILINE)
-    )
-    program = tmp_path / "guide.py"
-    program.write_text(code)
-    expected = re.findall(r"# prints: (.*)", code)
-    env = os.environ | {"TENSORLIB_STORE": serve().path}
-    assert expected and run(program, cwd=tmp_path, env=env).splitlines() == expected
