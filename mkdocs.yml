@@ -27,7 +27,7 @@ markdown_extensions:
   - admonition
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true, toc_depth: 3 }
+  - toc: { permalink: true, toc_depth: 4 }
 
 plugins:
   - search
@@ -39,12 +39,14 @@ plugins:
             docstring_style: google
             docstring_section_style: list
             extensions: [docs/tools/docstrings.py]
-            filters: ["!^_"]
+            filters: ["!^_", "^__(getitem|setitem|contains|dlpack)__$"]
             heading_level: 3
             inherited_members: true
-            line_length: 88
+            line_length: 72
             members_order: source
+            overloads_only: true
             separate_signature: true
+            show_bases: false
             show_root_full_path: false
             show_root_heading: true
             show_signature_annotations: true
