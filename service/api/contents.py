@@ -4,10 +4,9 @@ Each of these runs on the event loop if the work is light, and else in a helper 
 before it returns, as a reply that has begun cannot be refused.
 """
 
-import os
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from urllib.parse import quote
 
 import msgspec
@@ -19,23 +18,16 @@ from tensorlib._core.nodes import TensorNode
 from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
 from tensorlib._formats import files
+from tensorlib._formats.registry import FORMATS
 from tensorlib._formats.structure import Segment
 
 from ..peers import frame as frames
 from ..peers import sending
 from . import descriptors, sampling, schemas
-from .descriptors import View, header_in, select
+from .descriptors import View, select
 
 Content: TypeAlias = tuple[dict[str, str], Iterable[Segment]]
 Producer: TypeAlias = Callable[..., Content]  # takes a MappedObject first
-
-MEDIA_TYPES = dict.fromkeys(files.FORMATS, "application/octet-stream") | {
-    "json": "application/json",
-    "npz": "application/zip",
-    "arrow": "application/vnd.apache.arrow.file",
-    "arrows": "application/vnd.apache.arrow.stream",
-    "parquet": "application/vnd.apache.parquet",
-}
 
 
 def _headers(stored: MappedObject, media_type: str) -> dict[str, str]:
@@ -43,9 +35,9 @@ def _headers(stored: MappedObject, media_type: str) -> dict[str, str]:
 
 
 def values(stored: MappedObject, view: View, format: str | None) -> Content:
-    node = select(stored.header, view, stored.manifest).node
+    node = select(stored.header, view, stored.manifest)
     kind = format or ("npy" if isinstance(node, TensorNode) else "safetensors")
-    headers = _headers(stored, MEDIA_TYPES[kind])
+    headers = _headers(stored, FORMATS[kind].media_type)
     file_name = quote(f"{(stored.name or '').rpartition('/')[2]}.{kind}", safe="")
     headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{file_name}"
     if isinstance(node, TensorNode):
@@ -60,12 +52,13 @@ def values(stored: MappedObject, view: View, format: str | None) -> Content:
 
 
 def descriptor(stored: MappedObject, view: View) -> Content:
-    pieces = descriptors.descriptor(select(stored.header, view, stored.manifest))
+    node = select(stored.header, view, stored.manifest)
+    pieces = descriptors.descriptor(stored.header, view, node)
     return _headers(stored, "application/json"), chain([next(pieces)], pieces)
 
 
 def preview(stored: MappedObject, view: View, side: int) -> Content:
-    node = select(stored.header, view, stored.manifest).node
+    node = select(stored.header, view, stored.manifest)
     if not isinstance(node, TensorNode):
         raise InvalidInput(f"{quoted(stored.name)} is a bundle; choose a tensor with member=")
     array = stored.numpy(node)
@@ -79,8 +72,3 @@ def frame(stored: MappedObject, wanted: Handle | None) -> Content:
     head, manifest, data = sending.contents(stored, wanted)
     lead, size = frames.encode_head(head, manifest)
     return {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(size)}, [*lead, data]
-
-
-def summary(fd: int, view: View) -> dict[str, Any]:
-    """For a listing. The file may be a stub, so it is not mapped."""
-    return descriptors.summary(select(header_in(fd, os.fstat(fd).st_size), view))

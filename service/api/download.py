@@ -9,55 +9,79 @@ from fastapi import Request, Response
 
 from tensorlib._core.directory import Directory
 from tensorlib._core.limits import KIB, MIB
+from tensorlib._core.manifest import Manifest
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
-from tensorlib._core.nodes import TensorNode
+from tensorlib._core.nodes import Selected, TensorNode
 from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
 
 from ..store.engine import Engine, Record
 from ..work import workers
 from . import contents, streaming
-from .descriptors import Selection, View, quick_header, select
+from .descriptors import View, header_in, select
 from .exchange import engine_of
 from .relay import Relay
 
+# "Light" work takes the event loop a few milliseconds at most. All else goes to a helper.
+_LIGHT_MANIFEST_BYTES = 16 * KIB
+_LIGHT_MANIFEST_NODES = 300
+# In numbers and lists to encode: the most that is light, and the most that is a brief job.
+_LIGHT_VALUES = 16 * KIB
+_BRIEF_VALUES = MIB
+_VALUES_PER_TENSOR = 512  # about what a member of a zip costs
 # These are a header and then the values as they are, so their work does not grow with the data.
 _PLAIN_FORMATS = (None, "npy", "raw", "safetensors")
-# In numbers and lists, the most that the event loop encodes, and the most that is a brief job.
-_LIGHT_NODES = 16 * KIB
-_BRIEF_NODES = MIB
-_NODES_PER_TENSOR = 512  # about what a member of a zip costs
 
 
-def _nodes(chosen: Selection) -> int:
-    if isinstance(chosen.node, TensorNode):
-        return node_count(chosen.node.layout.shape)
-    return sum(_NODES_PER_TENSOR + node_count(each.entry.shape) for each in chosen.node.tensors())
+def view_of(engine: Engine, member: str | None = None, index: str | None = None) -> View:
+    return View(engine.path, engine.settings.advertise, member, index)
 
 
-def is_light(chosen: Selection, most: int) -> bool:
+def light_header(engine: Engine, record: Record) -> Header | None:
+    """An object's header; None if it is too large for the event loop."""
+    with FileIO(engine.open_as_is(record)) as file:
+        if read_manifest_size(file.fileno()) > _LIGHT_MANIFEST_BYTES:
+            return None
+        header = header_in(file.fileno())
+    is_tiny = len(header.manifest) <= _LIGHT_MANIFEST_NODES  # a node takes a byte or more
+    return header if is_tiny or _has_few_nodes(header.decode()) else None
+
+
+def _has_few_nodes(manifest: Manifest) -> bool:
+    level, count = [manifest.tree], 0
+    while level and (count := count + len(level)) <= _LIGHT_MANIFEST_NODES:
+        nested = (node for node in level if type(node) in (dict, list))
+        level = [
+            item for node in nested for item in (node.values() if type(node) is dict else node)
+        ]
+    return not level
+
+
+def _value_count(node: Selected) -> int:
+    if isinstance(node, TensorNode):
+        return node_count(node.layout.shape)
+    return sum(_VALUES_PER_TENSOR + node_count(each.entry.shape) for each in node.tensors())
+
+
+def is_light(node: Selected, most: int) -> bool:
     """Whether the event loop may go through all of its values."""
-    if _nodes(chosen) > most:
+    if _value_count(node) > most:
         return False
-    if not isinstance(tensor := chosen.node, TensorNode):
+    if not isinstance(node, TensorNode):
         return True
-    layout = tensor.layout
-    strides = [stride * tensor.entry.itemsize for stride in layout.strides]
-    return streaming.touches_few_pages(layout.shape, strides, layout.size)
+    strides = [stride * node.entry.itemsize for stride in node.layout.strides]
+    return streaming.touches_few_pages(node.layout.shape, strides, node.layout.size)
 
 
 async def values(request: Request, record: Record, view: View, format: str | None) -> Response:
-    header, brief = quick_header(engine_of(request), record), True
-    if format in _PLAIN_FORMATS:
-        pass
-    elif header is None:
-        brief = False  # ties and axes of length 1 make even a small object long work
-    else:
-        chosen = select(header, view)
-        brief = _nodes(chosen) <= _BRIEF_NODES
+    # Without the header nothing bounds the work: tied tensors make even a small object long.
+    header, brief = light_header(engine_of(request), record), format in _PLAIN_FORMATS
+    if header and not brief:
+        node = select(header, view)
+        brief = _value_count(node) <= _BRIEF_VALUES
         # Tables always go to a helper: loading pyarrow alone would hold up every request.
-        if format not in ("json", "npz") or not is_light(chosen, _LIGHT_NODES):
+        if format not in ("json", "npz") or not is_light(node, _LIGHT_VALUES):
             header = None
     return await respond(request, record, header, contents.values, view, format, brief=brief)
 
@@ -70,6 +94,7 @@ async def respond(
     *args: Any,
     brief: bool = True,
 ) -> Response:
+    """Reply with what a producer makes of an object. ``produce`` explains the arguments."""
     headers: dict[str, str] = {}
     body = produce(engine_of(request), record, header, headers, producer, *args, brief=brief)
     return await streaming.reply(request, body, headers, header is None)
@@ -84,9 +109,10 @@ def produce(
     *args: Any,
     brief: bool = True,
 ) -> streaming.Pieces:
-    """A body from a resident object, which it holds. With no header, a helper makes it.
+    """A body from a resident object, which is held until the body ends.
 
-    ``headers`` is complete once the first piece has come. ``brief`` is about the data alone.
+    Given a ``header``, the producer runs here, and without one in a helper: the one for brief jobs
+    if ``brief`` and the manifest's size allow. ``headers`` is complete after the first piece.
     """
     store, encrypted = engine.path, bool(engine.settings.tls_cert)
     with ExitStack() as stack:

@@ -1,14 +1,14 @@
 """A page of names, made a little at a time so that other requests go on."""
 
 import asyncio
-import os
 from collections import OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
+from io import FileIO
 
-import msgspec
 from fastapi import Request, Response
+from msgspec.json import encode
+from msgspec.structs import astuple
 
 from tensorlib._core.errors import Damaged
 from tensorlib._core.objectfile import read_manifest_size
@@ -16,15 +16,17 @@ from tensorlib._formats.structure import Segment
 
 from ..store.engine import Engine, Record
 from ..work import workers
-from . import contents, queries, streaming
-from .descriptors import quick_header, select, summary, view_of
+from . import queries, streaming
+from .descriptors import select, summary, summary_of_file
+from .download import light_header, view_of
 from .exchange import engine_of
+from .schemas import Listed, Listing, Summary
 
 _SEARCHED_AT_ONCE = 500
 _CACHED_SUMMARIES = 1000
 
 # Of large headers, by id. The console asks for the same page again and again.
-_summaries: OrderedDict[str, dict[str, Any]] = OrderedDict()
+_summaries: OrderedDict[str, Summary] = OrderedDict()
 
 
 async def respond(request: Request, query: queries.Page) -> Response:
@@ -48,29 +50,28 @@ async def _names(engine: Engine, prefix: str, after: str, count: int, wanted: st
 
 
 async def _page(engine: Engine, names: list[str], following: str | None) -> AsyncGenerator[Segment]:
-    yield b'{"tensors":['
+    start, end = encode(Listing([], following)).split(b"[]", 1)
+    yield start + b"["
     separator = b""
     for name in names:
         if record := engine.current(name):
             with suppress(Damaged):  # the next start sets it aside
-                state = {"spilled": record.spilled, "held": engine.is_held(record)}
-                yield separator + msgspec.json.encode(await _summary(engine, record) | state)
+                state = record.spilled, engine.is_held(record)
+                yield separator + encode(Listed(*astuple(await _summary(engine, record)) + state))
                 separator = b","
         await asyncio.sleep(0)
-    yield b'],"next":%s}' % msgspec.json.encode(following)
+    yield b"]" + end
 
 
-async def _summary(engine: Engine, record: Record) -> dict[str, Any]:
+async def _summary(engine: Engine, record: Record) -> Summary:
     if found := _summaries.get(oid := record.id):
         return found
-    if header := quick_header(engine, record):
-        return summary(select(header, view_of(engine)))
-    fd = engine.open_as_is(record)
-    try:
-        brief = read_manifest_size(fd) <= workers.BRIEF_BYTES
-        found = await workers.run(contents.summary, view_of(engine), fds=[fd], brief=brief)
-    finally:
-        os.close(fd)
+    view = view_of(engine)
+    if header := light_header(engine, record):
+        return summary(header, view, select(header, view))
+    with FileIO(engine.open_as_is(record)) as file:
+        brief = read_manifest_size(file.fileno()) <= workers.BRIEF_BYTES
+        found = await workers.run(summary_of_file, view, fds=[file.fileno()], brief=brief)
     _summaries[oid] = found
     if len(_summaries) > _CACHED_SUMMARIES:
         _summaries.popitem(last=False)

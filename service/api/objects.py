@@ -14,7 +14,6 @@ from ..peers import frame
 from ..store.engine import Record
 from ..work import background
 from . import contents, download, queries, streaming
-from .descriptors import quick_header
 from .exchange import engine_of, resident
 from .openapi import BINARY, responses
 
@@ -57,7 +56,7 @@ async def _send(request: Request, record: Record, wanted: Handle | None) -> Resp
         )
     engine, headers = engine_of(request), dict[str, str]()
     await engine.restore(record)
-    header = quick_header(engine, record)
+    header = download.light_header(engine, record)
     pieces = download.produce(engine, record, header, headers, contents.frame, wanted)
     return await streaming.reply(request, _with_checksum(pieces), headers, header is None)
 

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 from . import contents, queries, schemas
 from .conditions import Condition, check_read
-from .descriptors import quick_header, select, view_of
-from .download import is_light, respond
+from .descriptors import select
+from .download import is_light, light_header, respond, view_of
 from .exchange import Name, engine_of, json_reply, name_in, readable
 from .openapi import json_body, responses
 
@@ -29,7 +29,7 @@ async def get_preview(
 ) -> Response:
     """A picture and a histogram of a view, from a sample whose size is bounded."""
     engine, record = engine_of(request), await readable(request)
-    view, header = view_of(engine, query.member, query.slice), quick_header(engine, record)
+    view, header = view_of(engine, query.member, query.slice), light_header(engine, record)
     if header and not is_light(select(header, view), _LIGHT_ELEMENTS):
         header = None
     return await respond(request, record, header, contents.preview, view, query.side)

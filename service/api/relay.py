@@ -55,7 +55,7 @@ def _record(segment: Segment, stored: MappedObject) -> tuple[int, bytes | memory
 
 def _job(fd: int, store: str, producer: Producer, args: tuple[Any, ...]) -> None:
     size = os.fstat(fd).st_size
-    stored = MappedObject(Directory(store, copy_on_write=False), fd, header_in(fd, size), size)
+    stored = MappedObject(Directory(store, copy_on_write=False), fd, header_in(fd), size)
     headers, segments = producer(stored, *args)
     with open(workers.request_file(), "wb", closefd=False) as pipe:
         _write(pipe, _HEADERS, msgspec.msgpack.encode(headers))

@@ -7,11 +7,10 @@ from msgspec import Meta, Struct
 
 import tensorlib as tl
 from tensorlib._core.index import Shape
+from tensorlib._core.layout import Order
 
 # msgspec lists the choices of a Literal but not their type, which generators of clients need.
 _TEXT = Meta(extra_json_schema={"type": "string"})
-
-Order = Annotated[Literal["row-major", "column-major", "non-contiguous"], _TEXT]
 
 
 class Problem(Struct):
@@ -52,7 +51,7 @@ class Member(Struct):
     dtype: str
     shape: Shape
     nbytes: int
-    order: Order
+    order: Annotated[Order, _TEXT]
     byte_offset: int
     byte_strides: list[int]
 
@@ -61,7 +60,7 @@ class Descriptor(Summary):
     metadata: dict[str, Any]
     store: Annotated[str, Meta(description="The store's directory, as the service sees it")]
     file: Annotated[str, Meta(description="The file to map, relative to the store")]
-    order: Order | None
+    order: Annotated[Order, _TEXT] | None
     byte_offset: Annotated[int | None, Meta(description="Of the view's first element, in the file")]
     byte_strides: list[int] | None
     members: Annotated[list[Member] | None, Meta(description="A bundle's tensors")]

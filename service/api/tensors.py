@@ -17,7 +17,8 @@ from tensorlib._formats.registry import FORMATS
 from ..store.engine import Record
 from . import contents, download, listing, queries, schemas
 from .conditions import Condition, check_write
-from .descriptors import descriptor, quick_header, select, view_of
+from .descriptors import descriptor, select
+from .download import light_header, view_of
 from .exchange import Name, engine_of, name_in, readable
 from .ingest import Options
 from .openapi import BINARY, json_body, responses
@@ -57,12 +58,12 @@ def _parse_shape(text: str) -> Shape:
 async def _described(request: Request, record: Record, status: int, *part: str | None) -> Response:
     engine = engine_of(request)
     engine.expose(record)
-    view, header = view_of(engine, *part), quick_header(engine, record)
+    view, header = view_of(engine, *part), light_header(engine, record)
     if header is None:
         response = await download.respond(request, record, None, contents.descriptor, view)
         response.status_code = status
         return response
-    body = b"".join(descriptor(select(header, view)))
+    body = b"".join(descriptor(header, view, select(header, view)))
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 

@@ -350,6 +350,17 @@ def test_2_gib_stream_in_and_out_in_little_memory_beside_other_requests(serve):
     assert memory_of(service.pid, "VmHWM") - before < 64 * MIB
 
 
+def test_text_that_looks_like_json_does_not_move_the_parts_of_a_streamed_body(http, store):
+    text = '[]null,"values":null}'
+    for name in (text, "z"):
+        store.put(name, {text: VALUE, "null": None, "v": text}, metadata={text: None})
+    found = http.get(f"/v1/tensors/{quote(text)}").json()
+    assert (found["metadata"], found["values"]) == ({text: None}, {"null": None, "v": text})
+    assert [member["name"] for member in found["members"]] == [text]
+    page = http.get("/v1/tensors?limit=1").json()
+    assert [tensor["name"] for tensor in page["tensors"]] == [page["next"]] == [text]
+
+
 def test_openapi_is_typed(http):
     document = http.get("/openapi.json").json()
     reply = document["paths"]["/v1/tensors/{name}"]["get"]["responses"]["200"]
