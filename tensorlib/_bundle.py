@@ -64,7 +64,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def __getitem__(self, key: Any) -> Any:
         """A member: a `Tensor`, a `Bundle`, a new list of members, or a plain value.
 
-        Plain values are numbers, strings, booleans and `None`. A tuple comes back as a list.
+        Plain values are numbers, strings, booleans and `None`. A tuple comes back as a list. A type
+        checker cannot know which it is, so annotate it: `weight: Tensor = bundle["weight"]`.
 
         Args:
             key: A string or an integer, as in the dict that was put.

@@ -178,7 +178,7 @@ def _rounded(parts: list[int | Array]) -> Iterator[int]:
 def _readable(item: Any, parts: list[int | Array], dtypes: set[DType]) -> Any:
     """A nested list with its tensors as arrays.
 
-    ``parts`` gets what NumPy may round, and ``dtypes`` the type of all that has one.
+    `parts` gets what NumPy may round, and `dtypes` the type of all that has one.
     NumPy alone would drop a mask, and could not read parameters or bfloat16.
     """
     if type(item) is float:

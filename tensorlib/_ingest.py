@@ -41,7 +41,7 @@ class _Table:
         self.size = 0
         self._count = 0
         self._positions: dict[Entry, int] = {}
-        # Addresses stay unique, as ``parts`` keeps every array alive.
+        # Addresses stay unique, as `parts` keeps every array alive.
         self._offsets: dict[object, int] = {}
 
     def add(self, value: Any) -> int:

@@ -1,6 +1,6 @@
 """A tensor as its values: each operator and conversion is that of its NumPy array.
 
-NumPy's own mixin does not fit. It needs ``__array_ufunc__``, which makes Dask take a tensor for a
+NumPy's own mixin does not fit. It needs `__array_ufunc__`, which makes Dask take a tensor for a
 full array type, and its ufuncs turn a comparison with a torch tensor into uint8.
 """
 
@@ -75,7 +75,7 @@ class Operators:
         return divmod(other, self.numpy())
 
     def __bytes__(self) -> bytes:
-        """Without this, ``bytes`` would take each element for one byte."""
+        """Without this, `bytes` would take each element for one byte."""
         array = self.numpy()
         if not array.ndim and array.dtype.kind in "iu":
             # NumPy gives bytes() that many zeros, but int.from_bytes() the memory.

@@ -1,8 +1,8 @@
 """Value: the static type of a stored object whose kind the caller did not state.
 
-A plain union of Tensor and Bundle would make type checkers refuse ``store.get("x").shape``, as
+A plain union of Tensor and Bundle would make type checkers refuse `store.get("x").shape`, as
 only one of the two has a shape. They see a class that is both instead, and so report only what
-neither has. At run time ``Value`` is the plain union.
+neither has. At run time `Value` is the plain union.
 """
 
 from collections.abc import Iterator

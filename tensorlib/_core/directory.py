@@ -226,7 +226,7 @@ def is_at(inode: int, path: bytes) -> bool:
 
 
 def is_folder(path: str | bytes) -> bool:
-    """Unlike ``os.path.isdir``, it does not take a passing failure to mean that a store is gone."""
+    """Unlike `os.path.isdir`, it does not take a passing failure to mean that a store is gone."""
     try:
         return stat.S_ISDIR(os.stat(path).st_mode)
     except OSError as error:

@@ -34,7 +34,7 @@ def flat_bytes(array: Array) -> Array:
 
 
 def pieces(array: Array, nbytes: int) -> Iterator[tuple[Any, ...]]:
-    """Indexes that cut an array, in row-major order, into pieces of at most ``nbytes``."""
+    """Indexes that cut an array, in row-major order, into pieces of at most `nbytes`."""
     if array.nbytes <= nbytes or not array.ndim:
         yield (...,)
         return

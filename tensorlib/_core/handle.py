@@ -28,9 +28,25 @@ class Place(NamedTuple):
 
 
 class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
-    """Names one version of a stored tensor or bundle, or a part of it. It holds nothing.
+    """A small value that names one version of a stored tensor or bundle, or a view of it.
 
-    ``str(handle)`` is safe in URLs and shells, and ``tensorlib.attach`` takes either form.
+    Handles come from `Store.put` and from the `handle` of a tensor or a bundle. Send one to another
+    process, as a pickle or as `str(handle)`, which is safe in a URL and in a shell; `attach` takes
+    either. A handle is immutable and hashable, and keeps nothing alive. It can be attached while
+    its version is current or held by some process, and may raise `NotFound` after that.
+
+    Attributes:
+        store: The directory of the store, as the process that made the handle sees it.
+        id: The 32 hexadecimal digits that identify this version among all stores.
+        name: The name that it was put under, or `None` if it has none.
+        version: Its version number, which is 0 for an open draft.
+        origin: The URL from which other machines can fetch it, if its service advertises one.
+
+    Example:
+        >>> _ = store.put("grid", np.arange(6).reshape(2, 3))
+        >>> text = str(store.get("grid")[1].handle)
+        >>> tl.attach(text).tolist()
+        [3, 4, 5]
     """
 
     store: str

@@ -31,7 +31,22 @@ _ADVANCED = (
 
 
 def parse_index(text: str) -> tuple[Part, ...]:
-    """Read an index such as ``"1:10:2, ..., None"``. Brackets and spaces are optional."""
+    """Read a basic index from text, into the tuple that would index a tensor or an array.
+
+    The text is never evaluated, so it may come from anyone.
+
+    Args:
+        text: Integers, `start:stop:step`, `...` and `None`, between commas. Brackets and spaces
+            are optional, and `:::` is a whole axis.
+
+    Raises:
+        InvalidInput: The text is not a basic index. This error is also an `IndexError`.
+        LimitExceeded: The text has more than 4096 characters.
+
+    Example:
+        >>> tl.parse_index("1:10:2, ..., -1")
+        (slice(1, 10, 2), Ellipsis, -1)
+    """
     if not isinstance(text, str):
         raise UnsupportedType(f"an index in text must be a str, not {type(text).__name__}")
     if len(text) > limits.INDEX_CHARS:

@@ -74,9 +74,25 @@ def _is_compact(axes: Iterable[tuple[int, int]]) -> bool:
 
 
 class Layout:
-    """A shape, strides and an offset, all counted in elements. Immutable.
+    """Where the elements of a tensor lie in a flat buffer, counted in elements rather than bytes.
 
-    Without strides the layout is compact and row-major.
+    A layout is an immutable value that holds no memory. It can be compared, hashed and pickled.
+    Indexing it, as NumPy's basic indexing does, gives the layout of that view.
+
+    Args:
+        shape: The length of each axis.
+        strides: How far apart the neighbours along each axis are. They may be zero or negative. By
+            default the layout is compact and row-major.
+        offset: The position of the element at index zero.
+
+    Raises:
+        InvalidInput: A length or the offset is negative, or there is not one stride for each axis.
+        LimitExceeded: There are more than 64 axes, or too many elements to address.
+        UnsupportedType: An argument is not made of integers.
+
+    Example:
+        >>> tl.Layout((10, 10))[1::2, 2::3]
+        Layout((5, 3), strides=(20, 3), offset=12)
     """
 
     __slots__ = ("_offset", "_shape", "_strides")
@@ -108,16 +124,26 @@ class Layout:
 
     @classmethod
     def column_major(cls, shape: Integers, offset: int = 0) -> Layout:
-        """A compact layout whose first axis varies fastest, as in Fortran."""
+        """A compact layout whose first axis varies fastest, as in Fortran.
+
+        Args:
+            shape: The length of each axis.
+            offset: The position of the first element.
+
+        Raises:
+            InvalidInput: A length or the offset is negative.
+        """
         lengths = checked_shape(shape)
         return cls(lengths, compact_strides(lengths, column_major=True), offset)
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._shape
 
     @property
     def strides(self) -> Shape:
+        """How many elements apart the neighbours along each axis are."""
         return self._strides
 
     @property
@@ -127,32 +153,43 @@ class Layout:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self._shape)
 
     @property
     def is_row_major(self) -> bool:
-        """NumPy's C_CONTIGUOUS."""
+        """Whether it has no gaps and its last axis varies fastest: NumPy's `C_CONTIGUOUS`."""
         axes = zip(reversed(self._shape), reversed(self._strides), strict=True)
         return 0 in self._shape or _is_compact(axes)
 
     @property
     def is_column_major(self) -> bool:
-        """NumPy's F_CONTIGUOUS."""
+        """Whether it has no gaps and its first axis varies fastest: NumPy's `F_CONTIGUOUS`."""
         return 0 in self._shape or _is_compact(zip(self._shape, self._strides, strict=True))
 
     @property
     def order(self) -> Order:
-        """The memory order. A layout that is compact both ways is called row-major."""
+        """`"row-major"`, `"column-major"` or `"non-contiguous"`; the first if it is both."""
         if self.is_row_major:
             return "row-major"
         return "column-major" if self.is_column_major else "non-contiguous"
 
     def check(self, nbytes: int, itemsize: int) -> None:
-        """Raise unless every element lies within a buffer of ``nbytes``."""
+        """Check that every element lies within a buffer.
+
+        Args:
+            nbytes: The size of the buffer.
+            itemsize: The size of one element, in bytes.
+
+        Raises:
+            InvalidInput: An element lies outside the buffer.
+            LimitExceeded: The layout spans more bytes than this machine can address.
+        """
         # Python's integers cannot overflow; the first test keeps C's from doing so later.
         largest = max((math.prod(filter(None, self._shape)), *map(abs, self._strides)))
         if largest * itemsize > sys.maxsize:
@@ -173,7 +210,15 @@ class Layout:
         return trusted(shape, strides, self._offset if 0 in shape else self._offset + shift)
 
     def transpose(self, *axes: Any) -> Layout:
-        """Permute the axes; with none given, reverse them."""
+        """The layout with its axes in another order.
+
+        Args:
+            *axes: Every axis once, as separate arguments or one sequence. With none, the order is
+                reversed.
+
+        Raises:
+            ValueError: An axis is missing, repeated or out of range.
+        """
         if not axes or axes[0] is None:
             return self._pick(range(self.ndim - 1, -1, -1))
         order = _axes(axes[0] if len(axes) == 1 else axes, self.ndim)
@@ -182,7 +227,14 @@ class Layout:
         return self._pick(order)
 
     def squeeze(self, axis: Integers | None = None) -> Layout:
-        """Remove the given axes of length 1, or all of them."""
+        """The layout without axes of length 1.
+
+        Args:
+            axis: The axis or axes to remove. By default, all whose length is 1.
+
+        Raises:
+            ValueError: An axis is out of range, or its length is not 1.
+        """
         units = [i for i, length in enumerate(self._shape) if length == 1]
         dropped = units if axis is None else _axes(axis, self.ndim)
         if not set(dropped) <= set(units):
@@ -190,14 +242,28 @@ class Layout:
         return self._pick([i for i in range(self.ndim) if i not in dropped])
 
     def unsqueeze(self, axis: Integers) -> Layout:
-        """Add axes of length 1 at the given positions of the result."""
+        """The layout with new axes of length 1.
+
+        Args:
+            axis: The position of each new axis in the result.
+
+        Raises:
+            ValueError: A position is repeated or out of range.
+        """
         added = _integers(axis, "axes")
         rank = self.ndim + len(added)
         added = _axes(added, rank)
         return self[tuple(None if i in added else slice(None) for i in range(rank))]
 
     def broadcast_to(self, shape: Integers) -> Layout:
-        """Repeat along new leading axes and axes of length 1, with strides of zero."""
+        """The layout that repeats this one by NumPy's rules, with strides of zero.
+
+        Args:
+            shape: The shape of the result.
+
+        Raises:
+            InvalidInput: This layout's shape does not broadcast to it.
+        """
         target = checked_shape(shape)
         extra = len(target) - self.ndim
         tail = target[extra:]
@@ -208,7 +274,15 @@ class Layout:
         return trusted(target, strides, self._offset)
 
     def reshape(self, *shape: Any) -> Layout:
-        """The same elements in row-major order under another shape. One length may be -1."""
+        """The layout of the same elements, in row-major order, under another shape.
+
+        Args:
+            *shape: The new lengths, as separate arguments or one sequence. One may be -1.
+
+        Raises:
+            CopyRequired: No strides give that shape, so NumPy would copy.
+            InvalidInput: The shape has another number of elements.
+        """
         target = self._complete(_integers(shape[0] if len(shape) == 1 else shape, "a shape"))
         if self.size <= 1:
             return trusted(target, compact_strides(target), self._offset)

@@ -28,7 +28,7 @@ _ITEMSIZES = {name: kind.itemsize for name, kind in KINDS.items()}
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One compact tensor, ``offset`` bytes into the object's data."""
+    """One compact tensor, `offset` bytes into the object's data."""
 
     dtype: str
     shape: Annotated[tuple[Count, ...], msgspec.Meta(max_length=limits.RANK)]
@@ -54,7 +54,7 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
     metadata: bytes = b""  # JSON, decoded only when asked for
     device: str = "cpu"
     origin: str | None = None  # in a whole copy of another machine's object: where it came from
-    # The ``_metadata`` of torch's state dicts, as JSON, by the ``path_key`` of each dict.
+    # The `_metadata` of torch's state dicts, as JSON, by the `path_key` of each dict.
     module_metadata: dict[str, bytes] = {}
 
 
@@ -144,8 +144,8 @@ def pack_tree(
 ) -> Any:
     """The tree of a value that has been measured.
 
-    ``leaf`` takes each tensor and gives its place in the table. ``module_metadata`` gets the
-    ``_metadata`` of each state dict.
+    `leaf` takes each tensor and gives its place in the table. `module_metadata` gets the
+    `_metadata` of each state dict.
     """
     if isinstance(value, (list, tuple)):
         return [pack_tree(item, leaf, module_metadata, (*path, i)) for i, item in enumerate(value)]
@@ -178,7 +178,7 @@ def _plain(value: Any) -> Any:
 
 
 def unpack_tree(node: Any, leaf: Callable[[int], Any]) -> Any:
-    """The nested value of a tree, with ``leaf(position)`` for each tensor."""
+    """The nested value of a tree, with `leaf(position)` for each tensor."""
     kind = type(node)
     if kind is int:
         return leaf(node)
@@ -192,7 +192,7 @@ def unpack_tree(node: Any, leaf: Callable[[int], Any]) -> Any:
 
 
 def module_metadata_of(mapping: Mapping[Any, Any]) -> dict[str, Any] | None:
-    """A state dict's ``_metadata``: the version of each module, without which torch converts it."""
+    """A state dict's `_metadata`: the version of each module, without which torch converts it."""
     if type(mapping) is dict:
         return None
     try:  # past any __getattr__, with which some dicts offer or make keys
@@ -205,9 +205,9 @@ def module_metadata_of(mapping: Mapping[Any, Any]) -> dict[str, Any] | None:
 def restore_state_dicts(
     node: Any, stored: dict[str, Any], decode: Callable[[Any], Any], path: Path = ()
 ) -> Any:
-    """Give each dict whose ``path_key`` is in ``stored`` its ``_metadata``, by way of ``decode``.
+    """Give each dict whose `path_key` is in `stored` its `_metadata`, by way of `decode`.
 
-    Such a dict becomes an OrderedDict, as torch makes and as ``torch.load`` takes.
+    Such a dict becomes an OrderedDict, as torch makes and as `torch.load` takes.
     """
     for key, item in node.items() if type(node) is dict else enumerate(node):
         if type(item) is dict or type(item) is list:

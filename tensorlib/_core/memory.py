@@ -15,7 +15,7 @@ as_buffer: Callable[[Any], Any] = PickleBuffer
 
 
 class Alias:
-    """What NumPy makes an array from. The array keeps ``owner`` alive."""
+    """What NumPy makes an array from. The array keeps `owner` alive."""
 
     def __init__(self, owner: object, interface: dict[str, Any]) -> None:
         self.owner = owner
@@ -23,7 +23,7 @@ class Alias:
 
 
 def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array:
-    """A byte array over raw memory, which keeps ``owner`` alive."""
+    """A byte array over raw memory, which keeps `owner` alive."""
     interface = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(Alias(owner, interface))
 

@@ -65,7 +65,7 @@ class Header(msgspec.Struct, gc=False):
         return prefix + self.name + self.manifest
 
     def pack_prefix(self, manifest_size: int, extend: Callable[[int], int]) -> bytes:
-        """All before the name. ``extend`` continues a CRC-32 over the manifest."""
+        """All before the name. `extend` continues a CRC-32 over the manifest."""
         fields = _FIELDS.pack(
             bytes.fromhex(self.id),
             self.version,

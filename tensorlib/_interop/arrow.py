@@ -80,7 +80,7 @@ def is_plain_list(kind: Any) -> bool:
 def row_format(kind: Any, width: int = 0) -> tuple[DType, Shape, Shape]:
     """A column's dtype, the physical shape of a row, and the axes that make it the logical one.
 
-    ``width`` is the length of each row of a plain list.
+    `width` is the length of each row of a plain list.
     """
     import pyarrow as pa
 

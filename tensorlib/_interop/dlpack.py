@@ -87,7 +87,7 @@ def aligned_copy(array: Array) -> Array:
 
 
 def shared_or_copied(array: Array, copy: bool | None, obstacle: str | None) -> Array:
-    """Apply DLPack's ``copy`` argument, given what stands in the way of sharing, if anything."""
+    """Apply DLPack's `copy` argument, given what stands in the way of sharing, if anything."""
     if obstacle and copy is False:
         raise CopyRequired(f"{obstacle}; leave out copy=False, or call .copy() first")
     return aligned_copy(array) if copy or obstacle else array

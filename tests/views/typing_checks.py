@@ -8,7 +8,7 @@ comment where it is not needed.
 # mypy: warn-unreachable
 
 from collections.abc import Mapping
-from typing import Any, assert_type
+from typing import Any, Literal, assert_type
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -60,7 +60,10 @@ def a_value_goes_where_either_is_wanted(value: Value) -> None:
 def members_may_be_plain_values(bundle: tl.Bundle, value: Value) -> None:
     step: int = bundle["step"]
     done: bool = value["done"]
-    print(step, done, bundle["name"].upper(), bundle["w"].shape)
+    mode: Literal["train", "eval"] = bundle["mode"]
+    assert_type(bundle["w"], Any)  # no narrower type allows all of these
+    bundle["layers"][1:].append(None)
+    print(step, done, mode, bundle["name"].upper(), bundle["w"].shape)
 
 
 def both_branches_are_reached(value: Value) -> None:
