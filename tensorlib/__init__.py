@@ -15,7 +15,6 @@ from . import (
 from ._bundle import Bundle
 from ._client.attach import attach
 from ._client.draft import Draft
-from ._client.info import Info
 from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
 from ._client.store import Store
@@ -40,6 +39,7 @@ from ._core.errors import (
 )
 from ._core.handle import Handle
 from ._core.index import parse_index
+from ._core.info import Info
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
 from ._tensor import Tensor

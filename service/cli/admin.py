@@ -29,17 +29,17 @@ def stop(
     store: StorePath = None,
 ) -> None:
     """Stop the service. Its tensors stay readable."""
-    from tensorlib import Busy, ServiceUnavailable
+    from tensorlib import Busy
     from tensorlib._core import protocol
-    from tensorlib._core.control import is_served
+    from tensorlib._core.control import Lost, call_once, is_served
 
     from .client import connect
     from .output import print_json, safe
 
     opened = connect(store)
     if running := is_served(opened.path):
-        with suppress(ServiceUnavailable):  # it may be gone before its reply
-            opened._link.call_if_up(protocol.Stop())
+        with suppress(Lost):  # it may be gone before its reply
+            call_once(opened.path, protocol.Stop())
         end = time.monotonic() + timeout
         with suppress(FileNotFoundError):  # a temporary store goes with its service
             while _is_locked(opened.path):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import tensorlib as tl
-from tensorlib._client.connection import Link
 from tensorlib._core import protocol
+from tensorlib._core.control import Lost, call_once
 from tensorlib._core.directory import check_default_owner, read_description
 from tensorlib._core.limits import MIB
 from tensorlib._core.mapping import HUGE_PAGE
@@ -65,8 +65,8 @@ def _service(store: str) -> tuple[Finding, tl.Stats | None]:
         if read_description(store) is None:
             remedy = "run `tensorlib serve`; in a container, mount the service's volume here"
             return Finding("service", "warning", f"no store at {quoted(store)}", remedy), None
-        stats: tl.Stats = Link(store).call_if_up(protocol.GetStats())
-    except tl.ServiceUnavailable:
+        stats = call_once(store, protocol.GetStats())
+    except (Lost, tl.ServiceUnavailable):
         detail = f"none answers on {quoted(store)}, so tensors can be read but not written"
         return Finding("service", "warning", detail, "run `tensorlib serve`"), None
     except tl.TensorlibError as error:

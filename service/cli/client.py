@@ -1,20 +1,22 @@
 """The commands' way to a store: the Python client, so that they need no HTTP."""
 
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import tensorlib as tl
-from tensorlib._client.info import describe
 from tensorlib._core import protocol
-from tensorlib._core.directory import check_default_owner, read_description, resolve_path
+from tensorlib._core.control import Connection, Lost
+from tensorlib._core.directory import Directory, check_default_owner, read_description, resolve_path
+from tensorlib._core.info import describe
 from tensorlib._core.manifest import Manifest
 from tensorlib._core.nodes import select
-from tensorlib._core.objectfile import handle_of
 from tensorlib._core.text import quoted
 
 from .output import note
 
-_PATIENCE = 3.0  # long enough for a restart, and short for someone at a prompt
+_TIMEOUT = 3.0  # long enough for a restart, and short for someone at a prompt
 
 
 def connect(path: str | None) -> tl.Store:
@@ -24,7 +26,7 @@ def connect(path: str | None) -> tl.Store:
             f"there is no store at {quoted(path)}; run `tensorlib serve`, or name another with "
             "--store. In a container, mount the service's volume and set TENSORLIB_STORE to it"
         )
-    return tl.connect(path, timeout=_PATIENCE)
+    return tl.connect(path, timeout=_TIMEOUT)
 
 
 def missing(store: tl.Store, names: list[str]) -> tl.NotFound:
@@ -38,10 +40,13 @@ def described(
     store: tl.Store, names: Iterable[str], skip_damaged: bool = False
 ) -> Iterator[tuple[tl.Info, Manifest]]:
     """Each name that still exists. A service that does not answer is asked only once."""
-    origin, answers = store._link.directory.origin(), True
+    directory = Directory(store.path)
+    origin, service = directory.origin(), None
+    with suppress(Lost):
+        service = Connection(store.path)  # which closes when it is dropped
     for name in names:
         try:
-            if (header := store._link.directory.current(name)) is None:
+            if (header := directory.current(name)) is None:
                 continue
             manifest = header.decode()
         except tl.Damaged as error:
@@ -51,13 +56,13 @@ def described(
             continue
         held = None
         try:
-            if answers:
-                held = store._link.call_if_up(protocol.IsHeld(header.id))
+            if service:
+                held = service.call(protocol.IsHeld(header.id), deadline=time.monotonic())
         except tl.NotFound:  # replaced just now, and freed
             held = False
-        except tl.ServiceUnavailable:
-            answers = False
-        yield describe(header, handle_of(store.path, header, origin), held), manifest
+        except (Lost, tl.ServiceUnavailable):
+            service = None
+        yield describe(store.path, header, origin, held), manifest
 
 
 def view(

@@ -1,12 +1,16 @@
 """The serve and token commands."""
 
+import inspect
 import os
 import signal
+from collections.abc import Callable
+from dataclasses import Field, fields
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
 
+from ..settings import Settings
 from .options import StorePath
 
 
@@ -15,71 +19,71 @@ class LogFormat(StrEnum):
     json = "json"
 
 
-def _flag(name: str, help: str, metavar: str | None = None, **more: Any) -> Any:
-    variable = "TENSORLIB_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, help=help, metavar=metavar, **more)
+def _option(flag: str, **option: Any) -> Any:
+    variable = "TENSORLIB_" + flag.upper().replace("-", "_")
+    return typer.Option(f"--{flag}", **{"envvar": variable, **option})
 
 
-def _group(name: str | None) -> int | None:
+def _size(text: str) -> int:
+    from tensorlib._core.text import parse_size
+
+    return parse_size(text)
+
+
+def _group(name: str) -> int:
     import grp
 
-    if name is None or (name.isascii() and name.isdigit()):
-        return None if name is None else int(name)
     try:
-        return grp.getgrnam(name).gr_gid
+        return int(name) if name.isascii() and name.isdigit() else grp.getgrnam(name).gr_gid
     except KeyError:
         raise typer.BadParameter(
             f"there is no group {name!r}; create it, or give its number"
         ) from None
 
 
+# By metavar: how to read the settings whose text typer does not convert.
+_READERS: dict[str, Callable[[str], object]] = {
+    "SIZE": _size,
+    "GROUP": _group,
+    "DIR": lambda path: os.path.abspath(path) if path else None,
+}
+_SETTINGS = [setting for setting in fields(Settings) if setting.metadata]
+
+
+def _parameter(setting: Field[Any]) -> inspect.Parameter:
+    """A setting as a parameter of `serve`, from which typer makes its flag."""
+    flag, default = setting.name.replace("_", "-"), setting.default
+    kind: Any = str | None if setting.metadata["metavar"] in _READERS else setting.type
+    if default is True:
+        flag, default = f"no-{flag}", False
+    elif default == ():  # the flag is repeated, and so is singular
+        flag, default, kind = flag.removesuffix("s"), None, list[str] | None
+    hint = Annotated[kind, _option(flag, **setting.metadata)]
+    return inspect.Parameter(
+        setting.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=hint
+    )
+
+
+def _value(setting: Field[Any], given: Any) -> Any:
+    if setting.default is True:
+        return not given
+    if setting.default == ():
+        return tuple(one for text in given or () for one in text.split(",") if one)
+    read = _READERS.get(setting.metadata["metavar"])
+    return read(given) if read and given is not None else given
+
+
 def serve(
+    *,
     store: StorePath = None,
-    capacity: Annotated[
-        str | None,
-        _flag("capacity", "Such as 8GiB.  [default: what the tmpfs and cgroup allow]", "SIZE"),
-    ] = None,
-    host: Annotated[str, _flag("host", "The address for HTTP.", "ADDRESS")] = "127.0.0.1",
-    port: Annotated[
-        int, _flag("port", "The port for HTTP; 0 picks one.", "N", min=0, max=65535)
-    ] = 8470,
-    spill_dir: Annotated[
-        str | None, _flag("spill-dir", "When full, move the least used tensors here.", "DIR")
-    ] = None,
-    read_group: Annotated[
-        str | None, _flag("read-group", "A Unix group that may read.", "GROUP")
-    ] = None,
-    write_group: Annotated[
-        str | None, _flag("write-group", "A Unix group that may read and write.", "GROUP")
-    ] = None,
-    no_auth: Annotated[bool, _flag("no-auth", "Ask for no token; on loopback only.")] = False,
-    tls_cert: Annotated[
-        str | None, _flag("tls-cert", "Serve HTTPS with this PEM chain.", "FILE")
-    ] = None,
-    tls_key: Annotated[str | None, _flag("tls-key", "Its key, if in another file.", "FILE")] = None,
-    advertise: Annotated[
-        str | None, _flag("advertise", "This service's address, as other machines reach it.", "URL")
-    ] = None,
-    peer: Annotated[
-        list[str] | None,
-        _flag("peer", "A service, or a network of them, to fetch from; repeatable.", "URL|CIDR"),
-    ] = None,
-    no_http: Annotated[bool, _flag("no-http", "Serve only the control socket.")] = False,
-    no_huge_pages: Annotated[bool, _flag("no-huge-pages", "Use small pages only.")] = False,
-    grace: Annotated[
-        float, _flag("grace", "How long a pickled, nameless tensor is kept.", "SECONDS", min=0)
-    ] = 60,
-    stall_timeout: Annotated[
-        float,
-        _flag("stall-timeout", "How long a transfer may stall.", "SECONDS", min=0.1),
-    ] = 30,
     log_format: Annotated[
-        LogFormat, _flag("log-format", "The form of log lines.")
+        LogFormat, _option("log-format", help="The form of log lines.")
     ] = LogFormat.plain,
     detach: Annotated[
-        bool, _flag("detach", "Go on in the background, logging to service.log in the store.")
+        bool,
+        _option("detach", help="Go on in the background, logging to service.log in the store."),
     ] = False,
-    temporary_for: Annotated[int | None, typer.Option(hidden=True)] = None,
+    **given: Any,
 ) -> None:
     """Run the service. Tensors stay in the store when it stops."""
     from .detach import detached
@@ -89,33 +93,20 @@ def serve(
     on_ready = detached() if detach else None  # forks, so before any thread exists
 
     from tensorlib._core.directory import resolve_path
-    from tensorlib._core.text import parse_size
 
     from .. import logs
     from ..main import run
-    from ..settings import Settings
 
     logs.configure(log_format is LogFormat.json)
-    settings = Settings(
-        store=resolve_path(store),
-        capacity=None if capacity is None else parse_size(capacity),
-        spill_dir=os.path.abspath(spill_dir) if spill_dir else None,
-        huge_pages=not no_huge_pages,
-        grace=grace,
-        read_group=_group(read_group),
-        write_group=_group(write_group),
-        http=not no_http,
-        host=host,
-        port=port,
-        auth=not no_auth,
-        tls_cert=tls_cert,
-        tls_key=tls_key,
-        advertise=advertise,
-        peers=tuple(one for text in peer or () for one in text.split(",") if one),
-        stall_timeout=stall_timeout,
-        temporary_for=temporary_for,
-    )
-    run(settings, log_format is LogFormat.plain, on_ready)
+    values = {setting.name: _value(setting, given[setting.name]) for setting in _SETTINGS}
+    run(Settings(resolve_path(store), **values), log_format is LogFormat.plain, on_ready)
+
+
+# typer reads a command's flags from its signature, so there the settings replace **given.
+_store, *_others, _ = inspect.signature(serve).parameters.values()
+_parameters = [_store, *map(_parameter, _SETTINGS), *_others]
+serve.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
+serve.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}
 
 
 def token(

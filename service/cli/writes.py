@@ -71,24 +71,19 @@ def put(
 ) -> None:
     """Load a file into the store."""
     from tensorlib._core.manifest import decode_metadata
-    from tensorlib._formats.files import open_file
-    from tensorlib._ingest import plan
 
     from .client import connect
     from .progress import progress
 
-    def measure() -> int:
-        with open_file(path, column or None) as (value, _):
-            return plan(value).data_size
-
     opened, notes = connect(store), decode_metadata(os.fsencode(metadata))
     path = _seekable(file)
-    with progress(name, measure):
+    with progress(name) as report:
         handle = opened.load(
             name,
             path,
             columns=column or None,
             metadata=notes,
+            progress=report,
             replace=not no_replace,
             if_version=if_version,
             ttl=ttl,
@@ -137,8 +132,14 @@ def get(
     if file == "-" and format:
         sys.stdout.buffer.writelines(encode(value, value.metadata, format).chunks)
         return
-    with progress(name, lambda: value.nbytes):
-        save_file(value, file, format, parse_size(shard_size))
+    written, total = 0, value.nbytes
+
+    def advance(nbytes: int) -> None:
+        nonlocal written
+        report(written := written + nbytes, total)
+
+    with progress(name) as report:
+        save_file(value, file, format, parse_size(shard_size), advance)
     if as_json:
         print_json({"name": name, "version": value.version, "nbytes": value.nbytes, "file": file})
     else:
@@ -163,7 +164,7 @@ def pull(
     from .progress import progress
 
     opened = connect(store)
-    with progress(name):
+    with progress(name, counted=False):
         handle = opened.pull(url, name, to=to, replace=not no_replace, ttl=ttl, evictable=evictable)
     _report_stored(handle, as_json)
 

@@ -15,13 +15,12 @@ from .._core.control import seconds_left
 from .._core.directory import is_folder, name_of_file
 from .._core.errors import NotFound, ServiceUnavailable, TensorlibError
 from .._core.handle import Handle
-from .._core.objectfile import handle_of
+from .._core.info import Info, describe
 from .._core.protocol import Stats
 from .._core.text import parse_size
 from .._value import Value
 from .attach import attach_in
 from .connection import Link
-from .info import Info, describe
 from .opening import Attached, Kind, not_found, of_kind, open_name
 from .watch import Watch
 
@@ -181,7 +180,7 @@ class _Reader:
         held = None
         with suppress(ServiceUnavailable, NotFound):
             held = self._link.call_if_up(protocol.IsHeld(header.id))
-        return describe(header, handle_of(self.path, header, self._link.directory.origin()), held)
+        return describe(self.path, header, self._link.directory.origin(), held)
 
     def list(self, prefix: str = "") -> builtins.list[str]:
         """List the names, sorted. This works with no service too.

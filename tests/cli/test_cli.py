@@ -18,6 +18,7 @@ from support import COMMAND, MIB, ROOT, eventually, python
 
 import tensorlib as tl
 from tensorlib_service.cli import app
+from tensorlib_service.settings import Settings
 
 GRID = np.arange(12.0).reshape(3, 4)
 ESCAPES = "\x1b[2J\x1b]0;title\x07[bold]\nline\u202e"
@@ -293,24 +294,26 @@ def test_a_closed_pipe_is_no_traceback(store):
     assert (result.returncode, result.stderr) == (1, "")
 
 
-def test_the_progress_bar_follows_the_bytes(store):
-    code = """if True:
-        import sys, time
-        from tensorlib_service.cli import progress
-        from rich.progress import Progress
-        drawn, update = [], Progress.update
-        def record(self, task, **fields):
-            update(self, task, **fields)
-            drawn.append(fields["completed"])
-        Progress.update = record
-        with progress.progress("[red]name", lambda: 256 << 20), open("/dev/null", "wb") as sink:
-            sink.write(bytes(128 << 20))
-            while not drawn or drawn[-1] < 128 << 20:
-                time.sleep(0.01)
-    """
-    status, sent = on_terminal(store, [sys.executable, "-c", code])
-    assert status == 0
-    assert "[red]name" in sent and re.search(r"1[23]\d\.0/256\.0 MiB", sent)
+SLOW_TRANSFER = """if True:
+    import time, rich.progress, tensorlib_service.cli
+    update = rich.progress.Progress.update
+    def drawn(self, task, **fields):
+        while not self.live.is_started:
+            time.sleep(0.01)
+        update(self, task, **fields, refresh=True)
+    rich.progress.Progress.update = drawn
+    tensorlib_service.cli.main()
+"""
+
+
+def test_the_progress_bar_follows_the_bytes(store, tmp_path):
+    np.save(tmp_path / "in.npy", np.ones(32 * MIB, "uint8"))
+    for verb, file in (("put", "in.npy"), ("get", "out.npy")):
+        command = [sys.executable, "-c", SLOW_TRANSFER, verb, "[red]name", tmp_path / file]
+        status, sent = on_terminal(store, command)
+        shown = [float(done) for done in re.findall(r"([\d.]+)/32\.0 MiB", sent)]
+        assert status == 0 and "[red]name" in sent.partition("MiB")[0]
+        assert shown == sorted(shown) and shown[-1] == 32 and any(0 < done < 32 for done in shown)
 
 
 def test_transfers_work_on_a_terminal(store, tmp_path):
@@ -339,6 +342,43 @@ def test_stats_stop_and_reading_with_no_service(serve, tmp_path):
     ok(service, "get", "x", tmp_path / "x.npy")
     assert np.array_equal(np.load(tmp_path / "x.npy"), GRID)
     assert "tensorlib serve" in refused(service, "console")
+
+
+def test_ls_and_doctor_work_beside_a_stopped_service(serve):
+    service = serve()
+    for name in "abc":
+        service.connect().put(name, GRID)
+    os.kill(service.pid, signal.SIGSTOP)
+    assert [info["held"] for info in as_json(service, "ls")] == [None] * 3
+    assert "none answers" in as_json(service, "doctor")[0]["detail"]
+
+
+def test_flags_and_variables_become_settings(monkeypatch, tmp_path):
+    def settings_of(flags):
+        found = []
+        monkeypatch.setattr("tensorlib_service.main.run", lambda *args: found.append(args[0]))
+        app(["serve", "--store", "/a/store", *flags.split()], standalone_mode=False)
+        return found[0]
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("tensorlib_service.logs.configure", lambda _: None)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TENSORLIB_TEMPORARY_FOR", "1")  # which would remove the store
+    assert settings_of("") == Settings("/a/store")
+    monkeypatch.setenv("TENSORLIB_NO_HUGE_PAGES", "1")
+    monkeypatch.setenv("TENSORLIB_READ_GROUP", "root")
+    flags = "--capacity 2KiB --spill-dir d --write-group 7 --no-http --peer a,b --peer c --port 0"
+    assert settings_of(flags) == Settings(
+        "/a/store",
+        capacity=2048,
+        spill_dir=str(tmp_path / "d"),
+        read_group=0,
+        write_group=7,
+        http=False,
+        huge_pages=False,
+        peers=("a", "b", "c"),
+        port=0,
+    )
 
 
 def test_stop_waits_for_the_service_to_end(serve):

@@ -417,3 +417,13 @@ def test_habits_from_other_interfaces_get_an_error_and_no_endless_wait(store):
         store.queue("q").put(None)
     with pytest.raises(tl.InvalidInput, match="not the URL"):
         tl.connect("http://127.0.0.1:8470", start=True)
+
+
+def test_load_reports_its_progress(store, tmp_path):
+    np.savez(tmp_path / "a.npz", a=np.ones(9 * MIB, "uint8"), b=np.ones(3, "uint8"))
+    calls, total = [], 9 * MIB + 3
+    store.load("a", tmp_path / "a.npz", progress=lambda *call: calls.append(call))
+    assert len(calls) > 2 and calls == sorted(set(calls)) and calls[-1] == (total, total)
+    with pytest.raises(ZeroDivisionError):
+        store.load("b", tmp_path / "a.npz", progress=lambda *_: 1 / 0)
+    assert store.list() == ["a"]

@@ -26,6 +26,10 @@ def test_a_type_checker_agrees(checker, tmp_path):
     site, project = tmp_path / "site", tmp_path / "project"
     shutil.copytree(ROOT / "tensorlib", site / "tensorlib")
     shutil.copytree(ROOT / "examples", project)
+    # Its types are not ours to check, and reading them takes longer than all the rest.
+    (project / "transformers.pyi").write_text(
+        "from typing import Any\ndef __getattr__(name: str) -> Any: ...\n"
+    )
     checks = list(ROOT.glob("tests/*/typing_checks.py"))
     assert checks
     for path in checks:

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from .._core.handle import Handle
-from .._core.index import Shape
-from .._core.manifest import decode_metadata, dotted
-from .._core.nodes import TensorNode, root
-from .._core.objectfile import EVICTABLE, MUTABLE, SPILLED, Header
+from .handle import Handle
+from .index import Shape
+from .manifest import decode_metadata, dotted
+from .nodes import TensorNode, root
+from .objectfile import EVICTABLE, MUTABLE, SPILLED, Header, handle_of
 
 
 class Info(msgspec.Struct, frozen=True):
@@ -51,8 +51,8 @@ class Info(msgspec.Struct, frozen=True):
         return msgspec.structs.asdict(self) | {"handle": str(self.handle)}
 
 
-def describe(header: Header, handle: Handle, held: bool | None) -> Info:
-    manifest = header.decode()
+def describe(store: str, header: Header, origin: str | None, held: bool | None) -> Info:
+    manifest, handle = header.decode(), handle_of(store, header, origin)
     node = root(manifest)
     entry = node.entry if isinstance(node, TensorNode) else None
     return Info(
