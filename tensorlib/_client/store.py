@@ -47,7 +47,8 @@ class Store(_Reader):
 
     Besides the errors that each method lists, any call raises `InvalidInput` for a malformed
     argument and `AccessDenied` if this user may not make it. A call that writes raises
-    `ServiceUnavailable` if no service answers in time; `connect` describes how long that is.
+    `ServiceUnavailable` if no service answers in time; `connect` describes how long that is. If
+    the service died during that call, the write may have taken effect.
 
     Example:
         >>> handle = store.put("grid", np.arange(6).reshape(2, 3))
@@ -373,7 +374,7 @@ class Store(_Reader):
 
         Raises:
             NotFound: The other service has no such name.
-            AccessDenied: The address is not a peer, or the other service refuses our token.
+            AccessDenied: The address is not a peer, or the other service refuses the token.
             ServiceUnavailable: The other service cannot be reached.
         """
         name, url = plain_name(name), plain_text(url, "a URL")
