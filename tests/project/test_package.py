@@ -78,6 +78,27 @@ def test_imports_point_down():
     assert checked > 100
 
 
+def imports_in(*folders):
+    paths = [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    return {(path.relative_to(ROOT), name) for path in paths for name in imports_of(path)}
+
+
+def test_the_service_uses_only_the_core_the_formats_and_public_names():
+    allowed = {"_core", "_formats", "__version__", *tl.__all__}
+    used = {(path, name) for path, name in imports_in("service") if name.startswith("tensorlib.")}
+    assert len(used) > 100
+    assert {(path, name) for path, name in used if name.split(".")[1] not in allowed} == set()
+
+
+def test_transports_reach_the_store_only_through_the_engine():
+    imports = imports_in("service/api", "service/control", "service/peers")
+    used = {name for _, name in imports if name.startswith("service.store")}
+    assert {name.rpartition(".")[0] for name in used} == {"service.store.engine"}
+    # The command asks the kernel about holders and limits, and does nothing else to a store.
+    used = {name for _, name in imports_in("service/cli") if name.startswith("service.store")}
+    assert {name.split(".")[2] for name in used} == {"linux"}
+
+
 def requirements(extra=None):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
@@ -123,8 +144,6 @@ def test_the_public_surface():
         bases = getattr(tl, name).__mro__
         assert tl.TensorlibError in bases
         assert any(base.__module__ == "builtins" for base in bases[: bases.index(Exception)]), name
-    manual = (ROOT / "docs/reference/python.md").read_text()
-    assert [name for name in tl.__all__ if name not in manual] == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

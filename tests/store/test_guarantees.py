@@ -220,7 +220,7 @@ def test_a_stopped_holder_of_a_lease_is_an_error_not_a_hang(store, monkeypatch):
         fcntl.fcntl(os.open(sys.argv[1], os.O_RDONLY), fcntl.F_SETLEASE, fcntl.F_WRLCK)
         print(flush=True); input()
     """
-    monkeypatch.setattr(directory, "_LEASE_PATIENCE", 0.2)
+    monkeypatch.setattr(directory, "_LEASE_TIMEOUT", 0.2)
     with python(code, f"{store.path}/names/a") as holder:
         holder.stdout.readline()
         with pytest.raises(tl.Busy, match="lease"):
