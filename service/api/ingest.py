@@ -45,15 +45,13 @@ def _draft_for(payload: Payload) -> int:
     return workers.request_file(len(payload.manifest), payload.data_size)
 
 
-def load(fd: int, kind: str, options: Options, name_size: int) -> None:
+def load(fd: int, options: Options, name_size: int) -> None:
     """A job: copy a whole file into a draft."""
+    # A compressed batch may be as large as the same batch could be sent uncompressed.
+    limit = max(options.size_limit, _LEAST_MEMORY_LIMIT)
     with open(fd, "rb", closefd=False) as file:
-        if kind == "json":
-            payload = plan_json(jsontext.parse_file(fd), options)
-        else:
-            # A compressed batch may be as large as the same batch could be sent uncompressed.
-            limit = max(options.size_limit, _LEAST_MEMORY_LIMIT)
-            payload = _plan(files.describe(file, ReadOptions(options.columns, limit)), options)
+        wanted = ReadOptions(options.columns, options.dtype, options.shape, limit)
+        payload = _plan(files.describe(file, wanted), options)
         fill_draft(_draft_for(payload), payload, name_size)
 
 

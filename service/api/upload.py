@@ -17,9 +17,9 @@ from tensorlib._core.fill import write_all
 from tensorlib._core.limits import JSON_BYTES, KIB
 from tensorlib._core.payload import Payload, Region
 from tensorlib._core.protocol import Target
-from tensorlib._formats import files, jsontext, npy, safetensors
+from tensorlib._formats import jsontext, npy, safetensors
 from tensorlib._formats.registry import HEAD_BYTES, detect
-from tensorlib._formats.structure import check_length
+from tensorlib._formats.structure import check_length, refuse_columns
 
 from ..store.engine import Engine, Record
 from ..work import background, workers
@@ -138,7 +138,7 @@ class Upload:
         is_raw = (options.dtype is not None or options.shape is not None) and not options.is_json
         kind = "raw" if is_raw else detect(head)
         if kind in ("raw", "npy", "json"):
-            files.refuse_columns(options.columns)
+            refuse_columns(options.columns)
         if kind == "raw":
             await self._from_stream(_raw(options, head, self._body.size), 0, options)
         elif kind in ("npy", "safetensors"):
@@ -147,7 +147,7 @@ class Upload:
         elif kind == "json":
             await self._from_json(options)
         else:
-            await self._from_file(kind, options)
+            await self._from_file(options)
 
     async def _light_text(self, size: int, weight: int, options: Options) -> bytes | None:
         """The first ``size`` bytes, if the event loop may parse them."""
@@ -168,9 +168,9 @@ class Upload:
         with closing(self._scratch(or_memory=True)) as file:
             await self._spool(file, JSON_BYTES + 1)
             jsontext.check_size(file.size)
-            await self._job(file, ingest.load, "json", options)
+            await self._job(file, ingest.load, options)
 
-    async def _from_file(self, kind: str, options: Options) -> None:
+    async def _from_file(self, options: Options) -> None:
         """These must be read from their end, or twice, so they go to disk first."""
         # A file may hold more than the columns that are wanted, but not without bound.
         limit, refusal = 4 * self._engine.capacity, self._engine.refusal
@@ -182,7 +182,7 @@ class Upload:
                 raise refusal(file.size)
             options = options._replace(size_limit=limit)
             # However small, such a file can expand to any size.
-            await self._job(file, ingest.load, kind, options, may_be_brief=False)
+            await self._job(file, ingest.load, options, may_be_brief=False)
 
     async def _from_stream(self, kind: str | Region, header_size: int, options: Options) -> None:
         body = self._body

@@ -6,8 +6,7 @@ import posixpath
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import IO, Any, TypeAlias
 
@@ -15,7 +14,7 @@ import numpy as np
 
 from .._core import limits
 from .._core.dtype import Array
-from .._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
+from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._core.payload import Region, Stream
 from .._core.text import quoted
 from . import jsontext, npy, safetensors, shards
@@ -29,6 +28,7 @@ from .structure import (
     Segment,
     Sink,
     Unsupported,
+    explained,
     flatten,
     unflatten,
 )
@@ -36,29 +36,9 @@ from .structure import (
 _Members: TypeAlias = tuple[dict[str, Stream | Unsupported], dict[str, str]]
 
 _END = struct.Struct("<4s6xH8xH")
-
-
-@contextmanager
-def _explained(member: str | None = None) -> Iterator[None]:
-    where = "the zip file" if member is None else f"member {quoted(member)}"
-    try:
-        yield
-    except TensorlibError as error:
-        if member is None:
-            raise
-        raise type(error)(f"{where}: {error}") from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        struct.error,
-        EOFError,
-        OSError,
-        RuntimeError,
-        ValueError,
-        KeyError,
-        OverflowError,
-    ) as error:
-        raise InvalidInput(f"{where} is truncated or damaged: {quoted(str(error))}") from None
+_explained = partial(
+    explained, (zipfile.BadZipFile, zlib.error, struct.error, RuntimeError, OverflowError)
+)
 
 
 def _check_end(file: IO[bytes], archive: zipfile.ZipFile) -> None:
@@ -75,7 +55,7 @@ def read(file: IO[bytes], options: ReadOptions) -> Loaded:
 
 
 def _members(file: IO[bytes]) -> _Members:
-    with _explained():
+    with _explained("the zip file"):
         archive = zipfile.ZipFile(file)
         _check_end(file, archive)
     # Archivers on macOS add a folder of their own.
@@ -101,10 +81,12 @@ def _members(file: IO[bytes]) -> _Members:
 
 def _array(archive: zipfile.ZipFile, name: str) -> Stream | Unsupported:
     try:
-        with _explained(name):
+        with _explained("member", name):
             if not name.endswith(".npy"):
                 raise UnsupportedType("it is not a .npy file, as all members of an .npz are")
-            region = npy.describe(_head(archive, name, npy), archive.getinfo(name).file_size)
+            region = npy.describe(
+                _head(archive, name, npy.header_size), archive.getinfo(name).file_size
+            )
     except UnsupportedType as error:
         return Unsupported(str(error))
     return _stream(_Member(archive, name), region)
@@ -117,10 +99,10 @@ def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     return archive.open(name)
 
 
-def _head(archive: zipfile.ZipFile, name: str, kind: Any) -> bytes:
+def _head(archive: zipfile.ZipFile, name: str, header_size: Callable[[bytes], int]) -> bytes:
     with _open(archive, name) as member:
         head = member.read(12)
-        return head + member.read(max(0, kind.header_size(head) - len(head)))
+        return head + member.read(max(0, header_size(head) - len(head)))
 
 
 def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
@@ -132,15 +114,15 @@ def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
         name = found[0] if shard == first else posixpath.join(folder, shard)
         if name not in archive.NameToInfo:
             raise shards.missing(shard)
-        with _explained(name):
-            head = _head(archive, name, safetensors)
+        with _explained("member", name):
+            head = _head(archive, name, safetensors.header_size)
             regions, texts = safetensors.describe(head, archive.getinfo(name).file_size)
         member = _Member(archive, name)
         return {key: _stream(member, region) for key, region in regions.items()}, texts
 
     if not first.endswith(shards.SUFFIX):
         return read_shard(first)
-    with _explained(found[0]), _open(archive, found[0]) as index:
+    with _explained("member", found[0]), _open(archive, found[0]) as index:
         document = jsontext.parse(index.read(limits.JSON_BYTES + 1))
     return shards.gather(document, read_shard)
 
@@ -157,7 +139,7 @@ class _Member:
     def chunks(self, region: Region) -> Iterator[Array]:
         if not region.nbytes:  # it starts where the next tensor does, so it may be asked for late
             return
-        with _explained(self._name):
+        with _explained("member", self._name):
             file, self._file = self._file, None
             if file is None or file.tell() > region.position:
                 file = _open(self._archive, self._name)

@@ -14,8 +14,7 @@ from .._core.text import quoted
 from .._ingest import plan
 from .._stored import to_arrays
 from . import jsontext, safetensors, shards
-from .registry import FORMATS as FORMATS
-from .registry import HEAD_BYTES, SUFFIXES, detect, named
+from .registry import FORMATS, HEAD_BYTES, detect, format_of, named
 from .structure import (
     NOTE,
     Columns,
@@ -24,10 +23,10 @@ from .structure import (
     Metadata,
     ReadOptions,
     flatten,
+    refuse_columns,
     split,
     unflatten,
 )
-from .structure import refuse_columns as refuse_columns
 
 Progress: TypeAlias = Callable[[int], object] | None
 
@@ -95,12 +94,12 @@ def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
 
 @contextmanager
 def open_file(path: str | os.PathLike[str], columns: Columns) -> Iterator[Loaded]:
+    """The contents of a file or a model's folder, which must be copied within the block."""
+    if columns is not None:
+        columns = [columns] if isinstance(columns, str) else [*columns]
     with ExitStack() as stack:
         try:
-            chosen = (
-                None if columns is None else [columns] if isinstance(columns, str) else [*columns]
-            )
-            yield _read(Path(path), chosen, stack)
+            yield _read(Path(path), columns, stack)
         except (InvalidInput, UnsupportedType) as error:
             raise type(error)(f"cannot load {quoted(os.fspath(path))}: {error}") from None
 
@@ -128,16 +127,6 @@ def _replace(path: Path, chunks: Iterable[bytes | memoryview], advance: Progress
             partial.unlink()
 
 
-def format_of(path: str | os.PathLike[str]) -> str:
-    suffix = Path(path).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InvalidInput(
-            f"cannot tell a format from the name {quoted(os.fspath(path))}; end it in one of "
-            f"{', '.join(SUFFIXES)}, or give the format"
-        )
-    return SUFFIXES[suffix]
-
-
 def save_file(
     value: Any,
     path: str | os.PathLike[str],
@@ -152,7 +141,7 @@ def save_file(
     if format in (None, "safetensors") and os.fspath(path).endswith(shards.SUFFIX):
         _save_sharded(value, Path(path), shard_size, advance)
     else:
-        encoded = encode(value, value.metadata, format or format_of(path))
+        encoded = encode(value, value.metadata, format or format_of(os.fspath(path)))
         _replace(Path(path), encoded.chunks, advance)
 
 

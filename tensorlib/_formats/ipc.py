@@ -123,11 +123,11 @@ class _Arrow:
             self._mapping.madvise(mmap.MADV_DONTNEED)
             self._resident = 0
 
-    def _record_batches(self, names: list[str]) -> Iterator[Any]:
+    def record_batches(self, names: list[str]) -> Iterator[Any]:
         """These columns of each batch that has rows, checked against the sizes of their buffers.
 
         A file is read as a stream too. To leave columns out, pyarrow's reader of files copies the
-        others, and in files from before Arrow 0.15 it gives wrong values for them.
+        others, and in files from before Arrow 0.15 it can give wrong values for them.
         """
         fields = sorted(map(self.schema.get_field_index, names))
         messages = (self._data[batch.start : batch.end] for batch in self._batches)
@@ -145,7 +145,7 @@ class _Arrow:
             self._touched(place.end - place.start)
 
     def list_widths(self, names: list[str]) -> list[int]:
-        for batch in self._record_batches(names):
+        for batch in self.record_batches(names):
             return [max(0, int(np.diff(_offsets(batch[name])[:2])[0])) for name in names]
         return [0] * len(names)
 
@@ -154,9 +154,9 @@ class _Arrow:
         row_bytes = sum(column.row_bytes for column in columns)
         sizes = (min(b.decompressed, b.rows * row_bytes) for b in self._batches)
         _check_memory(max(sizes, default=0))
-        for batch in self._record_batches([column.name for column in columns]):
+        for batch in self.record_batches([column.name for column in columns]):
             for column in columns:
-                with tables.explained(column=column.name):
+                with tables.explained("column", column.name):
                     for chunk in self._values(column, batch[column.name]):
                         # A view would keep this batch in memory beside the next.
                         yield column, chunk.copy() if self._largest > _SMALL else chunk

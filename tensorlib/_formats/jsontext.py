@@ -67,7 +67,7 @@ def parse_file(fd: int) -> Any:
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:
     refuse_columns(options.columns)
-    return decode(parse_file(file.fileno()))
+    return decode(parse_file(file.fileno()), options.dtype, options.shape)
 
 
 def decode(document: Any, dtype: str | None = None, shape: Shape | None = None) -> Loaded:

@@ -31,22 +31,27 @@ class _Parquet:
         # Not from the column's own count of values: pyarrow aborts if that record is damaged.
         widths = []
         for name in names:
-            with tables.explained(column=name):
+            with tables.explained("column", name):
                 widths.append(next((row.size for row in self._read(name, 1)), 0))
         return widths
 
     def _read(self, name: str, rows: int) -> Iterator[Array]:
         found = 0
-        if self._file.num_row_groups:  # some releases of pyarrow fail on a file with none
-            for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
-                found += len(batch)
-                yield arrow.to_array(batch.column(name), may_copy=True)
+        try:
+            if self._file.num_row_groups:  # pyarrow 18 fails on a file with none
+                for batch in self._file.iter_batches(rows, columns=[name], use_threads=False):
+                    found += len(batch)
+                    yield arrow.to_array(batch.column(name), may_copy=True)
+        except ValueError as error:
+            if str(error).endswith("had size=0"):  # how pyarrow 18 reads a null fixed-size list
+                raise InvalidInput(arrow.NULLS) from None
+            raise
         if found != self.rows:
             raise ValueError(f"it has {found} rows, and the file says {self.rows}")
 
     def chunks(self, columns: list[Column]) -> Iterator[tuple[Column, Array]]:
         for column in columns:
-            with tables.explained(column=column.name):
+            with tables.explained("column", column.name):
                 yield from ((column, chunk) for chunk in self._values(column.name, column.width))
 
     def _values(self, name: str, width: int) -> Iterator[Array]:

@@ -8,13 +8,15 @@ import io
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from .._core.dtype import Array
-from .._core.errors import InvalidInput, NotFound, UnsupportedType
+from .._core.errors import InvalidInput, NotFound, TensorlibError, UnsupportedType
 from .._core.fill import flat_bytes, pieces
+from .._core.index import Shape
 from .._core.limits import MIB
 from .._core.manifest import Path, dotted, leaves, module_metadata_of, path_key, restore_state_dicts
 from .._core.text import quoted
@@ -38,8 +40,12 @@ class Encoded(NamedTuple):
 
     @property
     def chunks(self) -> Iterator[bytes | memoryview]:
+        """The bytes: with no copy of a compact array, and a small one at a time of any other."""
         for segment in self.segments:
-            yield from array_chunks(segment) if isinstance(segment, np.ndarray) else (segment,)
+            if not isinstance(segment, np.ndarray):
+                yield segment
+            elif segment.size:
+                yield from (flat_bytes(segment[index]).data for index in pieces(segment, CHUNK))
 
 
 Metadata: TypeAlias = dict[str, Any]
@@ -49,6 +55,8 @@ Loaded: TypeAlias = tuple[Any, Metadata]  # a file's value, whose tensors may be
 
 class ReadOptions(NamedTuple):
     columns: Columns = None
+    dtype: str | None = None  # this and the shape are for a file that does not say, as JSON may not
+    shape: Shape | None = None
     memory_limit: int | None = None  # the most that decompressing one part of a file may take
 
 
@@ -65,6 +73,24 @@ class Unsupported(NamedTuple):
     reason: str
     position: int = 0
     nbytes: int = 0
+
+
+@contextmanager
+def explained(
+    errors: tuple[type[Exception], ...], what: str, name: str | None = None
+) -> Iterator[None]:
+    """Report a library's ``errors`` as damage to a file, or to the part of it with this name.
+
+    Our own errors pass through, and gain the name of the part.
+    """
+    errors += (TensorlibError, OSError, EOFError, ValueError, LookupError)
+    try:
+        yield
+    except errors as error:
+        where = what if name is None else f"{what} {quoted(name)}"
+        if not isinstance(error, TensorlibError):
+            raise InvalidInput(f"{where} is truncated or damaged: {quoted(str(error))}") from None
+        raise (error if name is None else type(error)(f"{where}: {error}")) from None
 
 
 def check_length(what: str, needed: int, size: int | None) -> None:
@@ -92,13 +118,6 @@ def split(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterato
         group.append(item)
         size += size_of(item)
     yield group
-
-
-def array_chunks(array: Array) -> Iterator[memoryview]:
-    """An array's row-major bytes, with no copy if it is compact, else a small one at a time."""
-    if array.size:
-        for index in pieces(array, CHUNK):
-            yield flat_bytes(array[index]).data
 
 
 def _note(node: Any, path: Path) -> Iterator[str]:

@@ -3,47 +3,26 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from .._core.dtype import Array, DType
-from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.errors import InvalidInput, UnsupportedType
 from .._core.index import Shape
 from .._core.layout import checked_shape
 from .._core.limits import MIB
 from .._core.payload import Stream
 from .._core.text import quoted
 from .._interop import arrow
-from .structure import (
-    CHUNK,
-    NOTE,
-    Columns,
-    Encoded,
-    Loaded,
-    Metadata,
-    Segment,
-    Sink,
-    choose,
-    flatten,
-    refusal,
-    split,
-    unflatten,
-)
+from . import structure
+from .structure import CHUNK, NOTE, Columns, Encoded, Loaded, Metadata, Segment
 
 pa = arrow.import_pyarrow()
 
-_READ_ERRORS = (
-    TensorlibError,
-    pa.ArrowException,
-    OSError,
-    EOFError,
-    ValueError,
-    LookupError,
-    OverflowError,
-)
+explained = partial(structure.explained, (pa.ArrowException, OverflowError))
+
 # A table is read in one pass for each group of columns of this size, which is held in memory. A
 # pass for each column would take time that grows with the square of the table's width.
 _GROUP_BYTES = 16 * MIB
@@ -79,22 +58,6 @@ class Table(Protocol):
         """The values of some columns in one pass, those of each in their logical order."""
 
 
-@contextmanager
-def explained(file: str = "", column: str = "") -> Iterator[None]:
-    """Turn any error of reading into one of ours that names the file, or else the column."""
-    try:
-        yield
-    except _READ_ERRORS as error:
-        if isinstance(error, TensorlibError) and file:
-            raise
-        what = file or f"column {quoted(column)}"
-        if isinstance(error, TensorlibError):
-            raise type(error)(f"{what}: {error}") from None
-        if str(error).endswith("had size=0"):  # how pyarrow 18 reads a null fixed-size list
-            raise InvalidInput(f"{what}: {arrow.NULLS}") from None
-        raise InvalidInput(f"{what} is truncated or damaged: {quoted(str(error))}") from None
-
-
 def read(open_table: Callable[[], Table], what: str, wanted: Columns) -> Loaded:
     with explained(what):
         table = open_table()
@@ -103,20 +66,20 @@ def read(open_table: Callable[[], Table], what: str, wanted: Columns) -> Loaded:
         note = (table.schema.metadata or {}).get(NOTE.encode())
         texts = {NOTE: note.decode()} if note else {}
     streams: dict[str, Stream] = {}
-    for members in split(columns, lambda column: table.rows * column.row_bytes, _GROUP_BYTES):
+    for members in structure.split(columns, lambda c: table.rows * c.row_bytes, _GROUP_BYTES):
         group = _Group(table, members, what)
         for column in members:
             shape = checked_shape([(table.rows, *column.row_shape)[axis] for axis in column.axes])
             chunks = partial(group.chunks, column)
             streams[column.name] = Stream(column.dtype, shape, chunks, False, len(streams))
-    return unflatten(streams, texts, wanted)
+    return structure.unflatten(streams, texts, wanted)
 
 
 def _columns(table: Table, wanted: Columns) -> list[Column]:
     present = Counter(table.schema.names)
     columns: dict[str, Column] = {}
     lists, refused = [], []
-    for name in present if wanted is None else choose(present, wanted):
+    for name in present if wanted is None else structure.choose(present, wanted):
         if present[name] > 1:
             raise InvalidInput(
                 f"two columns are named {quoted(name)}; choose others, or rename one"
@@ -129,7 +92,7 @@ def _columns(table: Table, wanted: Columns) -> list[Column]:
         if arrow.is_plain_list(kind):
             lists.append(name)
     if refused:
-        raise refusal(refused, list(columns))
+        raise structure.refusal(refused, list(columns))
     for name, width in zip(lists, table.list_widths(lists) if lists else (), strict=True):
         columns[name] = columns[name]._replace(row_shape=(width,))
     return list(columns.values())
@@ -160,7 +123,7 @@ def write(
     value: Any, metadata: Metadata, new_writer: Callable[..., Any], copy: bool | None = None
 ) -> Encoded:
     """``new_writer`` makes one of pyarrow's writers from a file and a schema."""
-    arrays, texts = flatten(value, metadata)
+    arrays, texts = structure.flatten(value, metadata)
     fields = []
     for name, array in arrays.items():
         try:
@@ -177,7 +140,7 @@ def write(
     step = max(1, CHUNK // sum(math.prod(a.shape[1:]) * a.itemsize for a in arrays.values()))
 
     def segments() -> Iterator[Segment]:
-        sink = Sink()
+        sink = structure.Sink()
         with new_writer(sink, schema) as writer:
             for first in range(0, min(lengths), step):
                 columns = [arrow.export(a[first : first + step], copy) for a in arrays.values()]

@@ -167,6 +167,14 @@ def test_a_table_with_no_rows_keeps_its_shapes(read, kind):
     assert comparable(bundle) == comparable({"a": np.ones(0, bool), "b": np.ones((0, 2, 3))})
 
 
+@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
+def test_a_table_with_no_batches_is_read(read, kind):
+    new = {"file": pa.ipc.new_file, "stream": pa.ipc.new_stream, "parquet": pq.ParquetWriter}[kind]
+    new(file := io.BytesIO(), pa.schema({"a": pa.int8(), "b": pa.list_(pa.int8())})).close()
+    expected = {"a": np.ones(0, "i1"), "b": np.ones((0, 0), "i1")}
+    assert comparable(read(file.getvalue())) == comparable(expected)
+
+
 @pytest.mark.parametrize("kind", ["file", "parquet"])
 def test_columns_whose_names_clash(read, kind):
     data = written([pa.record_batch([[1], [2], [3]], names=["a", "a", "b"])], kind)
@@ -247,6 +255,14 @@ def test_a_compressed_batch_larger_than_memory_is_refused(read, kind, column):
 def test_a_dictionary_that_is_not_wanted_is_never_decompressed(read, kind):
     column = pa.DictionaryArray.from_arrays([0], np.zeros(1000))
     assert read(claiming(1 << 50, column, kind), ["b"])["b"].tolist() == [1]
+
+
+def test_compression_that_is_named_as_in_arrow_0_17_is_bounded_too(read):
+    batch, file = pa.record_batch({"a": [1 << 50, 0]}), io.BytesIO()
+    options = pa.ipc.IpcWriteOptions(metadata_version=pa.ipc.MetadataVersion.V4)
+    with pa.ipc.new_stream(file, batch.schema, options=options) as writer:
+        writer.write_batch(batch, {"ARROW:experimental_compression": "zstd"})
+    read.refuses(file.getvalue(), "decompressing one batch")
 
 
 def test_a_service_decompresses_no_batch_far_larger_than_its_store(serve):
