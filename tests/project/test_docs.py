@@ -144,6 +144,17 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
 
 
+@pytest.mark.slow
+def test_the_built_manual_loads_nothing_from_other_hosts(tmp_path):
+    installed("mkdocs")
+    build = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    html = "".join(page.read_text() for page in tmp_path.rglob("*.html"))
+    loaded = set(re.findall(r'<(?:script|link|img)\b[^>]* (?:src|href)="([^"]*)"', html))
+    assert "states.svg" in loaded
+    assert [address for address in loaded if "//" in address] == []
+
+
 def test_the_pages_that_the_source_names_exist():
     patterns = ("tensorlib/**/*.py", "service/**/*.py", "benchmarks/*.py", "docker/*/*", "Makefile")
     text = "".join(path.read_text(errors="replace") for p in patterns for path in ROOT.glob(p))
