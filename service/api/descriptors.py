@@ -1,7 +1,7 @@
 """Describing objects and views of them, from their headers alone."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from msgspec.json import encode
@@ -77,10 +77,6 @@ def _member(header: Header, tensor: TensorNode) -> Member:
     return Member(name, entry.dtype, entry.shape, entry.nbytes, *_placement(header, tensor))
 
 
-def _with_commas(items: Iterable[bytes]) -> Iterator[bytes]:
-    return (b"," + item if position else item for position, item in enumerate(items))
-
-
 def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     """The JSON in pieces: a bundle's can be many times the size of its header."""
     metadata, file = decode_metadata(node.manifest.metadata), object_file(header.id)
@@ -91,8 +87,17 @@ def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     # A bundle has no placement. The last two nulls mark where its members and values go.
     start, middle, end = encode(Descriptor(*common + (None,) * 5)).rsplit(b"null", 2)
     yield start + b"["
-    yield from _with_commas(encode(_member(header, tensor)) for tensor in node.tensors())
+    separator, has_values = b"", False
+    for member in node.walk():
+        if isinstance(member, TensorNode):
+            yield separator + encode(_member(header, member))
+            separator = b","
+        else:
+            has_values = True
     yield b"]" + middle + b"{"
-    values = (member for member in node.walk() if isinstance(member, ValueNode))
-    yield from _with_commas(encode({dotted(v.path): plain(v.value)})[1:-1] for v in values)
+    separator = b""
+    for member in node.walk() if has_values else ():
+        if isinstance(member, ValueNode):
+            yield separator + encode({dotted(member.path): plain(member.value)})[1:-1]
+            separator = b","
     yield b"}" + end
