@@ -38,5 +38,10 @@ if TYPE_CHECKING:
     # With Any beside it, both branches of an isinstance test stay reachable, and a variable that
     # holds a Value can be given something else later.
     Value: TypeAlias = TensorOrBundle | Any
+    """A `Tensor` or a `Bundle`: what a store gives when the call has no `kind=`.
+
+    Type checkers allow whatever either of them has, and refuse the rest. Methods that give an
+    array for one and a dict for the other, such as `torch()`, are typed as `Any`.
+    """
 else:
     Value = Tensor | Bundle

@@ -64,8 +64,7 @@ def faults(name, item):
 def test_every_public_item_and_argument_is_documented():
     assert {"connect", "Store.get", "Queue.name", "Stats.free", "Tensor.numpy"} <= set(ITEMS)
     found = [fault for name, item in ITEMS.items() for fault in faults(name, item)]
-    pending = ("Bundle", "Handle", "Layout", "Tensor", "from_buffer", "from_dlpack", "parse_index")
-    assert not "\n".join(fault for fault in found if not fault.startswith(pending))
+    assert not "\n".join(found)
 
 
 def test_what_is_missing_is_noticed():
