@@ -9,10 +9,9 @@ from fastapi import Request, Response
 
 from tensorlib._core.directory import Directory
 from tensorlib._core.limits import KIB, MIB
-from tensorlib._core.manifest import Manifest
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
-from tensorlib._core.nodes import Selected, TensorNode
+from tensorlib._core.nodes import Selected, TensorNode, has_at_most
 from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._formats.jsontext import node_count
 
@@ -45,17 +44,7 @@ def light_header(engine: Engine, record: Record) -> Header | None:
             return None
         header = header_in(file.fileno())
     is_tiny = len(header.manifest) <= _LIGHT_MANIFEST_NODES  # a node takes a byte or more
-    return header if is_tiny or _has_few_nodes(header.decode()) else None
-
-
-def _has_few_nodes(manifest: Manifest) -> bool:
-    level, count = [manifest.tree], 0
-    while level and (count := count + len(level)) <= _LIGHT_MANIFEST_NODES:
-        nested = (node for node in level if type(node) in (dict, list))
-        level = [
-            item for node in nested for item in (node.values() if type(node) is dict else node)
-        ]
-    return not level
+    return header if is_tiny or has_at_most(header.decode(), _LIGHT_MANIFEST_NODES) else None
 
 
 def _value_count(node: Selected) -> int:

@@ -2,7 +2,6 @@
 
 KIB = 1 << 10
 MIB = 1 << 20
-GIB = 1 << 30
 
 RANK = 64
 NAME_BYTES = 200

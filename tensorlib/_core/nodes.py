@@ -139,6 +139,17 @@ def root(manifest: Manifest) -> Selected:
     return node_of(manifest, manifest.tree, ())  # type: ignore[return-value]  # checked on decoding
 
 
+def has_at_most(manifest: Manifest, most: int) -> bool:
+    """Whether its tree has no more than so many nodes. It makes no typed ones."""
+    level, count = [manifest.tree], 0
+    while level and (count := count + len(level)) <= most:
+        nested = (node for node in level if type(node) in (dict, list))
+        level = [
+            item for node in nested for item in (node.values() if type(node) is dict else node)
+        ]
+    return not level
+
+
 def descend(manifest: Manifest, path: Path) -> Node | None:
     """The node at a path, or None if the path leads nowhere."""
     node: Node | None = root(manifest)

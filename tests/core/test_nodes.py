@@ -35,6 +35,7 @@ def test_a_walk_gives_each_leaf_with_its_kind():
         ((7, 1, "x.y"), (2, 3)),
     ]
     assert (root.nbytes, root.find("a").nbytes) == (5 + TIED.nbytes, 5)
+    assert [nodes.has_at_most(root.manifest, most) for most in (9, 10)] == [False, True]
     assert root.find("a.b").paths() == [("a.b",), (7, 1, "x.y")]
 
 
