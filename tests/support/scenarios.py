@@ -172,7 +172,8 @@ def on_disk(store):
     """What a restart would find: the version under each name, and the queue's items."""
     names = sorted(os.listdir(f"{store.path}/names"))
     items = [entry for entry in os.listdir(f"{store.path}/queues") if "max=" not in entry]
-    return {name: found.version for name in names if (found := store._header(name))}, sorted(items)
+    current = store._link.directory.current
+    return {name: found.version for name in names if (found := current(name))}, sorted(items)
 
 
 def take_everything(store):
