@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core import limits
+from .._core.dtype import Array
 from .._interop import arrow
 
 pa = arrow.import_pyarrow()
@@ -18,7 +19,7 @@ _END_MARK = b"\xff\xff\xff\xff\0\0\0\0"
 # The positions of fields in their tables, from the format's File.fbs and Message.fbs.
 _FOOTER_BATCHES = 3
 _MESSAGE_HEADER = 2
-_BATCH_LENGTH, _BATCH_BUFFERS, _BATCH_COMPRESSION = 0, 2, 3
+_BATCH_LENGTH, _BATCH_BUFFERS, _BATCH_COMPRESSION, _BATCH_VIEW_BUFFERS = 0, 2, 3, 4
 
 
 class Batch(NamedTuple):
@@ -44,11 +45,11 @@ def _child(data: bytes, table: int, index: int) -> int:
     return at and at + _number(data, at)
 
 
-def _vector(data: bytes, table: int, index: int, words: int) -> list[list[int]]:
+def _vector(data: bytes, table: int, index: int, words: int) -> Array:
     """A vector of structs, each of so many 64-bit words."""
     at = _child(data, table, index)
     structs = np.frombuffer(data, "<i8", at and words * _number(data, at), at + 4)
-    return list(structs.reshape(-1, words).tolist())
+    return structs.reshape(-1, words)
 
 
 def _header(data: Any) -> bytes:
@@ -67,9 +68,13 @@ def _next_batch(source: Any) -> Batch | None:
     header, body, decompressed = _header(message.metadata), memoryview(message.body or b""), 0
     batch = _child(header, _number(header, 0), _MESSAGE_HEADER)
     rows = (at := _field(header, batch, _BATCH_LENGTH)) and _number(header, at, 8)
+    buffers = _vector(header, batch, _BATCH_BUFFERS, 2)
+    # pyarrow 18 makes room for as many as a column of views claims, and aborts if it cannot.
+    if sum(map(abs, _vector(header, batch, _BATCH_VIEW_BUFFERS, 1)[:, 0].tolist())) > len(buffers):
+        raise ValueError("a batch has fewer buffers than it says")
     # Arrow 0.17 named the codec in the message's metadata, and pyarrow still honours that.
     if _field(header, batch, _BATCH_COMPRESSION) or b"ARROW:experimental_compression" in header:
-        for offset, length in _vector(header, batch, _BATCH_BUFFERS, 2):
+        for offset, length in buffers.tolist():
             if length:  # it begins with its decompressed size, or -1 if it was left as it was
                 decompressed += max(0, _number(body, offset, 8, signed=True))
     return Batch(start, source.tell(), rows, decompressed)
@@ -79,7 +84,7 @@ def in_file(data: Any) -> Iterator[Batch]:
     """The batches that the footer of an Arrow file lists. pyarrow must have opened it first."""
     end, source = len(data) - 10, pa.BufferReader(data)
     footer = _header(data[end - _number(data[end:].to_pybytes(), 0) : end])
-    for offset, _, _ in _vector(footer, _number(footer, 0), _FOOTER_BATCHES, 3):
+    for offset, _, _ in _vector(footer, _number(footer, 0), _FOOTER_BATCHES, 3).tolist():
         source.seek(offset)
         if (batch := _next_batch(source)) is None:
             raise ValueError("a batch is not where the footer says")

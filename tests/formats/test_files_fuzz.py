@@ -29,9 +29,10 @@ def encoded(format):
     return b"".join(files.encode(NESTED, {"k": [1]}, format).chunks)
 
 
-def table(*how):
+def table(*how, beside=None):
     columns = {f"c{i}": column for i, (column, _) in enumerate(numeric()) if i % 9 == 0}
-    return written(cut({"view": others()[4 if "parquet" in how else 2], **columns})[2:4], *how)
+    beside = beside or [others()[4 if "parquet" in how else 2]]
+    return written(cut({f"o{i}": other for i, other in enumerate(beside)} | columns)[2:4], *how)
 
 
 INDEX = json.dumps({"weight_map": dict.fromkeys(["z", "layers.0.w", "a.b"], "s")}).encode()
@@ -66,6 +67,7 @@ SEEDS = {
     "json": (JSON, bytes),
     "arrow file": (table("file"), bytes),
     "arrow stream": (table("stream"), bytes),
+    "arrow of every layout": (table("stream", beside=others()), bytes),
     "arrow lz4": (table("file", "lz4"), bytes),
     "arrow zstd": (table("stream", "zstd"), bytes),
     "parquet": (table("parquet"), bytes),

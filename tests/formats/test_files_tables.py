@@ -3,6 +3,7 @@
 import decimal
 import io
 import itertools
+import struct
 
 import numpy as np
 import pyarrow as pa
@@ -263,6 +264,14 @@ def test_compression_that_is_named_as_in_arrow_0_17_is_bounded_too(read):
     with pa.ipc.new_stream(file, batch.schema, options=options) as writer:
         writer.write_batch(batch, {"ARROW:experimental_compression": "zstd"})
     read.refuses(file.getvalue(), "decompressing one batch")
+
+
+def test_a_false_count_of_buffers_in_a_column_that_is_left_out_is_refused(read):
+    views = pa.concat_arrays([pa.array(["longer than a view"], pa.string_view())] * 77)
+    data = written([pa.record_batch({"v": views, "a": np.zeros(77)})], "stream")
+    counts = struct.pack("<Iq", 1, 77)
+    assert data.count(counts) == 1
+    read.refuses(data.replace(counts, struct.pack("<Iq", 1, 2**31 - 1)), "fewer buffers", ["a"])
 
 
 def test_a_service_decompresses_no_batch_far_larger_than_its_store(serve):
