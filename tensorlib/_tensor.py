@@ -148,8 +148,11 @@ class Tensor(Sourced, Exports, Operators):
         Raises:
             IndexError: The index is out of range, or is not a basic one.
         """
-        view: Tensor = self._view(Layout.__getitem__, index)
-        if not view._layout.shape:
+        if self._loaded is not None:
+            return self._loaded[index]
+        layout = self._layout[index]
+        view: Tensor = make_tensor(self._source, self._member, self._start, self._dtype, layout)
+        if not layout.shape:
             view._track(index)
         return view
 

@@ -1,6 +1,7 @@
 """Arrays over memory that something else owns."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from pickle import PickleBuffer
 from typing import Any
 
@@ -28,6 +29,11 @@ def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array
     return np.asarray(Alias(owner, interface))
 
 
+@lru_cache(maxsize=1024)
+def _in_bytes(strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(stride * itemsize for stride in strides)
+
+
 def array_at(memory: Array, start: int, dtype: DType, layout: Layout) -> Array:
     """The array of a layout whose position 0 is `start` bytes into the memory."""
     shape, strides, offset = fields(layout)
@@ -35,7 +41,7 @@ def array_at(memory: Array, start: int, dtype: DType, layout: Layout) -> Array:
     try:
         if 0 in shape:
             return np.ndarray(shape, dtype, memory)
-        steps = [stride * size for stride in strides]
+        steps = _in_bytes(strides, size)
         return np.ndarray(shape, dtype, as_buffer(memory), start + offset * size, steps)
     except ValueError:
         check_axes(len(shape))
