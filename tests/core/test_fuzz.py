@@ -123,6 +123,10 @@ def test_object_headers(data):
         os.close(fd)
 
 
+class Unknown(protocol.Request[object], tag=255):
+    """Stands for a changed request, whose reply may have any type."""
+
+
 def test_control_messages():
     with Service("--capacity", "4MiB") as service:
         store = service.connect()
@@ -159,6 +163,7 @@ def test_control_messages():
             connection = link.Connection(service.path)
             connection.socket.settimeout(0.2)  # some of them rightly wait
             connection.socket.send(p.VERSION + message)
+            connection._sent = Unknown
             try:
                 connection.receive()
             except tl.TensorlibError as error:
