@@ -19,6 +19,7 @@ from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
 from ._client.store import Store
 from ._client.watch import Watch
+from ._column import Column
 from ._convert import from_buffer, from_dlpack
 from ._core.errors import (
     AccessDenied,
@@ -42,6 +43,9 @@ from ._core.index import parse_index
 from ._core.info import Info
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
+from ._members import column
+from ._pickled import Pickled, pickled
+from ._rows import Rows
 from ._tensor import Tensor
 from ._value import Value
 
@@ -52,6 +56,7 @@ __all__ = [
     "AlreadyExists",
     "Bundle",
     "Busy",
+    "Column",
     "CopyRequired",
     "Damaged",
     "Draft",
@@ -62,9 +67,11 @@ __all__ = [
     "Layout",
     "LimitExceeded",
     "NotFound",
+    "Pickled",
     "Queue",
     "QueueEmpty",
     "QueueFull",
+    "Rows",
     "ServiceUnavailable",
     "Stats",
     "Store",
@@ -76,10 +83,12 @@ __all__ = [
     "VersionConflict",
     "Watch",
     "attach",
+    "column",
     "connect",
     "from_buffer",
     "from_dlpack",
     "parse_index",
+    "pickled",
     "temporary_store",
 ]
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from ._column import Column
 from ._core.dtype import Array
-from ._core.errors import CopyRequired, NotFound, UnsupportedType
+from ._core.errors import CopyRequired, NotFound, TensorlibError, UnsupportedType
 from ._core.handle import Path, Place
-from ._core.manifest import decode_metadata, dotted, path_key, unpack_tree
-from ._core.nodes import BundleNode, node_of
+from ._core.manifest import decode_metadata, dotted, path_key
+from ._core.nodes import BundleNode, ListNode, PackedNode, node_of
 from ._core.text import format_size, quoted
 from ._interop import arrow, dlpack, jax, tensorflow, torch
+from ._lists import Lists, is_long
+from ._rows import Rows
 from ._source import Source, Sourced
 from ._tensor import Tensor, wrap
 
@@ -35,7 +39,9 @@ class Bundle(Sourced, Mapping[Any, Any]):
         (['model', 'step'], 7, (2,))
     """
 
-    __slots__ = ("_node", "_path")
+    __slots__ = ("_lists", "_node", "_path", "_rows")
+    _lists: Lists | None  # shared with its inner dicts
+    _rows: Rows | None
     _node: BundleNode | None  # None until the first use of one that was unpickled
     _path: Path
 
@@ -50,6 +56,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
         self._source = source
         self._path = path
         self._node = node
+        self._lists = self._rows = None
         return self
 
     def __tensorlib_part__(self) -> tuple[Source, Place]:
@@ -62,7 +69,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
         return self._source, self._node  # type: ignore[return-value]
 
     def __getitem__(self, key: Any) -> Any:
-        """A member: a `Tensor`, a `Bundle`, a new list of members, or a plain value.
+        """A member: a `Tensor`, `Column`, `Pickled` or `Bundle`, a new list, or a plain value.
 
         Plain values are numbers, strings, booleans and `None`. A tuple comes back as a list. A type
         checker cannot know which it is, so annotate it: `weight: Tensor = bundle["weight"]`.
@@ -76,7 +83,26 @@ class Bundle(Sourced, Mapping[Any, Any]):
         stored, node = self._open()
         if key not in node.raw:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
-        return stored.value(node_of(node.manifest, node.raw[key], (*self._path, key)))
+        member = node_of(node.manifest, node.raw[key], (*self._path, key))
+        if not isinstance(member, (BundleNode, ListNode)):
+            return stored.value(member)
+        if self._lists is None:
+            self._lists = Lists()
+        if isinstance(member, BundleNode):
+            inner = self._make(stored, member.path, member)
+            inner._lists = self._lists
+            return inner
+        if not is_long(member.raw):
+            return stored.value(member)
+        return self._lists.get_or_make(member.path, lambda: stored.value(member))
+
+    @property
+    def rows(self) -> Rows:
+        """The bundle as a sequence of rows, if its members all have one length."""
+        if self._rows is None:
+            # Over a bundle of its own, since a cycle would keep the memory until a collection.
+            self._rows = Rows(self._make(self._source, self._path, self._node))
+        return self._rows
 
     def __setitem__(self, key: Any, value: Any) -> None:
         # `bundle[key] += 1` ends here, once it has changed the values.
@@ -111,7 +137,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
 
     @property
     def nbytes(self) -> int:
-        """The bytes of its tensors, at any depth. Tensors that share memory count once."""
+        """The bytes of its members, at any depth. Tensors that share memory count once."""
         return self._open()[1].nbytes
 
     @property
@@ -141,7 +167,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def numpy(self, copy: bool | None = None) -> dict[Any, Any]:
         """New, plain nested dicts with a NumPy array over the memory of each tensor.
 
-        The arrays keep the bundle's memory alive, and are writable if its tensors are.
+        The arrays keep the bundle's memory alive, and are writable if its tensors are. A column
+        gives its own `numpy()`, which is usually a copy.
 
         Args:
             copy: `True` gives private, writable copies instead.
@@ -150,11 +177,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
             >>> store.share({"x": np.zeros(2), "label": "cat"}).numpy()
             {'x': array([0., 0.]), 'label': 'cat'}
         """
-        if copy:
-            return self._convert(lambda array, _: dlpack.aligned_copy(array), copy)
-        stored, node = self._open()
-        arrays: dict[Any, Any] = unpack_tree(node.raw, stored.arrays())
-        return arrays
+        export = (lambda array, _: dlpack.aligned_copy(array)) if copy else None
+        return self._convert(export, copy, lambda column: column.numpy(copy))
 
     def torch(self, copy: bool | None = None) -> dict[Any, Any]:
         """New nested dicts with `Tensor.torch()` of each tensor, as `load_state_dict` takes them.
@@ -214,24 +238,40 @@ class Bundle(Sourced, Mapping[Any, Any]):
             CopyRequired: `copy` is `False` and a member cannot be shared.
             UnsupportedType: Arrow cannot hold the dtype or the shape of a member.
         """
-        return self._convert(arrow.export, copy)
+        return self._convert(arrow.export, copy, Column.arrow)
 
     def _convert(
-        self, export: Callable[[Array, bool | None], Any], copy: bool | None
+        self,
+        export: Callable[[Array, bool | None], Any] | None,
+        copy: bool | None,
+        column: Callable[[Column], Any] | None = None,
     ) -> dict[Any, Any]:
+        """Pickled objects stay as they are, and so do columns unless `column` is given."""
         stored, node = self._open()
         array = stored.arrays()
 
+        def named(error: TensorlibError, path: Path) -> TensorlibError:
+            return type(error)(f"member {quoted(dotted(path[len(self._path) :]))}: {error}")
+
         @cache  # so that tied tensors are one object
         def convert(member: int) -> Any:
+            assert export
             try:
                 return export(array(member), copy)
             except (CopyRequired, UnsupportedType) as error:
                 path = next(each.path for each in node.tensors() if each.raw == member)
-                name = dotted(path[len(self._path) :])
-                raise type(error)(f"member {quoted(name)}: {error}") from None
+                raise named(error, path) from None
 
-        converted: dict[Any, Any] = unpack_tree(node.raw, convert)
+        def other(member: PackedNode) -> Any:
+            value = stored.value(member)
+            try:
+                if column and isinstance(value, Column):
+                    return column(value)
+            except (CopyRequired, UnsupportedType) as error:
+                raise named(error, member.path) from None
+            return deepcopy(value) if copy else value
+
+        converted: dict[Any, Any] = stored.unpack(node, convert if export else array, other)
         return converted
 
     def __deepcopy__(self, memo: object) -> Any:

@@ -102,12 +102,12 @@ def _from_array_like(value: Any) -> Array:
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise InvalidInput(
             f"cannot make one array of this {type(value).__name__} ({error}); "
-            "if its parts differ in shape, put them in a dict"
+            "if its parts differ in shape, put them in a dict or a tl.column"
         ) from None
     if array.dtype == object and not array.ndim:
         raise UnsupportedType(
-            f"a value of type {type(value).__name__} is not a tensor, and objects are never "
-            "pickled; pass an array or a dict of arrays, such as model.state_dict()"
+            f"a value of type {type(value).__name__} is not a tensor; pass an array or a "
+            "dict of arrays, such as model.state_dict(), or wrap it in tl.pickled"
         )
     rounded = next(_rounded(parts), None) if array.dtype.kind in "fc" else None
     if len(dtypes) > 1 and array.dtype.name.startswith("float8"):  # which takes in 8-bit integers
@@ -192,7 +192,8 @@ def _readable(item: Any, parts: list[int | Array], dtypes: set[DType]) -> Any:
         return [_readable(part, parts, dtypes) for part in item]
     elif isinstance(item, Mapping):  # NumPy would read a TensorDict's rows, or a mapping's keys
         raise UnsupportedType(
-            "a list of dicts is not one array; put it in a dict, such as {'items': [...]}"
+            "a list of dicts is not one array; use tl.column, or put it in a dict, such as "
+            "{'items': [...]}"
         )
     elif not (item is None or np.isscalar(item)):
         parts.append(item := to_array(item))

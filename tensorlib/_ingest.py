@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ._convert import large_rows, to_array, unpack_table
+from ._convert import large_rows, unpack_table
 from ._core import limits
 from ._core.dtype import kind_of
 from ._core.errors import InvalidInput, LimitExceeded, UnsupportedType
@@ -21,8 +21,12 @@ from ._core.manifest import (
     path_key,
 )
 from ._core.memory import address_of
-from ._core.payload import Part, Payload, Region, Stream
+from ._core.packing import Packed
+from ._core.payload import Part, Payload, Stream
+from ._core.specs import encode_spec
 from ._core.text import format_size, quoted, warn
+from ._members import to_member
+from ._source import Sourced
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -43,12 +47,24 @@ class _Table:
         self._positions: dict[Entry, int] = {}
         # Addresses stay unique, as `parts` keeps every array alive.
         self._offsets: dict[object, int] = {}
+        self._packed: dict[int, tuple[Any, Any]] = {}  # by id, with the value that keeps it unique
 
-    def add(self, value: Any) -> int:
+    def add(self, value: Any) -> Any:
+        """The value's node in the tree."""
+        if known := self._packed.get(id(value)):
+            return known[1]
+        member = to_member(value)
+        if not isinstance(member, Packed):
+            return self._add_tensor(member)
+        data, index = self._add_tensor(member.data), self._add_tensor(member.chunks)
+        node = encode_spec(msgspec.structs.replace(member.spec, data=data, index=index))
+        self._packed[id(value)] = value, node
+        return node
+
+    def _add_tensor(self, part: Part) -> int:
         self._count += 1
         if self._count > limits.MEMBERS:
             raise LimitExceeded(f"a bundle holds at most {limits.MEMBERS} tensors; split it")
-        part = value if isinstance(value, (Region, Stream)) else to_array(value)
         key: object = id(part)
         if isinstance(part, np.ndarray) and part.size:
             extent = part.nbytes if part.flags.forc else (part.shape, part.strides)
@@ -67,14 +83,16 @@ class _Table:
 def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
     """Lay a value out. Nothing is copied, unless a framework must convert it."""
     encoded = encode_metadata(metadata)
-    if type(value) is not np.ndarray:
-        value = unpack_table(value)
+    if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+        value = value if isinstance(value, (Sourced, Packed)) else unpack_table(value)
         if isinstance(value, Mapping):
             return _plan_bundle(value, encoded)
         if rows := large_rows(value):  # not stacked first, so a full store refuses them at once
             value = Stream(rows[0].dtype, (len(rows), *rows[0].shape), rows.__iter__)
-        elif not isinstance(value, (Region, Stream)):
-            value = to_array(value)
+        if isinstance(value := to_member(value), Packed):
+            table = _Table()
+            manifest = Manifest(table.entries, table.add(value), encoded)
+            return Payload(_pack(manifest, table.size), table.size, table.parts)
     entry = _entry(value, 0)
     size = entry.nbytes
     return Payload(_pack(Manifest([entry], 0, encoded), size), size, [(entry, value)])
@@ -128,5 +146,6 @@ def _pack(manifest: Manifest, data_size: int) -> bytes:
 def _header_too_large() -> LimitExceeded:
     return LimitExceeded(
         "the keys, shapes and plain values are over the limit of "
-        f"{format_size(limits.HEADER_BYTES)}; turn long lists and text into arrays"
+        f"{format_size(limits.HEADER_BYTES)}; turn long lists into arrays, or into columns with "
+        "tl.column"
     )

@@ -37,11 +37,15 @@ class Source:
         return {}
 
     def handle(self, place: Place) -> Handle:
-        raise InvalidInput("this tensor is in no store, so it has no handle; put or share it first")
+        raise InvalidInput("this value is in no store, so it has no handle; put or share it first")
 
     def load(self, place: Place) -> Any:
         """The Tensor or Bundle at a place in a stored object, with its memory."""
         raise NotImplementedError
+
+    def load_again(self, place: Place) -> Any:
+        """Likewise, from a new private mapping; None if there can be none."""
+        return None
 
     def latest(self, value: "Sourced") -> Any:
         return value

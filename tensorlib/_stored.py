@@ -3,12 +3,26 @@
 from typing import Any
 
 from ._bundle import make_bundle
+from ._column import make_column
 from ._core.dtype import Array, numpy_dtype
 from ._core.handle import Handle, Place, narrow, place_of
 from ._core.layout import Layout, trusted
 from ._core.mapped import MappedObject
-from ._core.nodes import BundleNode, ListNode, Node, Selected, TensorNode, ValueNode, locate, root
+from ._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    ListNode,
+    Node,
+    PickledNode,
+    Selected,
+    TensorNode,
+    ValueNode,
+    locate,
+    root,
+)
 from ._core.objectfile import handle_of
+from ._core.packing import Packed
+from ._pickled import make_pickled
 from ._source import Source, Sourced
 from ._tensor import Tensor, make_tensor
 
@@ -26,6 +40,10 @@ class Stored(MappedObject, Source):
             return self.tensor(node.raw, node.view)
         if isinstance(node, BundleNode):
             return make_bundle(self, node.path, node)
+        if isinstance(node, ColumnNode):
+            return make_column(self, node.path, node.rows, self.column(node))
+        if isinstance(node, PickledNode):
+            return make_pickled(self, node.path, Packed(node.spec, *self.parts(node)))
         if isinstance(node, ListNode):
             return [self.value(item) for item in node.items()]
         assert isinstance(node, ValueNode)

@@ -10,7 +10,7 @@ import numpy as np
 from ._core.dtype import Array, DType, kind_of
 from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
 from ._core.handle import Place
-from ._core.index import Index, Shape, parse_index
+from ._core.index import Index, Shape, parse_index, positions
 from ._core.layout import Integers, Layout, fields, span, trusted
 from ._core.memory import address_of, array_at, bytes_at
 from ._core.text import format_size
@@ -316,6 +316,27 @@ class Tensor(Sourced, Exports, Operators):
     def copy(self) -> Tensor:
         """A writable, row-major copy in this process's own memory, which holds nothing stored."""
         return wrap(self.numpy(copy=True))
+
+    def take(self, indices: Any, axis: int = 0) -> Tensor:
+        """A writable copy of some rows, or of some positions on another axis.
+
+        Args:
+            indices: A sequence or array of integers, in any order. Negative ones count from the
+                end.
+            axis: The axis that they index.
+
+        Raises:
+            IndexError: An index or the axis is out of range, or an index is not an integer.
+
+        Example:
+            >>> store.share(np.arange(6).reshape(3, 2)).take([2, 0]).tolist()
+            [[4, 5], [0, 1]]
+        """
+        if not -self.ndim <= axis < self.ndim:
+            raise IndexError(f"a tensor of shape {self.shape} has no axis {axis}")
+        # NumPy's own take would first copy all of a strided array.
+        index: Any = (*[slice(None)] * (axis % self.ndim), positions(indices, self.shape[axis]))
+        return wrap(np.ascontiguousarray(self.numpy()[index]))
 
     def __copy__(self) -> Tensor:
         return self.copy()

@@ -1,8 +1,8 @@
 """Value: the static type of a stored object whose kind the caller did not state.
 
-A plain union of Tensor and Bundle would make type checkers refuse `store.get("x").shape`, as
-only one of the two has a shape. They see a class that is both instead, and so report only what
-neither has. At run time `Value` is the plain union.
+A plain union of the kinds would make type checkers refuse `store.get("x").shape`, as only a tensor
+has a shape. They see a class that is all of them instead, and so report only what none has. At run
+time `Value` is the plain union.
 """
 
 from collections.abc import Iterator
@@ -10,16 +10,20 @@ from types import EllipsisType
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from ._bundle import Bundle
+from ._column import Column
 from ._core.dtype import Array
+from ._pickled import Pickled
 from ._tensor import Tensor
 
 if TYPE_CHECKING:
 
-    class TensorOrBundle(Tensor, Bundle):  # type: ignore[misc]
-        """Where the two give different results, such as an array or a dict, the result is Any."""
+    class AnyKind(Tensor, Bundle, Column, Pickled):  # type: ignore[misc]
+        """Where they give different results, such as an array or a dict, the result is Any."""
 
+        @overload  # type: ignore[override]
+        def __getitem__(self, key: EllipsisType | tuple[Any, ...] | None) -> Tensor: ...
         @overload
-        def __getitem__(self, key: slice | EllipsisType | tuple[Any, ...] | None) -> Tensor: ...
+        def __getitem__(self, key: slice) -> "Value": ...
         @overload
         def __getitem__(self, key: Any) -> Any: ...
         def __getitem__(self, key: Any) -> Any: ...
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
         def __hash__(self) -> int: ...
         def __iter__(self) -> Iterator[Any]: ...
         def __array__(self, *args: Any, **options: Any) -> Array: ...
+        def take(self, indices: Any, axis: int = 0) -> "Value": ...
         def latest(self) -> "Value": ...
         def numpy(self, copy: bool | None = None) -> Any: ...
         def torch(self, copy: bool | None = None) -> Any: ...
@@ -37,11 +42,11 @@ if TYPE_CHECKING:
 
     # With Any beside it, both branches of an isinstance test stay reachable, and a variable that
     # holds a Value can be given something else later.
-    Value: TypeAlias = TensorOrBundle | Any
-    """A `Tensor` or a `Bundle`: what a store gives when the call has no `kind=`.
+    Value: TypeAlias = AnyKind | Any
+    """What a store gives when the call has no `kind=`: a `Tensor`, `Bundle`, `Column` or `Pickled`.
 
-    Type checkers allow whatever either of them has, and refuse the rest. Methods that give an
-    array for one and a dict for the other, such as `torch()`, are typed as `Any`.
+    Type checkers allow whatever any of them has, and refuse the rest. Methods that give an array
+    for one and a dict for another, such as `torch()`, are typed as `Any`.
     """
 else:
-    Value = Tensor | Bundle
+    Value = Tensor | Bundle | Column | Pickled

@@ -7,7 +7,7 @@ from zlib import crc32
 
 from tensorlib._core import objectfile
 from tensorlib._core.limits import KIB
-from tensorlib._core.manifest import decode_manifest
+from tensorlib._core.manifest import decode_manifest, format_of
 
 from ..work import background, workers
 
@@ -17,7 +17,12 @@ _ON_A_THREAD = objectfile.SMALL
 _ONE = 1 << 31  # the polynomial 1, in CRC-32's order of bits
 _POLYNOMIAL = 0xEDB88320
 
-_decode_once = lru_cache(maxsize=256)(decode_manifest)
+
+def _format(manifest: bytes, data_size: int) -> int:
+    return format_of(decode_manifest(manifest, data_size).tree)
+
+
+_format_once = lru_cache(maxsize=256)(_format)
 
 
 class Checked(NamedTuple):
@@ -26,6 +31,7 @@ class Checked(NamedTuple):
     name: bytes
     manifest_size: int
     data_size: int
+    format: int
     short: bytes  # the manifest, if it is short
     checksum: int = 0  # of a long one
     shift: int = 0  # the polynomial by which a long one multiplies the checksum before it
@@ -42,27 +48,26 @@ class Checked(NamedTuple):
         return result
 
 
-def _check(manifest: bytes, data_size: int) -> None:
+def _check(manifest: bytes, data_size: int) -> int:
     """A stream of frames or batches sends the same few short manifests again and again."""
-    (_decode_once if len(manifest) <= 256 else decode_manifest)(manifest, data_size)
+    return (_format_once if len(manifest) <= 256 else _format)(manifest, data_size)
 
 
-async def check(manifest: bytes, data_size: int) -> None:
-    """For one that came in a control message."""
+async def check(manifest: bytes, data_size: int) -> int:
+    """For one that came in a control message. Gives the object format that it needs."""
     if len(manifest) <= _ON_THE_LOOP:
-        _check(manifest, data_size)
-    else:
-        await background.in_thread(_check, manifest, data_size)
+        return _check(manifest, data_size)
+    return await background.in_thread(_check, manifest, data_size)
 
 
 def _read(fd: int, name_size: int, manifest_size: int, data_size: int) -> Checked:
     raw = os.pread(fd, name_size + manifest_size, objectfile.PREFIX_SIZE)
     name, manifest = raw[:name_size], raw[name_size:]
-    _check(manifest, data_size)
+    facts = name, manifest_size, data_size, _check(manifest, data_size)
     if manifest_size <= _ON_THE_LOOP:
-        return Checked(name, manifest_size, data_size, manifest)
+        return Checked(*facts, manifest)
     checksum = crc32(manifest)
-    return Checked(name, manifest_size, data_size, b"", checksum, crc32(manifest, _ONE) ^ checksum)
+    return Checked(*facts, b"", checksum, crc32(manifest, _ONE) ^ checksum)
 
 
 async def check_draft(fd: int, file_size: int) -> Checked:

@@ -72,7 +72,7 @@ class Writes:
     ) -> Record:
         """Write and commit a small object in one step."""
         manifest = body[:manifest_size]
-        await manifests.check(manifest, data_size)
+        format = await manifests.check(manifest, data_size)
         name = self.check(target)
         end = data_start(len(name), manifest_size) + data_size
         if not manifest_size <= len(body) <= end - PREFIX_SIZE - len(name) or end > SMALL:
@@ -89,6 +89,7 @@ class Writes:
                 self.check(target)
                 short = False
             header = self._begin(record, target, Header("", 0, name, manifest, data_size, 0), token)
+            header.format = format
             content = (header.pack() + body[manifest_size:]).ljust(end, b"\0")
             self._ledger.add(record)
             try:
@@ -283,6 +284,7 @@ class Writes:
         return record
 
     def _write_header(self, fd: int, header: Header, checked: Checked) -> None:
+        header.format = checked.format
         os.fchmod(fd, self._files.sealed_mode)
         # The manifest is in place, and one short write cannot be torn by a kill.
         os.pwrite(fd, header.pack_prefix(checked.manifest_size, checked.extend), 0)

@@ -128,7 +128,7 @@ def attach(
         handle: A `Handle`, its text, or a descriptor from the HTTP interface.
         writable: Give a view whose writes every process sees. The value must have been put with
             `mutable=True`. A view of an open draft is always writable.
-        kind: `Tensor` or `Bundle`, if you know which to expect. It is checked, and type checkers
+        kind: The class of the result, if you know what to expect. It is checked, and type checkers
             then know the exact type of the result.
 
     Returns:

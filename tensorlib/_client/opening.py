@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from .._bundle import Bundle
+from .._column import Column
 from .._core import protocol
 from .._core.control import Connection
 from .._core.directory import (
@@ -23,7 +24,7 @@ from .._core.errors import (
     UnsupportedType,
     VersionConflict,
 )
-from .._core.handle import Handle
+from .._core.handle import Handle, Place
 from .._core.nodes import counterpart
 from .._core.objectfile import (
     CACHED,
@@ -36,12 +37,13 @@ from .._core.objectfile import (
     read_header,
 )
 from .._core.text import quoted
+from .._pickled import Pickled
 from .._source import Sourced
 from .._stored import Stored
 from .._tensor import Tensor
 from .connection import Link
 
-Kind = TypeVar("Kind", bound=Tensor | Bundle)
+Kind = TypeVar("Kind", bound=Tensor | Bundle | Column | Pickled)
 
 
 class Attached(Stored):
@@ -82,8 +84,12 @@ class Attached(Stored):
             )
         return newest.value(node)
 
+    def load_again(self, place: Place) -> Any:
+        again = open_id(self.link, self.whole(), False)
+        return again and again.load(place)
+
     def reduce(self, value: Sourced) -> tuple[Any, ...] | None:
-        if self.mapping is None and isinstance(value, Tensor):
+        if self.mapping is None and not isinstance(value, Bundle):
             return None  # read, not mapped: nothing holds the file
         from .pickling import reduce_value  # which imports this module
 
@@ -99,9 +105,11 @@ def of_kind(value: Any, kind: object, remedy: str = "") -> Any:
     """The value, once it is seen to be of the kind that the caller expects, if any."""
     if kind is None or type(value) is kind:
         return value
-    if kind is not Tensor and kind is not Bundle:
-        raise InvalidInput(f"kind must be tensorlib.Tensor or tensorlib.Bundle, not {quoted(kind)}")
-    found, wanted = ("Bundle", "Tensor") if kind is Tensor else ("Tensor", "Bundle")
+    if not isinstance(kind, type) or kind not in (Tensor, Bundle, Column, Pickled):
+        raise InvalidInput(
+            f"kind must be tensorlib.Tensor, Bundle, Column or Pickled, not {quoted(kind)}"
+        )
+    found, wanted = type(value).__name__, kind.__name__
     raise UnsupportedType(
         f"{quoted(value.name) if value.name else 'the value'} is a {found}, not a {wanted}; "
         f"{remedy}pass kind={found}, or leave it out"

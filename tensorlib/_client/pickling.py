@@ -4,7 +4,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from .._bundle import make_bundle
+from .._bundle import Bundle, make_bundle
+from .._column import make_column
 from .._core import protocol
 from .._core.dtype import numpy_dtype
 from .._core.errors import (
@@ -12,8 +13,10 @@ from .._core.errors import (
     ServiceUnavailable,
     TensorlibError,
 )
-from .._core.handle import Handle, Place, narrow, parse_handle
+from .._core.handle import Handle, Path, Place, View, narrow, parse_handle
 from .._core.layout import Layout, fields
+from .._core.nodes import rows_of_view
+from .._pickled import make_pickled
 from .._source import Source, Sourced
 from .._tensor import Tensor, make_tensor
 from .attach import attach, find
@@ -73,7 +76,9 @@ def reduce_value(value: Sourced) -> tuple[Any, ...]:
     source, place = value.__tensorlib_part__()
     if isinstance(value, Tensor):
         return _unpickle_tensor, (source, place.member, value.dtype.name, *fields(value.layout))
-    return make_bundle, (source, place.path)
+    if isinstance(value, Bundle):
+        return make_bundle, (source, place.path)
+    return _unpickle_packed, (source, place.path, place.view)
 
 
 def _unpickle_source(
@@ -97,3 +102,13 @@ def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any
     if isinstance(source, Attached):
         return source.load(Place((), member, view))
     return make_tensor(source, member, 0, numpy_dtype(dtype), Layout(*view))
+
+
+def _unpickle_packed(source: Source, path: Path, rows: View | None) -> Any:
+    """A column, or with no rows a pickled object."""
+    if isinstance(source, Attached):
+        with suppress(TensorlibError):  # such as a missing pyarrow: its first use says so
+            return source.load(Place(path, None, rows))
+    if rows is None:
+        return make_pickled(source, path, None)
+    return make_column(source, path, rows_of_view(rows), None)

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from .._core import protocol
 from .._core.control import Connection, Lost, seconds_left
-from .._core.errors import TensorlibError
+from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from .._core.fill import fill, inline_body
 from .._core.objectfile import PREFIX_SIZE, SMALL
 from .._core.payload import Payload
@@ -39,7 +39,16 @@ def store_payload(
     def call(connection: Connection, request: Request[Reply]) -> Reply:
         if deadline is not None:
             target.timeout = seconds_left(deadline)
-        return connection.call(request, deadline=deadline)
+        try:
+            return connection.call(request, deadline=deadline)
+        except InvalidInput as error:
+            if not str(error).startswith("the manifest"):
+                raise
+            # Ours is sound, so the service does not know one of its nodes.
+            raise UnsupportedType(
+                "the service is too old for columns and pickled objects; upgrade it and restart "
+                "it, which keeps its tensors"
+            ) from error
 
     def exchange(connection: Connection) -> T:
         if body is not None:

@@ -78,7 +78,7 @@ class Queue:
 
         Args:
             timeout: How many seconds to wait for an item, or `None` for ever.
-            kind: `Tensor` or `Bundle`, if you know which to expect, as for `Store.get`.
+            kind: The class of the result, if you know what to expect, as for `Store.get`.
 
         Returns:
             A read-only `Tensor` or `Bundle`. It stays valid for as long as anything refers to it,

@@ -202,7 +202,7 @@ class Store(_Reader):
             value: A tensor or a nested dict of them, as for `put`.
             metadata: JSON values to keep with it.
             mutable: Give a writable view, whose writes every process sees.
-            kind: `Tensor` or `Bundle`, if you know which to expect, as for `get`.
+            kind: The class of the result, if you know what to expect, as for `get`.
 
         Returns:
             The stored `Tensor` or `Bundle`, read-only unless `mutable` is set. It lives for as
@@ -265,7 +265,7 @@ class Store(_Reader):
             timeout: How many seconds to wait while another loads the name, or `None` for ever.
             writable: Give a writable view. This needs `mutable=True`.
             metadata: JSON values to keep with the value, if this call puts it.
-            kind: `Tensor` or `Bundle`, if you know which to expect, as for `get`.
+            kind: The class of the result, if you know what to expect, as for `get`.
             **options: The options of `put`. With `if_version` above 0, `load` is never called.
 
         Returns:

@@ -130,3 +130,15 @@ def native(dtype: DType) -> DType:
 def as_bits(array: Array) -> Array:
     """The same memory in a type that NumPy itself can export and copy without the GIL."""
     return array.view(f"u{array.itemsize}") if kind_of(array.dtype).extended else array
+
+
+def import_pyarrow() -> Any:
+    """pyarrow 26 needs NumPy 2 but does not declare it, so pip installs it beside NumPy 1."""
+    try:
+        import pyarrow
+    except ImportError as error:
+        remedy = "install it" if NUMPY >= (2,) else "beside NumPy 1, install 'pyarrow<26'"
+        raise UnsupportedType(
+            f"columns, Arrow and Parquet need pyarrow, which does not load ({error}); {remedy}"
+        ) from None
+    return pyarrow

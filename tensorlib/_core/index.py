@@ -3,11 +3,12 @@
 import operator
 import re
 from types import EllipsisType
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
 from . import limits
+from .dtype import Array
 from .errors import BadIndexText, LimitExceeded, UnsupportedType
 from .text import quoted
 
@@ -145,3 +146,18 @@ def apply_index(shape: Shape, strides: Shape, index: Index) -> tuple[Shape, Shap
             offset += position % shape[axis] * strides[axis]
             axis += 1
     return (*new_shape, *shape[axis:]), (*new_strides, *strides[axis:]), offset
+
+
+def positions(indices: Any, length: int) -> Array:
+    """A list of indices as checked positions, none of them negative."""
+    found = np.asarray(indices)
+    if found.ndim != 1 or (found.size and found.dtype.kind not in "iu"):
+        raise IndexError(
+            f"take needs a sequence of integers, not {found.dtype} of shape {found.shape}; "
+            "for a mask, pass numpy.flatnonzero(mask)"
+        )
+    for extreme in (int(found.min()), int(found.max())) if found.size else ():
+        if not -length <= extreme < length:
+            raise IndexError(f"the index {extreme} is out of range for a length of {length}")
+    found = found.astype(np.int64)
+    return np.where(found < 0, found + length, found)

@@ -7,7 +7,7 @@ import msgspec
 from .handle import Handle
 from .index import Shape
 from .manifest import decode_metadata, dotted
-from .nodes import TensorNode, root
+from .nodes import ColumnNode, PackedNode, TensorNode, root
 from .objectfile import EVICTABLE, MUTABLE, SPILLED, Header, handle_of
 
 
@@ -17,10 +17,12 @@ class Info(msgspec.Struct, frozen=True):
     Attributes:
         name: The name.
         version: Its current version.
-        dtype: The name of the tensor's dtype; `None` for a bundle.
-        shape: The tensor's shape; `None` for a bundle.
+        dtype: The name of a tensor's dtype, `column<TYPE>` or `pickled<CLASS>`; `None` for a
+            bundle.
+        shape: A tensor's shape, or a column's length as a tuple; otherwise `None`.
         nbytes: The size of the data. Tied tensors count once.
-        members: The dotted paths of a bundle's tensors; `None` for a tensor.
+        members: The dotted paths of a bundle's tensors, columns and pickled objects; otherwise
+            `None`.
         metadata: The JSON values that were put with it.
         handle: The handle of this version.
         created: When it was put, in Unix time.
@@ -54,14 +56,20 @@ class Info(msgspec.Struct, frozen=True):
 def describe(store: str, header: Header, origin: str | None, held: bool | None) -> Info:
     manifest, handle = header.decode(), handle_of(store, header, origin)
     node = root(manifest)
-    entry = node.entry if isinstance(node, TensorNode) else None
+    dtype = shape = members = None
+    if isinstance(node, TensorNode):
+        dtype, shape = node.entry.dtype, node.entry.shape
+    elif isinstance(node, PackedNode):
+        dtype, shape = node.dtype, (len(node.rows),) if isinstance(node, ColumnNode) else None
+    else:
+        members = [dotted(each.path) for each in node.members()]
     return Info(
         name=handle.name or "",
         version=header.version,
-        dtype=entry.dtype if entry else None,
-        shape=entry.shape if entry else None,
+        dtype=dtype,
+        shape=shape,
         nbytes=node.nbytes,
-        members=None if entry else [dotted(each.path) for each in node.tensors()],
+        members=members,
         metadata=decode_metadata(manifest.metadata),
         handle=handle,
         created=header.created,

@@ -1,7 +1,8 @@
 """What an object holds: a table of compact tensors, the tree that arranges them, and metadata.
 
 In the tree an int is a position in the table, so a plain integer is wrapped in a MessagePack
-extension. Dicts, lists, strings, floats, booleans and None stand for themselves.
+extension. So are columns and pickled objects; see specs.py. Dicts, lists, strings, floats,
+booleans and None stand for themselves.
 """
 
 import math
@@ -20,6 +21,7 @@ from .errors import InvalidInput, LimitExceeded, UnsupportedType
 from .handle import Count
 from .handle import Path as Path
 from .layout import Layout, compact
+from .specs import spec_of
 from .text import format_size, quoted
 
 _INTEGER = 1
@@ -78,13 +80,35 @@ def decode_manifest(packed: bytes | memoryview, data_size: int) -> Manifest:
             not nbytes and math.prod(filter(None, entry.shape)) * itemsize > sys.maxsize
         ):
             raise InvalidInput(f"a tensor of shape {entry.shape} does not fit the object's data")
-    if type(manifest.tree) not in (int, dict):
-        raise InvalidInput("the manifest describes neither a tensor nor a bundle")
-    _check_nodes((manifest.tree,), len(manifest.entries), 0)
+    _check_nodes((manifest.tree,), manifest.entries, 0)
+    if type(manifest.tree) not in (int, dict) and spec_of(manifest.tree) is None:
+        raise InvalidInput("the manifest describes a value that cannot stand alone")
     return manifest
 
 
-def _check_nodes(nodes: Any, count: int, depth: int) -> None:
+def format_of(tree: Any) -> int:
+    """The oldest object format that can hold it, so that release 1 reads all that it could."""
+    kind = type(tree)
+    if kind is dict or kind is list:
+        items = tree.values() if kind is dict else tree
+        return max((format_of(item) for item in items if type(item) is not int), default=1)
+    return 2 if kind is msgspec.msgpack.Ext and tree.code != _INTEGER else 1
+
+
+def _is_sound_spec(node: msgspec.msgpack.Ext, entries: list[Entry]) -> bool:
+    try:
+        spec = spec_of(node)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return False
+    if spec is None or max(spec.data, spec.index) >= len(entries):
+        return False
+    data, index = entries[spec.data], entries[spec.index]
+    forms = data.dtype, len(data.shape), index.dtype, index.shape[1:], index.column_major
+    return forms == ("uint8", 1, "int64", (2,), False)
+
+
+def _check_nodes(nodes: Any, entries: list[Entry], depth: int) -> None:
+    count = len(entries)
     for node in nodes:
         kind = type(node)
         if kind is int:
@@ -92,9 +116,11 @@ def _check_nodes(nodes: Any, count: int, depth: int) -> None:
         elif kind is dict or kind is list:
             sound = depth < limits.NESTING and (kind is list or {*map(type, node)} <= {str, int})
             if sound:
-                _check_nodes(node.values() if kind is dict else node, count, depth + 1)
+                _check_nodes(node.values() if kind is dict else node, entries, depth + 1)
         elif kind is msgspec.msgpack.Ext:
-            sound = node.code == _INTEGER and len(node.data) <= 1024
+            sound = (
+                len(node.data) <= 1024 if node.code == _INTEGER else _is_sound_spec(node, entries)
+            )
         else:
             sound = kind in _SCALARS
         if not sound:
@@ -123,7 +149,8 @@ def measure(value: Any, what: str) -> int:
         count += sum(len(_keys(node) if isinstance(node, Mapping) else node) for node in level)
         if count > limits.JSON_VALUES:
             raise LimitExceeded(
-                f"{what} has more than {limits.JSON_VALUES} values; turn long lists into arrays"
+                f"{what} has more than {limits.JSON_VALUES} values; turn long lists into arrays, "
+                "or into columns with tl.column"
             )
         below = []
         for node in level:
@@ -140,12 +167,12 @@ def measure(value: Any, what: str) -> int:
 
 
 def pack_tree(
-    value: object, leaf: Callable[[Any], int], module_metadata: dict[Path, Any], path: Path = ()
+    value: object, leaf: Callable[[Any], Any], module_metadata: dict[Path, Any], path: Path = ()
 ) -> Any:
     """The tree of a value that has been measured.
 
-    `leaf` takes each tensor and gives its place in the table. `module_metadata` gets the
-    `_metadata` of each state dict.
+    `leaf` takes each tensor, column or pickled object, and gives its node. `module_metadata` gets
+    the `_metadata` of each state dict.
     """
     if isinstance(value, (list, tuple)):
         return [pack_tree(item, leaf, module_metadata, (*path, i)) for i, item in enumerate(value)]
@@ -186,7 +213,7 @@ def unpack_tree(node: Any, leaf: Callable[[int], Any]) -> Any:
         return {k: leaf(v) if type(v) is int else unpack_tree(v, leaf) for k, v in node.items()}
     if kind is list:
         return [unpack_tree(item, leaf) for item in node]
-    if kind is msgspec.msgpack.Ext:
+    if kind is msgspec.msgpack.Ext and node.code == _INTEGER:
         return int.from_bytes(node.data, "little", signed=True)
     return node
 

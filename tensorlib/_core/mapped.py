@@ -2,18 +2,23 @@
 
 import os
 from collections.abc import Callable
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
 
 from . import mapping
+from .columns import ColumnData, column_data
 from .directory import Directory
 from .dtype import Array, check_axes, numpy_dtype
-from .errors import LimitExceeded
-from .manifest import decode_metadata, restore_state_dicts, unpack_tree
+from .errors import LimitExceeded, UnsupportedType
+from .manifest import decode_metadata, dotted, restore_state_dicts, unpack_tree
 from .memory import array_at, as_buffer
-from .nodes import Node, TensorNode
+from .nodes import ColumnNode, Node, PackedNode, TensorNode
 from .objectfile import MUTABLE, Header
+from .specs import ColumnSpec
+from .text import quoted
 
 # Near the kernel's limit on mappings, files up to this size are read instead.
 _READ_INSTEAD = 4 * mapping.PAGE
@@ -59,11 +64,49 @@ class MappedObject:
         return decode_metadata(self.manifest.metadata)
 
     def numpy(self, node: Node) -> Any:
-        """A tensor's array, or a bundle's nested dict of them with the `_metadata` of each."""
+        """What a file is written from: an array, a column's data, or nested dicts of these.
+
+        State dicts have their `_metadata`.
+        """
         if isinstance(node, TensorNode):
             start, dtype = self.start + node.entry.offset, numpy_dtype(node.entry.dtype)
             return array_at(self.memory, start, dtype, node.layout)
-        return self.with_metadata(unpack_tree(node.raw, self.arrays()), node)
+        if isinstance(node, ColumnNode):
+            return self.column(node).slice(node.rows)
+        if isinstance(node, PackedNode):
+            what = f"member {quoted(dotted(node.path))}" if node.path else "this"
+            raise UnsupportedType(
+                f"{what} is a pickled object, which only Python can read, with .unpickle(); "
+                "no file format holds one, so store its data as arrays or columns"
+            )
+        return self.with_metadata(self.unpack(node, self.arrays(), self.numpy), node)
+
+    def unpack(
+        self, node: Node, tensor: Callable[[int], Any], other: Callable[[PackedNode], Any]
+    ) -> Any:
+        """A bundle as nested dicts. `tensor` takes a position in the table."""
+        tree = unpack_tree(node.raw, tensor)
+        for member in node.members() if self.header.format > 1 else ():
+            if isinstance(member, PackedNode):
+                *keys, last = member.path[len(node.path) :]
+                reduce(getitem, keys, tree)[last] = other(member)
+        return tree
+
+    def parts(self, node: PackedNode) -> tuple[Array, Array]:
+        """Its bytes and its index, read-only even in a mutable object."""
+        data, index = map(self.arrays(), (node.spec.data, node.spec.index))
+        data.flags.writeable = index.flags.writeable = False
+        return data, index
+
+    @cached_property
+    def _columns(self) -> dict[ColumnSpec, ColumnData]:
+        return {}
+
+    def column(self, node: ColumnNode) -> ColumnData:
+        """All of its rows. It is kept, as finding a chunk takes longer than reading a row."""
+        if (data := self._columns.get(node.spec)) is None:
+            data = self._columns[node.spec] = column_data(node.spec, *self.parts(node))
+        return data
 
     def with_metadata(self, converted: Any, node: Node) -> Any:
         """Give each state dict in what was made from a node its `_metadata`."""

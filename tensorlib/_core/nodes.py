@@ -7,16 +7,18 @@ decides what kind of value a part of it is.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
 
 from .errors import InvalidInput, NotFound, TensorlibError
-from .handle import Path, Place
+from .handle import Path, Place, View
 from .index import parse_index
 from .layout import Layout, fields
 from .manifest import Entry, Manifest, leaves, unpack_tree
+from .specs import ColumnSpec, PickleSpec, Spec, spec_of
 from .text import quoted
 
 
@@ -34,10 +36,14 @@ class Node(msgspec.Struct, frozen=True):
     def tensors(self) -> Iterator[TensorNode]:
         return (node for node in self.walk() if isinstance(node, TensorNode))
 
+    def members(self) -> Iterator[TensorNode | PackedNode]:
+        """Those that have bytes: its tensors, columns and pickled objects."""
+        return (node for node in self.walk() if isinstance(node, (TensorNode, PackedNode)))
+
     @property
     def nbytes(self) -> int:
-        """The bytes of its tensors. Tied ones count once."""
-        entries = (node.entry for node in self.tensors())
+        """The bytes of its members. Tied ones count once."""
+        entries = (node.entry for node in self.members())
         return sum(nbytes for _, nbytes in {(entry.offset, entry.nbytes) for entry in entries})
 
     def child(self, key: str | int) -> Node | None:
@@ -76,6 +82,57 @@ class TensorNode(Node, frozen=True):
     def paths(self) -> list[Path]:
         """The keys of each member that is this tensor: more than one if it is tied."""
         return [node.path for node in root(self.manifest).tensors() if node.raw == self.raw]
+
+
+class PackedNode(Node, frozen=True):
+    """A value that is kept as bytes and an index."""
+
+    spec: Spec
+
+    @property
+    def entry(self) -> Entry:
+        """Of all its bytes."""
+        return self.manifest.entries[self.spec.data]
+
+    @property
+    def dtype(self) -> str:
+        """What a listing shows in the place of a tensor's dtype."""
+        return f"{'column' if isinstance(self, ColumnNode) else 'pickled'}<{self.spec.type}>"
+
+    @property
+    def place(self) -> Place:
+        """How a handle names it."""
+        return Place(self.path)
+
+
+class ColumnNode(PackedNode, frozen=True):
+    """A column, or some of its rows."""
+
+    spec: ColumnSpec
+    rows: range
+
+    @property
+    def place(self) -> Place:
+        is_whole = self.rows == range(self.spec.length)
+        return Place(self.path, None, None if is_whole else view_of_rows(self.rows))
+
+    def with_rows(self, rows: range) -> ColumnNode:
+        return msgspec.structs.replace(self, rows=rows)
+
+
+class PickledNode(PackedNode, frozen=True):
+    """A pickled object, which the service never unpickles."""
+
+    spec: PickleSpec
+
+
+def view_of_rows(rows: range) -> View:
+    return (len(rows),), (rows.step if len(rows) > 1 else 1,), rows.start if rows else 0
+
+
+def rows_of_view(view: View) -> range:
+    (length,), (step,), start = view
+    return range(start, start + length * step, step)
 
 
 class _Branch(Node, frozen=True):
@@ -126,13 +183,20 @@ class ValueNode(Node, frozen=True):
 
 
 # What an object can be as a whole, and what a handle can name.
-Selected: TypeAlias = TensorNode | BundleNode
+Selected: TypeAlias = TensorNode | BundleNode | ColumnNode | PickledNode
 
 _KINDS: dict[type, type[Node]] = {int: TensorNode, dict: BundleNode, list: ListNode}
 
 
 def node_of(manifest: Manifest, raw: Any, path: Path) -> Node:
-    return _KINDS.get(type(raw), ValueNode)(manifest, raw, path)
+    if kind := _KINDS.get(type(raw)):
+        return kind(manifest, raw, path)
+    spec = spec_of(raw)
+    if isinstance(spec, ColumnSpec):
+        return ColumnNode(manifest, raw, path, spec, range(spec.length))
+    return (
+        ValueNode(manifest, raw, path) if spec is None else PickledNode(manifest, raw, path, spec)
+    )
 
 
 def root(manifest: Manifest) -> Selected:
@@ -167,6 +231,8 @@ def locate(manifest: Manifest, place: Place) -> Selected:
         node = TensorNode(manifest, member, ()) if member < len(manifest.entries) else None
     if not isinstance(node, Selected):
         raise NotFound("the handle names a member that the object does not have")
+    if view is not None and isinstance(node, ColumnNode):
+        return _rows_in(node, view)
     if view is None or not isinstance(node, TensorNode):
         return node
     try:
@@ -175,6 +241,14 @@ def locate(manifest: Manifest, place: Place) -> Selected:
     except InvalidInput as error:
         raise InvalidInput(f"the handle's view does not fit its tensor: {error}") from None
     return TensorNode(manifest, node.raw, node.path, layout)
+
+
+def _rows_in(node: ColumnNode, view: View) -> ColumnNode:
+    with suppress(ValueError, OverflowError):
+        rows = rows_of_view(view)
+        if len(rows) == view[0][0] and all(end in node.rows for end in (*rows[:1], *rows[-1:])):
+            return node.with_rows(rows)
+    raise InvalidInput("the handle's rows do not fit its column")
 
 
 def select(
@@ -207,13 +281,15 @@ def counterpart(node: Selected, newer: Manifest) -> Selected | None:
     # A tied tensor does not know by which of its keys it was taken, so all must agree.
     paths = node.paths() if isinstance(node, TensorNode) else [node.path]
     view = node.layout if isinstance(node, TensorNode) and node.place.view else None
-    if paths == [()] and view is None:
+    if paths == [()] and node.place.view is None:
         return root(newer)  # a whole object may change its kind
     found, *others = (descend(newer, path) for path in paths)
     if not isinstance(found, type(node)):
         return None
     if not all(isinstance(other, TensorNode) and other.raw == found.raw for other in others):
         return None
+    if isinstance(found, ColumnNode) and isinstance(node, ColumnNode) and node.place.view:
+        return found.with_rows(node.rows) if found.spec.length == node.spec.length else None
     if view and isinstance(found, TensorNode) and isinstance(node, TensorNode):
         same = found.entry.layout == node.entry.layout
         return TensorNode(newer, found.raw, found.path, view) if same else None

@@ -14,7 +14,7 @@ from .handle import Handle
 from .manifest import Manifest, decode_manifest
 
 MAGIC = b"\x89TLOBJ\r\n"
-FORMAT = 1
+FORMAT = 2  # the newest. An object has the oldest that can hold it.
 
 MUTABLE = 1
 EVICTABLE = 2
@@ -49,6 +49,7 @@ class Header(msgspec.Struct, gc=False):
     expires: float = 0.0  # Unix time; 0 for never
     flags: int = 0
     data_checksum: int = 0  # only in a stub
+    format: int = 1
 
     @property
     def data_start(self) -> int:
@@ -77,7 +78,7 @@ class Header(msgspec.Struct, gc=False):
             self.flags,
             self.data_checksum,
         )
-        return _LEAD.pack(MAGIC, FORMAT, extend(crc32(fields + self.name))) + fields
+        return _LEAD.pack(MAGIC, self.format, extend(crc32(fields + self.name))) + fields
 
 
 def handle_of(store: str, header: Header, origin: str | None) -> Handle:
@@ -132,9 +133,10 @@ def read_header(fd: int, file_size: int) -> Header | None:
         if not any(magic):
             return None
         raise Damaged("the file is not a tensorlib object")
-    if revision != FORMAT:
+    if not 0 < revision <= FORMAT:
         raise (NewerFormat if revision > FORMAT else Damaged)(
-            f"the object has format {revision}, and this release reads {FORMAT}; upgrade tensorlib"
+            f"the object has format {revision}, and this release reads up to {FORMAT}; "
+            "upgrade tensorlib"
         )
     if manifest_size > limits.HEADER_BYTES:
         raise Damaged("the object's header is larger than any that is written")
@@ -147,4 +149,6 @@ def read_header(fd: int, file_size: int) -> Header | None:
     if not flags & SPILLED and file_size < data_start(name_size, manifest_size) + size:
         raise Damaged("the object's file is shorter than its data")
     name, manifest = raw[PREFIX_SIZE:name_end], raw[name_end:end]
-    return Header(oid.hex(), version, name, manifest, size, created, expires, flags, data_checksum)
+    return Header(
+        oid.hex(), version, name, manifest, size, created, expires, flags, data_checksum, revision
+    )

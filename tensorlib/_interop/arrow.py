@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.dtype import NUMPY, Array, DType, check_axes, kind_of
+from .._core.dtype import Array, DType, check_axes, kind_of
+from .._core.dtype import import_pyarrow as import_pyarrow
 from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
 from .._core.index import Shape
 from . import dlpack
@@ -18,20 +19,6 @@ NULLS = (
     "fill or drop them first"
 )
 RAGGED = "the column's lists differ in length; pad them, or leave the column out"
-
-
-def import_pyarrow() -> Any:
-    """pyarrow 26 needs NumPy 2 but does not declare it, so pip installs it beside NumPy 1."""
-    try:
-        import pyarrow
-    except ImportError as error:
-        if NUMPY >= (2,):
-            raise
-        raise UnsupportedType(
-            f"Arrow and Parquet need pyarrow, which does not load ({error}); "
-            "beside NumPy 1, install 'pyarrow<26'"
-        ) from None
-    return pyarrow
 
 
 def column_type(dtype: DType, shape: Shape) -> Any:

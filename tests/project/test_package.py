@@ -32,8 +32,12 @@ LAYERS = [
     "tensorlib tensorlib._released",
     "tensorlib._client",
     "tensorlib._formats",
-    "tensorlib._collate tensorlib._convert tensorlib._ingest tensorlib._value",
+    "tensorlib._collate tensorlib._ingest tensorlib._value",
+    "tensorlib._members",
+    "tensorlib._convert tensorlib._from_rows",
     "tensorlib._stored tensorlib._bundle",
+    "tensorlib._lists tensorlib._rows",
+    "tensorlib._column tensorlib._pickled",
     "tensorlib._tensor",
     "tensorlib._elements tensorlib._exports tensorlib._operators tensorlib._source",
     "tensorlib._interop",
@@ -136,7 +140,8 @@ def test_the_public_surface():
     errors = """AccessDenied AlreadyExists Busy CopyRequired Damaged InvalidInput LimitExceeded
         NotFound QueueEmpty QueueFull ServiceUnavailable StoreFull UnsupportedType
         VersionConflict"""
-    others = """Bundle Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
+    others = """Bundle Column Pickled Rows column pickled
+        Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
         Value Watch attach connect from_buffer from_dlpack parse_index temporary_store"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
     assert {name for name in vars(tl) if not name.startswith("_")} - {"dask"} == set(tl.__all__)

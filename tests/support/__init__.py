@@ -57,6 +57,15 @@ def address(array):
     return array.__array_interface__["data"][0]
 
 
+def is_in_store(pointer, store):
+    """Whether an address is in a mapping of one of a store's files."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(each, 16) for each in line.split()[0].split("-"))
+        if start <= pointer < end:
+            return store.path in line
+    return False
+
+
 def pattern(nbytes, seed=0):
     """Bytes that differ by seed and by position."""
     return np.random.default_rng(seed).integers(1, 256, nbytes, dtype=np.uint8)

@@ -1,0 +1,226 @@
+"""The rows of a column, in a store's memory or in this process's own.
+
+Nothing here refers to itself, so a column lets go of its mapping without the garbage collector.
+"""
+
+from __future__ import annotations
+
+import ast
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .dtype import Array, import_pyarrow
+from .errors import CopyRequired, Damaged, UnsupportedType
+from .packing import Packed, pack_array, pack_arrow
+from .rowreaders import RECORDS, Reader, encoding_of, reader
+from .specs import ColumnSpec
+
+
+def as_slice(rows: range) -> slice:
+    if not rows:
+        return slice(0, 0)
+    return slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
+
+
+class ArrowData:
+    """Arrow arrays of one field. `chunk` gives each one with that field, when it is needed."""
+
+    def __init__(self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]]) -> None:
+        self._starts = starts  # the first row of each chunk, and last the length
+        self._chunk = chunk
+
+    @classmethod
+    def of(cls, field: Any, chunks: list[Any]) -> ArrowData:
+        chunks = list(filter(len, chunks)) or [import_pyarrow().nulls(0, field.type)]
+        return cls([0, *accumulate(map(len, chunks))], lambda number: (field, chunks[number]))
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def field(self) -> Any:
+        return self._chunk(0)[0]
+
+    @property
+    def type(self) -> str:
+        if encoding := encoding_of(self.field):
+            described = self.field.metadata[encoding].decode(errors="replace")
+            return "records" if encoding == RECORDS else f"arrays{described}"
+        return str(self.field.type)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for chunk in self._chunks())
+
+    def _chunks(self) -> Iterator[Any]:
+        return (self._chunk(number)[1] for number in range(len(self._starts) - 1))
+
+    @cached_property
+    def read(self) -> Reader:
+        starts, chunk = self._starts, self._chunk
+        if len(starts) == 2 and starts[1]:
+            return reader(*chunk(0))
+        ends, readers = starts[1:], list[Reader | None]([None]) * len(starts)
+
+        def read(row: int) -> Any:
+            number = bisect_right(ends, row)
+            if (found := readers[number]) is None:
+                found = readers[number] = reader(*chunk(number))
+            return found(row - starts[number])
+
+        return read
+
+    def slice(self, rows: range) -> ArrowData:
+        """The same memory, unless the rows have a step."""
+        if rows == range(len(self)):
+            return self
+        if rows.step != 1 and len(rows) > 1:
+            return self.take(np.arange(rows.start, rows.stop, rows.step))
+        pieces, row, stop = [], rows.start, rows.start + len(rows)
+        while row < stop:
+            number = bisect_right(self._starts, row) - 1
+            count = min(stop, self._starts[number + 1]) - row
+            pieces.append(self._chunk(number)[1].slice(row - self._starts[number], count))
+            row += count
+        return self.of(self.field, pieces)
+
+    def take(self, rows: Array) -> ArrowData:
+        """A copy. It goes chunk by chunk, as pyarrow would first join all of them."""
+        pa = import_pyarrow()
+        numbers = np.searchsorted(self._starts, rows, "right") - 1
+        order = np.argsort(numbers, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(rows) else []
+        try:
+            taken = [
+                self._chunk(number := int(numbers[group[0]]))[1].take(
+                    rows[group] - self._starts[number]
+                )
+                for group in groups
+            ]
+            if len(taken) > 1:
+                taken = [pa.concat_arrays(taken).take(np.argsort(order))]
+        except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
+            # Some types have no take, and some no concatenation or too narrow offsets for it.
+            taken = [self.slice(range(row, row + 1)).arrow().chunk(0) for row in rows.tolist()]
+        return self.of(self.field, taken)
+
+    def arrow(self) -> Any:
+        return import_pyarrow().chunked_array(list(self._chunks()), self.field.type)
+
+    def tolist(self) -> list[Any]:
+        if not encoding_of(self.field):
+            rows: list[Any] = self.arrow().to_pylist()
+            return rows
+        rows = list(map(self.read, range(len(self))))
+        return [row.tolist() if isinstance(row, np.ndarray) else row for row in rows]
+
+    def numpy(self, copy: bool | None) -> Array:
+        types, column = import_pyarrow().types, self.arrow()
+        if copy is False:
+            raise CopyRequired("NumPy cannot share the memory of this column; use .arrow()")
+        kind = column.type
+        has_own_null = types.is_floating(kind) or types.is_duration(kind) or types.is_date(kind)
+        is_exact = (types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count
+        if has_own_null or is_exact or types.is_timestamp(kind):
+            return np.array(column.to_numpy())
+        return np.fromiter(map(self.read, range(len(self))), object, len(self))
+
+    def pack(self) -> Packed:
+        return pack_arrow(self.field, self._chunks, self.type)
+
+
+class NumpyData:
+    """An array of strings, times or records, as NumPy has it. One of no axes is one row."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array.view()
+        self._array.flags.writeable = False
+        self._rows = np.atleast_1d(self._array)
+        self.type = str(array.dtype)
+        self.nbytes = array.nbytes
+        is_text = array.dtype.kind in "US" and array.ndim < 2
+        self.read: Reader = self._rows.item if is_text else self._rows.__getitem__
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def field(self) -> Any:
+        return import_pyarrow().field("", _to_arrow(self._rows[:0]).type)
+
+    def slice(self, rows: range) -> NumpyData:
+        return self if rows == range(len(self)) else NumpyData(self._rows[as_slice(rows)])
+
+    def take(self, rows: Array) -> NumpyData:
+        return NumpyData(self._rows[rows])
+
+    def arrow(self) -> Any:
+        return import_pyarrow().chunked_array([_to_arrow(self._rows)])
+
+    def tolist(self) -> list[Any]:
+        rows: list[Any] = self._rows.tolist()
+        return rows
+
+    def numpy(self, copy: bool | None) -> Array:
+        return self._array.copy() if copy else self._array.view()
+
+    def pack(self) -> Packed:
+        array = self._array
+        flat = np.ascontiguousarray(array.T if array.flags.fnc else array).reshape(-1)
+        data = np.ndarray(array.nbytes, np.uint8, flat.view(f"V{array.itemsize}").data)
+        return pack_array(array.dtype, array.shape, data, array.flags.fnc)
+
+
+ColumnData: TypeAlias = ArrowData | NumpyData
+
+
+def _to_arrow(array: Array) -> Any:
+    pa = import_pyarrow()
+    if array.ndim > 1:
+        values = _to_arrow(array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]))
+        kind = pa.list_(values.type, array.shape[1])
+        return pa.Array.from_buffers(kind, len(array), [None], children=[values])
+    if names := array.dtype.names:
+        return pa.StructArray.from_arrays([_to_arrow(array[name]) for name in names], names)
+    try:
+        if array.dtype.kind in "US":  # pyarrow would end each one at its first zero
+            kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
+            return pa.array(array.tolist(), kind)
+        return pa.array(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
+    except (pa.ArrowException, UnicodeError) as error:
+        raise UnsupportedType(f"Arrow cannot hold these {array.dtype} values: {error}") from None
+
+
+def column_data(spec: ColumnSpec, data: Array, index: Array) -> ColumnData:
+    """The rows in a column's bytes, which must be read-only."""
+    try:
+        if spec.descr:
+            dtype = np.lib.format.descr_to_dtype(ast.literal_eval(spec.descr))
+            if dtype.hasobject:
+                raise ValueError("its dtype has objects")
+            order: Any = "F" if spec.column_major else "C"
+            return NumpyData(np.ndarray(spec.shape, dtype, data.data, order=order))
+        starts, positions = index.T.tolist()
+        if len(starts) < 2 or (starts[0], starts[-1]) != (0, spec.length):
+            raise ValueError("its index does not match its length")
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
+        raise Damaged(f"the column cannot be read: {error}") from None
+    pa = import_pyarrow()
+
+    @cache
+    def chunk(number: int) -> tuple[Any, Any]:
+        stream = pa.py_buffer(data[positions[number] : positions[number + 1]])
+        try:
+            batch = pa.ipc.open_stream(stream).read_next_batch()
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise Damaged(f"the column cannot be read: {error}") from None
+        if (batch.num_columns, len(batch)) != (1, starts[number + 1] - starts[number]):
+            raise Damaged("the column cannot be read: a chunk does not match its index")
+        return batch.schema.field(0), batch.column(0)
+
+    return ArrowData(starts, chunk)

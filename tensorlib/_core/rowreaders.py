@@ -1,0 +1,147 @@
+"""Reading single rows of an Arrow array. Strings, bytes and lists go by their offsets directly,
+which takes a fraction of pyarrow's time."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from .dtype import Array, DType, numpy_dtype
+from .errors import Damaged
+
+Reader: TypeAlias = Callable[[int], Any]
+
+# Keys in the metadata of a binary field. Being Arrow's own metadata, they survive in files.
+RECORDS = b"tensorlib.records"  # each row is MessagePack
+ARRAYS = b"tensorlib.arrays"  # each row is an array, of a dtype that Arrow lacks: [dtype, shape]
+
+
+def encoding_of(field: Any) -> bytes | None:
+    import pyarrow as pa
+
+    is_binary = pa.types.is_binary(field.type) or pa.types.is_large_binary(field.type)
+    return next(filter((field.metadata or {}).__contains__, (RECORDS, ARRAYS) * is_binary), None)
+
+
+def reader(field: Any, chunk: Any) -> Reader:
+    """A function from a row's number to its value. It does not check that number."""
+    import pyarrow as pa
+
+    kind, encoding = field.type, encoding_of(field)
+    if encoding == RECORDS:
+        read = _records(chunk)
+    elif encoding == ARRAYS:
+        read = _arrays(chunk, field.metadata[ARRAYS])
+    elif kind in (pa.string(), pa.large_string()):
+        read = _strings(chunk)
+    elif kind in (pa.binary(), pa.large_binary()):
+        read = _binaries(chunk)
+    elif _is_list(kind) and _element_dtype(kind.value_type):
+        read = _lists(chunk)
+    else:
+        return lambda row: chunk[row].as_py()
+    if not chunk.null_count:
+        return read
+    valid, shift = memoryview(chunk.buffers()[0]).cast("B"), chunk.offset
+    return lambda row: read(row) if valid[(row + shift) >> 3] >> ((row + shift) & 7) & 1 else None
+
+
+def _offsets(chunk: Any) -> memoryview:
+    code = "q" if str(chunk.type).startswith("large_") else "i"
+    size = 8 if code == "q" else 4
+    raw = memoryview(chunk.buffers()[1])[chunk.offset * size :][: (len(chunk) + 1) * size]
+    return raw.cast("B").cast(code)  # type: ignore[call-overload,no-any-return]
+
+
+def _data(chunk: Any) -> memoryview:
+    return memoryview(chunk.buffers()[2] or b"").cast("B").toreadonly()
+
+
+def _strings(chunk: Any) -> Reader:
+    offsets, data = _offsets(chunk), _data(chunk)
+    return lambda row: str(data[offsets[row] : offsets[row + 1]], "utf-8")
+
+
+def _binaries(chunk: Any) -> Reader:
+    offsets, data = _offsets(chunk), _data(chunk)
+    return lambda row: data[offsets[row] : offsets[row + 1]].tobytes()
+
+
+def _records(chunk: Any) -> Reader:
+    offsets, data, decode = _offsets(chunk), _data(chunk), msgspec.msgpack.Decoder().decode
+
+    def read(row: int) -> Any:
+        try:
+            return decode(data[offsets[row] : offsets[row + 1]])
+        except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
+            raise Damaged(f"a row is marked as a record, but is none: {error}") from None
+
+    return read
+
+
+def _arrays(chunk: Any, described: bytes) -> Reader:
+    offsets, data = _offsets(chunk), _data(chunk)
+
+    def read(row: int) -> Array:
+        try:
+            dtype, shape = msgspec.json.decode(described, type=tuple[str, list[int]])
+            flat = np.frombuffer(data[offsets[row] : offsets[row + 1]], numpy_dtype(dtype))
+            return flat.reshape(-1, *shape)
+        except (ValueError, KeyError, msgspec.DecodeError) as error:
+            raise Damaged(f"a row is marked as an array, but is none: {error}") from None
+
+    return read
+
+
+def _is_list(kind: Any) -> bool:
+    import pyarrow as pa
+
+    types = pa.types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _element_dtype(kind: Any) -> DType | None:
+    """Of a number or a boolean, or of those in lists of a fixed size."""
+    import pyarrow as pa
+
+    while pa.types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        dtype: DType = np.dtype(kind.to_pandas_dtype())
+        return dtype
+    return None
+
+
+def _dense(values: Any) -> Array | None:
+    """The elements of lists as one array, unless some are null. Only booleans are copied."""
+    import pyarrow as pa
+
+    shape = [len(values)]
+    while pa.types.is_fixed_size_list(values.type) and not values.null_count:
+        shape.append(values.type.list_size)
+        values = values.flatten()
+    if values.null_count:
+        return None
+    dense: Array = values.to_numpy(zero_copy_only=False).reshape(shape)
+    dense.flags.writeable = False
+    return dense
+
+
+def _lists(chunk: Any) -> Reader:
+    import pyarrow as pa
+
+    is_bits = _element_dtype(chunk.type.value_type) == np.bool_
+    dense = None if is_bits else _dense(chunk.values)
+    if dense is None:
+
+        def read(row: int) -> Any:
+            array = _dense(chunk[row].values)
+            return chunk[row].as_py() if array is None else array
+
+        return read
+    if pa.types.is_fixed_size_list(chunk.type):
+        size, shift = chunk.type.list_size, chunk.offset
+        return lambda row: dense[(row + shift) * size : (row + shift + 1) * size]
+    offsets = _offsets(chunk)
+    return lambda row: dense[offsets[row] : offsets[row + 1]]
