@@ -51,12 +51,15 @@ class Bundle(Sourced, Mapping[Any, Any]):
         raise UnsupportedType("make a Bundle by giving a dict to Store.put or Store.share")
 
     @classmethod
-    def _make(cls, source: Source, path: Path, node: BundleNode | None) -> Bundle:
+    def _make(
+        cls, source: Source, path: Path, node: BundleNode | None, lists: Lists | None = None
+    ) -> Bundle:
         self = object.__new__(cls)
         self._source = source
         self._path = path
         self._node = node
-        self._lists = self._rows = None
+        self._lists = lists
+        self._rows = None
         return self
 
     def __tensorlib_part__(self) -> tuple[Source, Place]:
@@ -89,9 +92,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
         if self._lists is None:
             self._lists = Lists()
         if isinstance(member, BundleNode):
-            inner = self._make(stored, member.path, member)
-            inner._lists = self._lists
-            return inner
+            return self._make(stored, member.path, member, self._lists)
         if not is_long(member.raw):
             return stored.value(member)
         return self._lists.get_or_make(member.path, lambda: stored.value(member))

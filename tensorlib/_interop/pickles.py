@@ -42,8 +42,8 @@ class Pickler(pickle.Pickler):
             return NotImplemented if value.dtype.hasobject else _reduce_array(np.asarray(value))
         if torch := sys.modules.get("torch"):
             if kind is torch.storage.TypedStorage:
-                untyped = value._untyped_storage
-                untyped = self._storages.setdefault(untyped._cdata, untyped)
+                untyped = value._untyped_storage  # noqa: SLF001  # untyped() warns
+                untyped = self._storages.setdefault(untyped._cdata, untyped)  # noqa: SLF001
                 return _typed_storage, (untyped, value.dtype)
             if kind is torch.UntypedStorage:
                 if value.device.type == "meta":
