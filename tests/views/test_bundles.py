@@ -103,7 +103,7 @@ def test_a_bad_member_is_named_and_the_old_version_stays(store):
     cycle = {}
     cycle["self"] = cycle
     for value, reason in [
-        ({"a": [np.ones(1), {"b": object()}]}, r"'a\.1\.b'.*never pickled"),
+        ({"a": [np.ones(1), {"b": object()}]}, r"'a\.1\.b'.*tl.pickled"),
         ({"a": np.array(["text"])}, "'a'.*string"),
         ({"a": {1, 2}}, "'a'.*set"),
         ({(1, 2): np.ones(1)}, "keys must be"),
