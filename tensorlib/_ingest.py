@@ -17,6 +17,7 @@ from ._core.manifest import (
     dotted,
     encode_metadata,
     measure,
+    module_metadata_of,
     pack_tree,
     path_key,
 )
@@ -24,9 +25,9 @@ from ._core.memory import address_of
 from ._core.packing import Packed
 from ._core.payload import Part, Payload, Stream
 from ._core.specs import encode_spec
+from ._core.tables import Table
 from ._core.text import format_size, quoted, warn
 from ._members import to_member
-from ._source import Sourced
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -84,7 +85,7 @@ def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
     """Lay a value out. Nothing is copied, unless a framework must convert it."""
     encoded = encode_metadata(metadata)
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
-        value = value if isinstance(value, (Sourced, Packed)) else unpack_table(value)
+        value = unpack_table(value)
         if isinstance(value, Mapping):
             return _plan_bundle(value, encoded)
         if rows := large_rows(value):  # not stacked first, so a full store refuses them at once
@@ -103,7 +104,21 @@ def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
         raise _header_too_large()
     table = _Table()
     found: dict[Path, Any] = {}
-    manifest = Manifest(table.entries, pack_tree(value, table.add, found), metadata)
+    tables: dict[Path, Table] = {}
+
+    def branch(node: Any, path: Path) -> Any:
+        if type(node) is dict:
+            return node
+        node = unpack_table(node)
+        if isinstance(node, Table):
+            tables[path] = node
+        elif isinstance(node, Mapping) and (versions := module_metadata_of(node)) is not None:
+            found[path] = versions
+        return node
+
+    tree = pack_tree(value, table.add, branch)
+    beside = {path_key(path): [*map(table.add, each.encode())] for path, each in tables.items()}
+    manifest = Manifest(table.entries, tree, metadata, tables=beside or None)
     packed = _pack(manifest, table.size)
     if found:
         _add_module_metadata(manifest, found, limits.HEADER_BYTES - len(packed))

@@ -20,6 +20,8 @@ def to_member(value: Any) -> Part | Packed:
     """Whatever can be a tensor is one."""
     if isinstance(value, (Region, Stream, Packed)):
         return value
+    if isinstance(value, ColumnData):
+        return value.pack()
     if isinstance(value, (Column, Pickled)):
         return value.__tensorlib_packed__()
     if _is_arrow(value):

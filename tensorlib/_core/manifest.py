@@ -58,6 +58,9 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
     origin: str | None = None  # in a whole copy of another machine's object: where it came from
     # The `_metadata` of torch's state dicts, as JSON, by the `path_key` of each dict.
     module_metadata: dict[str, bytes] = {}
+    # For each dict that is a table, by its `path_key`: nodes for what `Table.encode` gives. They
+    # are outside the tree, so a release that does not know of them still reads the members.
+    tables: dict[str, list[Any]] | None = None
 
 
 _decoder = msgspec.msgpack.Decoder(Manifest)
@@ -81,6 +84,9 @@ def decode_manifest(packed: bytes | memoryview, data_size: int) -> Manifest:
         ):
             raise InvalidInput(f"a tensor of shape {entry.shape} does not fit the object's data")
     _check_nodes((manifest.tree,), manifest.entries, 0)
+    if manifest.tables:
+        for nodes in manifest.tables.values():
+            _check_nodes(nodes, manifest.entries, limits.NESTING)
     if type(manifest.tree) not in (int, dict) and spec_of(manifest.tree) is None:
         raise InvalidInput("the manifest describes a value that cannot stand alone")
     return manifest
@@ -167,25 +173,15 @@ def measure(value: Any, what: str) -> int:
 
 
 def pack_tree(
-    value: object, leaf: Callable[[Any], Any], module_metadata: dict[Path, Any], path: Path = ()
+    value: object, leaf: Callable[[Any], Any], branch: Callable[[Any, Path], Any], path: Path = ()
 ) -> Any:
     """The tree of a value that has been measured.
 
-    `leaf` takes each tensor, column or pickled object, and gives its node. `module_metadata` gets
-    the `_metadata` of each state dict.
+    `leaf` takes each tensor, column or pickled object, and gives its node. `branch` takes each
+    value that may stand for a dict, as a table does, and gives that dict or else the value.
     """
     if isinstance(value, (list, tuple)):
-        return [pack_tree(item, leaf, module_metadata, (*path, i)) for i, item in enumerate(value)]
-    if isinstance(value, Mapping):
-        for key in _keys(value):
-            if not isinstance(key, str) and (type(key) is not int or abs(key) > sys.maxsize):
-                raise UnsupportedType(f"a bundle's keys must be str or int, not {quoted(key)}")
-        if (found := module_metadata_of(value)) is not None:
-            module_metadata[path] = found
-        return {
-            _plain(key): pack_tree(item, leaf, module_metadata, (*path, key))
-            for key, item in _items(value)
-        }
+        return [pack_tree(item, leaf, branch, (*path, i)) for i, item in enumerate(value)]
     if type(value) is int:
         if value.bit_length() > 4096:
             raise LimitExceeded(f"member {quoted(dotted(path))} has more than 4096 bits")
@@ -194,9 +190,18 @@ def pack_tree(
     if isinstance(value, str) or type(value) in _SCALARS:
         return _plain(value)
     try:
-        return leaf(value)
+        if type(value) is np.ndarray or not isinstance(value := branch(value, path), Mapping):
+            return leaf(value)
     except (UnsupportedType, InvalidInput) as error:
-        raise type(error)(f"member {quoted(dotted(path))}: {error}") from None
+        raise (type(error)(f"member {quoted(dotted(path))}: {error}") if path else error) from None
+    for key in _keys(value):
+        if not is_key(key):
+            raise UnsupportedType(f"a bundle's keys must be str or int, not {quoted(key)}")
+    return {_plain(key): pack_tree(item, leaf, branch, (*path, key)) for key, item in _items(value)}
+
+
+def is_key(key: object) -> bool:
+    return isinstance(key, str) or (type(key) is int and abs(key) <= sys.maxsize)
 
 
 def _plain(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """An object file in this process's memory, and NumPy arrays over its tensors."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, reduce
 from operator import getitem
 from typing import Any
@@ -12,12 +12,13 @@ from . import mapping
 from .columns import ColumnData, column_data
 from .directory import Directory
 from .dtype import Array, check_axes, numpy_dtype
-from .errors import LimitExceeded, UnsupportedType
-from .manifest import decode_metadata, dotted, restore_state_dicts, unpack_tree
+from .errors import Damaged, LimitExceeded, UnsupportedType
+from .manifest import Path, decode_metadata, dotted, path_key, restore_state_dicts, unpack_tree
 from .memory import array_at, as_buffer
-from .nodes import ColumnNode, Node, PackedNode, TensorNode
+from .nodes import ColumnNode, Node, PackedNode, TensorNode, node_of
 from .objectfile import MUTABLE, Header
 from .specs import ColumnSpec
+from .tables import Table
 from .text import quoted
 
 # Near the kernel's limit on mappings, files up to this size are read instead.
@@ -66,7 +67,7 @@ class MappedObject:
     def numpy(self, node: Node) -> Any:
         """What a file is written from: an array, a column's data, or nested dicts of these.
 
-        State dicts have their `_metadata`.
+        State dicts have their `_metadata`, and a dict that was a table is a `Table`.
         """
         if isinstance(node, TensorNode):
             start, dtype = self.start + node.entry.offset, numpy_dtype(node.entry.dtype)
@@ -79,7 +80,26 @@ class MappedObject:
                 f"{what} is a pickled object, which only Python can read, with .unpickle(); "
                 "no file format holds one, so store its data as arrays or columns"
             )
-        return self.with_metadata(self.unpack(node, self.arrays(), self.numpy), node)
+        value = self.with_metadata(self.unpack(node, self.arrays(), self.numpy), node)
+        return self._with_tables(value, node.path) if self.manifest.tables else value
+
+    def _with_tables(self, value: Any, path: Path) -> Any:
+        if isinstance(value, dict) and (table := self.as_table(value, path)) is not None:
+            return table
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if isinstance(item, (dict, list)):
+                value[key] = self._with_tables(item, (*path, key))
+        return value
+
+    def as_table(self, members: Mapping[Any, Any], path: Path) -> Table | None:
+        """The members of the dict at a path, with its schema; None if it was not a table."""
+        tables = self.manifest.tables
+        if not tables or (nodes := tables.get(path_key(path))) is None:
+            return None
+        parts = [node_of(self.manifest, raw, path) for raw in nodes]
+        if not all(isinstance(part, (TensorNode, ColumnNode)) for part in parts):
+            raise Damaged("the table's description cannot be read")
+        return Table.decode(members, list(map(self.numpy, parts)))
 
     def unpack(
         self, node: Node, tensor: Callable[[int], Any], other: Callable[[PackedNode], Any]

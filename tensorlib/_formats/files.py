@@ -23,6 +23,7 @@ from .structure import (
     Metadata,
     ReadOptions,
     flatten,
+    refuse_column,
     refuse_columns,
     split,
     unflatten,
@@ -32,7 +33,7 @@ Progress: TypeAlias = Callable[[int], object] | None
 
 
 def encode(value: Any, metadata: Metadata, format: str, *, immutable: bool = False) -> Encoded:
-    """An array or a nested dict of them in a format. It is refused here, before any chunk.
+    """A stored value, or its arrays, in a format. It is refused here, before any chunk.
 
     ``immutable`` promises that nobody writes to the arrays meanwhile, which spares a copy.
     """
@@ -148,6 +149,8 @@ def save_file(
 def _save_sharded(value: Any, path: Path, shard_size: int, advance: Progress) -> None:
     """The shards get new names, so that replacing the index is the one step that commits."""
     arrays, texts = flatten(to_arrays(value), value.metadata)
+    for name, member in arrays.items():
+        refuse_column(member, "safetensors", name)
     note = texts.pop(NOTE, None)
     stem, tag = path.name.removesuffix(shards.SUFFIX), os.urandom(4).hex()
     parts = list(map(dict, split(arrays.items(), lambda item: item[1].nbytes, shard_size)))

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from .._core.columns import ColumnData
 from .._core.dtype import Array
 from .._core.errors import InvalidInput, NotFound, TensorlibError, UnsupportedType
 from .._core.fill import flat_bytes, pieces
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 NOTE = "tensorlib"
 CHUNK = 4 * MIB
+_MEMBER = np.ndarray | ColumnData
 PICKLE_ADVICE = (
     "pickles are never loaded, as they can run code. If you trust this one, load it yourself "
     "(torch.load(path, weights_only=True)) and put the result, or convert it to safetensors"
@@ -60,10 +62,11 @@ class ReadOptions(NamedTuple):
     memory_limit: int | None = None  # the most that decompressing one part of a file may take
 
 
-# Takes a seekable file, which must stay open until the tensors have been copied.
+# Takes a seekable file, which must stay open until the tensors have been copied. It gives a column
+# as a `Packed`.
 Reader: TypeAlias = Callable[[IO[bytes], ReadOptions], Loaded]
-# Takes an array or a nested dict of them, and whether the arrays are sure not to change. If the
-# format cannot hold the value, it raises before it gives any segment.
+# Takes an array, a `ColumnData` or a nested dict of them, and whether the arrays are sure not to
+# change. If the format cannot hold the value, it raises before it gives any segment.
 Writer: TypeAlias = Callable[[Any, Metadata, bool], Encoded]
 
 
@@ -107,6 +110,16 @@ def refuse_columns(columns: Columns) -> None:
         raise InvalidInput("the file holds one tensor, so it has no columns to choose")
 
 
+def refuse_column(member: Any, format: str, name: str | None = None) -> None:
+    """For a writer whose format cannot hold this member if it is a column."""
+    if isinstance(member, ColumnData):
+        what = "this is" if name is None else f"{quoted(name)} is"
+        raise UnsupportedType(
+            f"{format} cannot hold a column of {quoted(member.type)}, which {what}; "
+            "use arrow or parquet"
+        )
+
+
 def split(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterator[list[T]]:
     """Items in order, in groups of at most ``most`` bytes. A larger item gets one to itself."""
     group: list[T] = []
@@ -122,7 +135,7 @@ def split(items: Iterable[T], size_of: Callable[[T], int], most: int) -> Iterato
 
 def _note(node: Any, path: Path) -> Iterator[str]:
     """The tree as JSON, in pieces: as objects it would take several times the value's memory."""
-    if isinstance(node, np.ndarray):
+    if isinstance(node, _MEMBER):
         yield f'{{"tensor": {json.dumps(_name(path))}}}'
     elif isinstance(node, dict):
         yield '{"dict": ['
@@ -155,11 +168,11 @@ def _name(path: Path) -> str:
     return dotted(path) if path else "tensor"
 
 
-def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Array], dict[str, str]]:
-    """The named arrays of an array or a nested dict, and the file metadata that restores it."""
-    arrays: dict[str, Array] = {}
+def flatten(value: Any, metadata: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arrays and columns of a value by name, and the file metadata that restores it."""
+    arrays: dict[str, Any] = {}
     for path, leaf in leaves(value):
-        if isinstance(leaf, np.ndarray):
+        if isinstance(leaf, _MEMBER):
             if (name := _name(path)) in arrays:
                 raise InvalidInput(f"two members would both be saved as {quoted(name)}; rename one")
             arrays[name] = leaf

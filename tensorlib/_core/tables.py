@@ -1,0 +1,131 @@
+"""A table as a value: the dict of its columns, with what it takes to build the original again."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from .columns import as_slice
+from .dtype import Array, import_pyarrow
+from .errors import Damaged, NotFound
+from .specs import Length
+from .text import quoted
+
+
+class Field(msgspec.Struct, frozen=True, array_like=True):
+    """Where the values of one field of the schema are."""
+
+    key: str | int | None  # of its member; None if it has none, like a frame's index
+    hidden: bool = False  # whether they are in a hidden member, even if there is a key too
+    nan_is_null: bool = False
+    in_table: bool = True  # or only in the frame, like the index of some chosen columns
+    dtype: Any = None  # how to give a frame's column its dtype, where Arrow would not
+
+
+class Description(msgspec.Struct, frozen=True, array_like=True):
+    schema: bytes  # an Arrow IPC message
+    fields: list[Field]
+    rows: Length
+    frame: Any = None  # what Arrow does not keep of a frame's labels and index
+
+    def arrow_schema(self) -> Any:
+        pa = import_pyarrow()
+        try:
+            schema = pa.ipc.read_schema(pa.py_buffer(self.schema))
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise Damaged(f"the table's schema cannot be read: {error}") from None
+        if len(schema) != len(self.fields):
+            raise Damaged("the table's schema does not match its columns")
+        return schema
+
+
+class Table(dict[Any, Any]):
+    """Its members by key. `hidden` has one more for each field that is marked so, in order."""
+
+    def __init__(
+        self, members: Mapping[Any, Any], description: Description, hidden: list[Any]
+    ) -> None:
+        super().__init__(members)
+        self.description = description
+        self.hidden = hidden
+
+    @classmethod
+    def decode(cls, members: Mapping[Any, Any], parts: list[Any]) -> "Table":
+        """From its members, and the values of what `encode` gave."""
+        try:
+            description = msgspec.msgpack.decode(parts[0].tobytes(), type=Description)
+        except (ValueError, LookupError, AttributeError, msgspec.DecodeError, RecursionError):
+            raise Damaged("the table's description cannot be read") from None
+        keys = [field.key for field in description.fields if field.key is not None]
+        hidden = sum(field.hidden for field in description.fields)
+        is_placed = all(field.hidden or field.key is not None for field in description.fields)
+        if not is_placed or keys != list(members) or hidden != len(parts) - 1:
+            raise Damaged("the table's description does not match its columns")
+        return cls(members, description, parts[1:])
+
+    def encode(self) -> list[Any]:
+        """What is stored beside the members: the description as bytes, then the hidden ones."""
+        return [np.frombuffer(msgspec.msgpack.encode(self.description), np.uint8), *self.hidden]
+
+    def sources(self) -> list[Any]:
+        """The member that has the values of each field."""
+        hidden = iter(self.hidden)
+        return [next(hidden) if f.hidden else self[f.key] for f in self.description.fields]
+
+
+def select(value: Any, rows: range | Array | None = None, keys: Iterable[Any] | None = None) -> Any:
+    """Some rows, or some members, of a value as `MappedObject.numpy` gives it.
+
+    A table stays one, with its schema and its index. `rows` must be in range and not negative,
+    and every member must have rows. A range with no step copies nothing.
+    """
+    if keys is not None:
+        value = _with_keys(value, list(dict.fromkeys(keys)))
+    if rows is None:
+        return value
+    if isinstance(value, dict):
+        members = {key: select(member, rows) for key, member in value.items()}
+        if not isinstance(value, Table):
+            return members
+        description = msgspec.structs.replace(value.description, rows=len(rows))
+        return Table(members, description, [select(member, rows) for member in value.hidden])
+    if isinstance(value, list):
+        return [value[row] for row in rows]
+    if isinstance(value, np.ndarray):
+        return value[as_slice(rows) if isinstance(rows, range) else rows]
+    return value.slice(rows) if isinstance(rows, range) else value.take(rows)
+
+
+def _with_keys(value: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
+    for key in keys:
+        if key not in value:
+            raise NotFound(f"there is no column {quoted(key)}; there are {quoted(list(value))}")
+    members = {key: value[key] for key in keys}
+    if not isinstance(value, Table):
+        return members
+    fields, sources = value.description.fields, value.sources()
+    schema, places = value.description.arrow_schema(), {f.key: i for i, f in enumerate(fields)}
+    kept = {places[key]: fields[places[key]] for key in keys}
+    index = index_names(schema)
+    for i, name in enumerate(schema.names):
+        if name in index and i not in kept:
+            kept[i] = msgspec.structs.replace(fields[i], key=None, hidden=True, in_table=False)
+    schema = import_pyarrow().schema(map(schema.field, kept), schema.metadata)
+    description = msgspec.structs.replace(
+        value.description, schema=schema.serialize().to_pybytes(), fields=list(kept.values())
+    )
+    return Table(members, description, [sources[i] for i, field in kept.items() if field.hidden])
+
+
+class _Pandas(msgspec.Struct):
+    index_columns: list[str | dict[str, Any]] = []  # a dict stands for a range
+
+
+def index_names(schema: Any) -> list[str]:
+    """The fields in which pandas wrote a frame's index."""
+    try:
+        noted = msgspec.json.decode((schema.metadata or {}).get(b"pandas", b"{}"), type=_Pandas)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return []
+    return [name for name in noted.index_columns if isinstance(name, str)]
