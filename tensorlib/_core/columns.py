@@ -89,20 +89,22 @@ class ArrowData:
             row += count
         return self.of(self.field, pieces)
 
-    def take(self, rows: Array) -> ArrowData:
-        """A copy. It goes chunk by chunk, as pyarrow would first join all of them."""
-        pa = import_pyarrow()
+    def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
+        """Each chunk that has some of the rows, their numbers in it, and their places in `rows`."""
         numbers = np.searchsorted(self._starts, rows, "right") - 1
         order = np.argsort(numbers, kind="stable")
         groups = np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(rows) else []
+        for group in groups:
+            number = int(numbers[group[0]])
+            yield self._chunk(number)[1], rows[group] - self._starts[number], group
+
+    def take(self, rows: Array) -> ArrowData:
+        """A copy. It goes chunk by chunk, as pyarrow would first join all of them."""
+        pa, groups = import_pyarrow(), list(self.by_chunk(rows))
         try:
-            taken = [
-                self._chunk(number := int(numbers[group[0]]))[1].take(
-                    rows[group] - self._starts[number]
-                )
-                for group in groups
-            ]
+            taken = [chunk.take(inner) for chunk, inner, _ in groups]
             if len(taken) > 1:
+                order = np.concatenate([places for _, _, places in groups])
                 taken = [pa.concat_arrays(taken).take(np.argsort(order))]
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
             # Some types have no take, and some no concatenation or too narrow offsets for it.

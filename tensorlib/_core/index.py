@@ -5,6 +5,7 @@ import re
 from types import EllipsisType
 from typing import Any, SupportsIndex, TypeAlias
 
+import msgspec
 import numpy as np
 
 from . import limits
@@ -79,6 +80,25 @@ def _parse_part(part: str, text: str) -> Part:
         f"cannot read {quoted(part)} in the index {quoted(text)}; between commas write "
         "an integer, start:stop:step, ... or None"
     )
+
+
+def parse_take(text: str) -> list[int]:
+    """Read a list of rows from text such as `7,0,3`. Brackets and spaces are optional."""
+    body = text.strip()
+    if body.startswith("[") and body.endswith("]"):
+        body = body[1:-1].strip()
+    body = body.removesuffix(",")
+    if body.count(",") >= limits.TAKE_ROWS:
+        raise LimitExceeded(
+            f"the list has {body.count(',') + 1} rows; take at most {limits.TAKE_ROWS} at a time"
+        )
+    try:
+        return msgspec.json.decode(f"[{body}]", type=list[int])
+    except (ValueError, msgspec.DecodeError):
+        raise BadIndexText(
+            f"cannot read {quoted(text, 60)} as a list of rows; write integers between commas, "
+            "such as 7,0,3"
+        ) from None
 
 
 def _integer(part: object) -> int:

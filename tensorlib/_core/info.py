@@ -7,7 +7,7 @@ import msgspec
 from .handle import Handle
 from .index import Shape
 from .manifest import decode_metadata, dotted
-from .nodes import ColumnNode, PackedNode, TensorNode, root
+from .nodes import BundleNode, ColumnNode, Selected, TensorNode, root
 from .objectfile import EVICTABLE, MUTABLE, SPILLED, Header, handle_of
 
 
@@ -53,16 +53,19 @@ class Info(msgspec.Struct, frozen=True):
         return msgspec.structs.asdict(self) | {"handle": str(self.handle)}
 
 
+def dtype_and_shape(node: Selected) -> tuple[str | None, Shape | None]:
+    if isinstance(node, TensorNode):
+        return node.entry.dtype, node.layout.shape
+    if isinstance(node, ColumnNode):
+        return node.dtype, (len(node.rows),)
+    return None if isinstance(node, BundleNode) else node.dtype, None
+
+
 def describe(store: str, header: Header, origin: str | None, held: bool | None) -> Info:
     manifest, handle = header.decode(), handle_of(store, header, origin)
     node = root(manifest)
-    dtype = shape = members = None
-    if isinstance(node, TensorNode):
-        dtype, shape = node.entry.dtype, node.entry.shape
-    elif isinstance(node, PackedNode):
-        dtype, shape = node.dtype, (len(node.rows),) if isinstance(node, ColumnNode) else None
-    else:
-        members = [dotted(each.path) for each in node.members()]
+    dtype, shape = dtype_and_shape(node)
+    members = None if dtype else [dotted(each.path) for each in node.members()]
     return Info(
         name=handle.name or "",
         version=header.version,

@@ -103,6 +103,12 @@ def read_manifest_size(fd: int) -> int:
     return size
 
 
+def read_format(fd: int) -> int:
+    """Unchecked, as that is."""
+    revision: int = _LEAD.unpack(os.pread(fd, _LEAD.size, 0).ljust(_LEAD.size, b"\0"))[1]
+    return revision
+
+
 def draft_sizes(fd: int, file_size: int) -> tuple[int, int, int]:
     """The sizes of an open draft's name, manifest and data."""
     fields = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size))
