@@ -29,7 +29,7 @@ test-slow:
 LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
 	$(LOWEST) -m 'not slow' $(addprefix tests/,api cli/test_cli.py client core formats frameworks \
-		released store/test_subprocesses.py views) $(ARGS)
+		plasma released store/test_subprocesses.py views) $(ARGS)
 	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)
 
 test-container: $(VENV)/.test

@@ -71,6 +71,7 @@ nav:
       - guides/access.md
       - guides/monitoring.md
       - guides/cluster.md
+      - guides/plasma.md
       - guides/troubleshooting.md
   - Reference:
       - reference/python.md

@@ -16,6 +16,7 @@ SLOW = (
     "client/test_workloads_queues.py::test_each_item_goes_to_one_of_many",
     "control/test_retries.py::test_every_request_of_every_operation",
     "formats/test_files_fuzz.py",
+    "plasma/test_plasma.py::test_a_subscriber_that_has_missed",
     "store/test_crashes.py",
     "store/test_failures.py",
     "store/test_model.py",
@@ -41,6 +42,7 @@ SLOW = (
     "frameworks/test_frameworks_torch.py",
     "frameworks/test_state_dicts.py",
     "peers/",
+    "plasma/test_plasma_command.py",
     "project/test_examples.py",
     "project/test_package.py::test_installed",
 )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensorlib as tl
+import tensorlib.plasma
 
 
 def members(kind):
@@ -19,12 +20,14 @@ def members(kind):
 
 
 def public_items():
-    modules = [tl]
+    modules = [tl, tensorlib.plasma]
     if importlib.util.find_spec("distributed"):
         modules.append(importlib.import_module("tensorlib.dask"))
     for module in modules:
         for name in module.__all__:
-            if callable(item := getattr(module, name)):
+            if (item := getattr(module, name)) is tensorlib.plasma.PlasmaBuffer:  # pyarrow's
+                continue
+            if callable(item):
                 yield name, item
             for member, value in members(item) if inspect.isclass(item) else ():
                 if inspect.isroutine(value) or isinstance(value, property):
@@ -57,7 +60,7 @@ def faults(name, item):
     if missing := fields - section(text, "Attributes") - section(text, "Args"):
         yield f"{name}: its Attributes leave out {sorted(missing)}"
     for error in section(text, "Raises"):
-        if not (hasattr(tl, error) or error in __builtins__):
+        if not (error in ITEMS or error in __builtins__):
             yield f"{name} raises {error}, which is not a public name"
 
 

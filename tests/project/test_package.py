@@ -28,7 +28,8 @@ LAYERS = [
     "service.store",
     "service.work",
     "service.failures service.logs service.settings service.tally service.tokens",
-    "tensorlib.dask",
+    "tensorlib.dask tensorlib.plasma",
+    "tensorlib._plasma",
     "tensorlib tensorlib._released",
     "tensorlib._client",
     "tensorlib._formats",
@@ -94,6 +95,15 @@ def test_the_service_uses_only_the_core_the_formats_and_public_names():
     assert {(path, name) for path, name in used if name.split(".")[1] not in allowed} == set()
 
 
+def test_the_plasma_layer_uses_only_public_names():
+    paths = [ROOT / "tensorlib/plasma.py", *ROOT.glob("tensorlib/_plasma/*.py")]
+    imported = {name for path in paths for name in imports_of(path) if name.startswith("tensorlib")}
+    assert {name for name in imported if not name.startswith("tensorlib._plasma.")} == {"tensorlib"}
+    # Ruff refuses private attributes, but not those between double underscores.
+    text = "".join(path.read_text() for path in paths)
+    assert "__tensorlib" not in text and "SLF001" not in text
+
+
 def test_transports_reach_the_store_only_through_the_engine():
     imports = imports_in("service/api", "service/control", "service/peers")
     used = {name for _, name in imports if name.startswith("service.store")}
@@ -144,7 +154,8 @@ def test_the_public_surface():
         Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
         Value Watch attach connect from_buffer from_dlpack parse_index temporary_store"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
-    assert {name for name in vars(tl) if not name.startswith("_")} - {"dask"} == set(tl.__all__)
+    layers = {"dask", "plasma"}
+    assert {name for name in vars(tl) if not name.startswith("_")} - layers == set(tl.__all__)
     for name in errors.split():
         bases = getattr(tl, name).__mro__
         assert tl.TensorlibError in bases
@@ -177,4 +188,5 @@ def test_installed_outside_the_checkout(source, tmp_path):
     (tmp_path / "example.py").write_text(code)
     assert run(python, "example.py") == output
     assert tl.__version__ in run(tmp_path / "venv/bin/tensorlib", "--version")
+    assert "-m BYTES -s SOCKET" in run(tmp_path / "venv/bin/plasma_store", "--help")
     assert list(tmp_path.glob("venv/lib/*/site-packages/tensorlib_service/api/console/*.html"))

@@ -1,0 +1,1 @@
+"""The parts of `tensorlib.plasma`. They use only the public names of tensorlib."""
