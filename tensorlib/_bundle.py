@@ -66,9 +66,17 @@ class Bundle(Sourced, Mapping[Any, Any]):
         return self._source, Place(self._path)
 
     def _open(self) -> tuple[Stored, BundleNode]:
-        if self._node is None:
+        if self._node is None or self._source.memory is None:
             loaded: Bundle = self._source.load(Place(self._path))
             self._source, self._node = loaded._source, loaded._node
+            self._lists = self._rows = None
+        return self._source, self._node  # type: ignore[return-value]
+
+    def _outline(self) -> tuple[Source, BundleNode]:
+        """Enough to name its members, which may still be on another machine."""
+        if self._node is None:
+            found: Bundle = self._source.outline(Place(self._path))
+            self._source, self._node = found._source, found._node
         return self._source, self._node  # type: ignore[return-value]
 
     def __getitem__(self, key: Any) -> Any:
@@ -83,7 +91,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
         Raises:
             NotFound: There is no such key. It is also a `KeyError`.
         """
-        stored, node = self._open()
+        stored, node = self._outline()
         if key not in node.raw:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
         member = node_of(node.manifest, node.raw[key], (*self._path, key))
@@ -127,24 +135,24 @@ class Bundle(Sourced, Mapping[Any, Any]):
         raise UnsupportedType("a bundle is not one array; take a member, or call .numpy()")
 
     def __contains__(self, key: object) -> bool:
-        return key in self._open()[1].raw
+        return key in self._outline()[1].raw
 
     def __iter__(self) -> Iterator[Any]:
-        members: dict[Any, Any] = self._open()[1].raw
+        members: dict[Any, Any] = self._outline()[1].raw
         return iter(members)
 
     def __len__(self) -> int:
-        return len(self._open()[1].raw)
+        return len(self._outline()[1].raw)
 
     @property
     def nbytes(self) -> int:
         """The bytes of its members, at any depth. Tensors that share memory count once."""
-        return self._open()[1].nbytes
+        return self._outline()[1].nbytes
 
     @property
     def _metadata(self) -> dict[str, Any]:
         """As on the state dict that was stored, so that storing this bundle keeps it."""
-        encoded = self._open()[1].manifest.module_metadata.get(path_key(self._path))
+        encoded = self._outline()[1].manifest.module_metadata.get(path_key(self._path))
         if encoded is None:
             raise AttributeError("this bundle was not stored from a state dict")
         return decode_metadata(encoded)

@@ -68,7 +68,7 @@ class Column(Sourced, Sequence[Any]):
 
     def _open(self) -> tuple[ColumnData, range]:
         if self._data is None and self._loaded is None:
-            self._loaded = self._source.load(self.__tensorlib_part__()[1])
+            self._loaded, self._read = self._source.load(self.__tensorlib_part__()[1]), None
         if self._loaded is not None:
             self = self._loaded
         assert self._data is not None
@@ -108,10 +108,12 @@ class Column(Sourced, Sequence[Any]):
             return self._loaded[index]
         if isinstance(index, slice):  # before any loading, so that only these rows are fetched
             return self._make(self._source, self._path, self._rows[index], self._data)
-        data, rows = self._open()
         if self._data is not None:
-            self._read = data.read
-        return data.read(rows[index])
+            self._read = self._data.read
+        else:
+            read, find = self._source.reader(self.__tensorlib_part__()[1]), self._rows.index
+            self._read = lambda row: read(find(row))
+        return self._read(self._rows[index])
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -131,6 +133,8 @@ class Column(Sourced, Sequence[Any]):
     @property
     def type(self) -> str:
         """The name of its Arrow type or NumPy dtype, such as `large_string`, or `records`."""
+        if self._data is None and self._rows:
+            return self[:0].type  # so that no rows are fetched
         return self._open()[0].type
 
     @property
@@ -165,6 +169,10 @@ class Column(Sourced, Sequence[Any]):
             >>> tl.column(["a", "b", "c"]).take([2, 0, -1]).tolist()
             ['c', 'a', 'c']
         """
+        if self._data is None and self._loaded is None:
+            place, numbers = self.__tensorlib_part__()[1], positions(indices, len(self))
+            taken: Column = self._source.take(place, numbers)
+            return taken
         data, rows = self._open()
         return local_column(data.take(rows.start + rows.step * positions(indices, len(rows))))
 

@@ -48,7 +48,9 @@ class Pickled(Sourced):
     def __tensorlib_packed__(self) -> Packed:
         if self._packed is None:
             loaded: Pickled = self._source.load(Place(self._path))
-            self._source, self._packed = loaded._source, loaded.__tensorlib_packed__()
+            # A copy of one member from another machine is an object of its own.
+            self._source, self._path = loaded._source, loaded._path
+            self._packed = loaded.__tensorlib_packed__()
         return self._packed
 
     @property

@@ -139,6 +139,10 @@ def _reader(member: Any) -> Callable[[int], Any]:
     if type(member) is dict:
         readers = [(key, _reader(each)) for key, each in member.items()]
         return lambda row: {key: read(row) for key, read in readers}
+    if isinstance(member, Tensor):
+        source, place = member.__tensorlib_part__()
+        if source.memory is None:  # on another machine
+            return source.reader(place)
     is_numbers = isinstance(member, Tensor) and member.ndim == 1
     read: Callable[[int], Any] = (member.numpy() if is_numbers else member).__getitem__
     return read

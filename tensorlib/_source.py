@@ -1,10 +1,12 @@
 """What is behind a tensor or a bundle: its memory, and the store that it came from, if any."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ._core.dtype import Array
 from ._core.errors import InvalidInput
 from ._core.handle import Handle, Place
+from ._core.nodes import Node
 from ._elements import Elements
 
 
@@ -42,6 +44,25 @@ class Source:
     def load(self, place: Place) -> Any:
         """The Tensor or Bundle at a place in a stored object, with its memory."""
         raise NotImplementedError
+
+    def value(self, node: Node) -> Any:
+        """What a user gets for a node of each kind."""
+        raise NotImplementedError
+
+    # For an object on another machine, these three fetch less than `load` does.
+
+    def outline(self, place: Place) -> Any:
+        """The Bundle at a place, which knows its members but may lack their memory."""
+        return self.load(place)
+
+    def reader(self, place: Place) -> Callable[[int], Any]:
+        """A function from a row's number to that row of the Tensor or Column at a place."""
+        read: Callable[[int], Any] = self.load(place).__getitem__
+        return read
+
+    def take(self, place: Place, rows: Array) -> Any:
+        """A copy of some rows, whose numbers have been checked."""
+        return self.load(place).take(rows)
 
     def load_again(self, place: Place) -> Any:
         """Likewise, from a new private mapping; None if there can be none."""

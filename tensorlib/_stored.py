@@ -35,7 +35,6 @@ class Stored(MappedObject, Source):
         return self.directory.copy_on_write
 
     def value(self, node: Node) -> Any:
-        """What a user gets for a node of each kind."""
         if isinstance(node, TensorNode):
             return self.tensor(node.raw, node.view)
         if isinstance(node, BundleNode):

@@ -334,8 +334,12 @@ class Tensor(Sourced, Exports, Operators):
         """
         if not -self.ndim <= axis < self.ndim:
             raise IndexError(f"a tensor of shape {self.shape} has no axis {axis}")
+        rows = positions(indices, self.shape[axis])
+        if self._source.memory is None and self._loaded is None and not axis % self.ndim:
+            taken: Tensor = self._source.take(self.__tensorlib_part__()[1], rows)
+            return taken
         # NumPy's own take would first copy all of a strided array.
-        index: Any = (*[slice(None)] * (axis % self.ndim), positions(indices, self.shape[axis]))
+        index: Any = (*[slice(None)] * (axis % self.ndim), rows)
         return wrap(np.ascontiguousarray(self.numpy()[index]))
 
     def __copy__(self) -> Tensor:

@@ -131,7 +131,8 @@ def from_tensor(tensor: Tensor, chunks: Any = "auto") -> Any:
     if not isinstance(tensor, Tensor):
         raise UnsupportedType(
             f"from_tensor takes a Tensor, not {type(tensor).__name__}; "
-            "get one from a store, or take one member of a bundle"
+            "get one from a store, or take one member of a bundle. Pass a table, a column or "
+            "slices of their rows to tasks as they are"
         )
     handle, source = tensor.handle, tensor.__tensorlib_part__()[0]
     # Dask takes equal names for equal values, which only a sealed, immutable version promises.

@@ -12,10 +12,10 @@ from urllib.parse import quote
 import msgspec
 
 from tensorlib._core.errors import InvalidInput
-from tensorlib._core.handle import Handle
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.nodes import TensorNode
 from tensorlib._core.objectfile import MUTABLE
+from tensorlib._core.parts import Wanted
 from tensorlib._core.text import quoted
 from tensorlib._formats import files
 from tensorlib._formats.registry import FORMATS
@@ -67,8 +67,8 @@ def preview(stored: MappedObject, view: View, side: int) -> Content:
     return {"Content-Type": "application/json", "Content-Length": str(len(text))}, [text]
 
 
-def frame(stored: MappedObject, wanted: Handle | None) -> Content:
+def frame(stored: MappedObject, wanted: Wanted | None) -> Content:
     """All of a frame but the checksum of its data, which the route adds as the data passes."""
     head, manifest, data = sending.contents(stored, wanted)
     lead, size = frames.encode_head(head, manifest)
-    return {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(size)}, [*lead, data]
+    return {"Content-Type": frames.MEDIA_TYPE, "Content-Length": str(size)}, chain(lead, data)

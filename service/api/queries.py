@@ -91,6 +91,11 @@ class ObjectById(Parameters):
     view: str | None = Field(
         None, description="The handle of a view, which is sent alone if it is small"
     )
+    rows: str | None = Field(
+        None,
+        pattern=r"^[0-9]{1,18}(,[0-9]{1,18})*$",
+        description="Only these rows of the view, in rising order, such as `0,3,7`",
+    )
 
 
 class ObjectByName(Parameters):

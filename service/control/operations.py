@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
 from tensorlib._core.handle import parse_handle
+from tensorlib._core.parts import Wanted
 
 from ..store.engine import Engine, Record, Written
 from .credentials import OWNER, READER, WRITER
@@ -118,7 +119,7 @@ class Operations:
         return self._engine.queue_length(r.name)
 
     async def take(self, r: p.Take) -> bool | None:
-        await self.session.take(r.token, r.name, r.timeout, keep=r.confirm)
+        await self.session.take(r.token, r.name, r.timeout, r.format, keep=r.confirm)
         return r.confirm or None
 
     async def confirm(self, r: p.Confirm) -> None:
@@ -131,7 +132,8 @@ class Operations:
         await self.session.delete_queue(r.token, r.name)
 
     async def fetch(self, r: p.Fetch) -> None:
-        await self._attach(await _peers_of(self._engine).fetch(parse_handle(r.handle)))
+        wanted = Wanted(parse_handle(r.handle), r.rows, r.outline)
+        await self._attach(await _peers_of(self._engine).fetch(wanted))
 
     async def pull(self, r: p.Pull) -> p.Sealed:
         pull = _peers_of(self._engine).pull

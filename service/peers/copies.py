@@ -8,7 +8,9 @@ from urllib.parse import quote
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable
-from tensorlib._core.handle import Handle, place_of, view_copy_id
+from tensorlib._core.handle import Place, place_of
+from tensorlib._core.limits import MIB
+from tensorlib._core.parts import Wanted
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
 
@@ -22,20 +24,22 @@ from .origins import Allowed, Origin
 if TYPE_CHECKING:
     from .transfer import Transfer
 
+_BRIEF_DATA = 32 * MIB  # to check
+
 
 class _Fetch:
     """A fetch in progress. Its task gives a descriptor that holds the copy."""
 
-    def __init__(self, origin: Origin, handle: Handle, task: asyncio.Task[int]) -> None:
+    def __init__(self, origin: Origin, wanted: Wanted, task: asyncio.Task[int]) -> None:
         self.origin = origin
-        self.handle = handle
+        self.wanted = wanted
         self.task = task
         self.waiting = 0
 
-    def would_fail_too(self, origin: Origin, handle: Handle, error: BaseException) -> bool:
+    def would_fail_too(self, origin: Origin, wanted: Wanted, error: BaseException) -> bool:
         """Whether another request would end the same way, so need not wait out its own try."""
         return origin == self.origin and (
-            handle == self.handle or isinstance(error, ServiceUnavailable)
+            wanted == self.wanted or isinstance(error, ServiceUnavailable)
         )
 
 
@@ -55,26 +59,27 @@ class Peers:
             shared = bool(os.environ.get("TENSORLIB_READ_TOKEN", "").strip())
             self._token = find_token(engine.path, read_only=shared)
 
-    async def fetch(self, handle: Handle) -> Record:
-        """The local copy of a handle's object, or of its view. It stays until the caller awaits."""
+    async def fetch(self, wanted: Wanted) -> Record:
+        """The local copy of an object, or of a part of it. It stays until the caller awaits."""
+        handle = wanted.handle
         if handle.origin is None:
             raise InvalidInput("the handle has no origin; start its service with --advertise")
         if not handle.version:
             raise InvalidInput("a draft cannot be used from another machine; seal it first")
         origin = self._allowed.check(handle.origin)
-        while (record := self._copy_of(handle)) is None:
+        while (record := self._copy_of(wanted)) is None:
             fetch = self._fetches.get(handle.id)
             if fetch is None or fetch.task.done():
-                task = asyncio.get_running_loop().create_task(self._fetch(origin, handle))
-                fetch = self._fetches[handle.id] = _Fetch(origin, handle, task)
+                task = asyncio.get_running_loop().create_task(self._fetch(origin, wanted))
+                fetch = self._fetches[handle.id] = _Fetch(origin, wanted, task)
             await self._join(fetch)
             error = None if fetch.task.cancelled() else fetch.task.exception()
-            if error and fetch.would_fail_too(origin, handle, error):
+            if error and fetch.would_fail_too(origin, wanted, error):
                 raise error
         return record
 
-    def _copy_of(self, handle: Handle) -> Record | None:
-        return self._engine.lookup(handle.id) or self._engine.lookup(view_copy_id(handle))
+    def _copy_of(self, wanted: Wanted) -> Record | None:
+        return next(filter(None, map(self._engine.lookup, wanted.ids())), None)
 
     async def _join(self, fetch: _Fetch) -> None:
         """Wait for a fetch. It goes on, and its copy is held, for as long as anyone waits."""
@@ -84,18 +89,21 @@ class Peers:
         finally:
             fetch.waiting -= 1
             if not fetch.waiting:
-                if self._fetches.get(fetch.handle.id) is fetch:
-                    del self._fetches[fetch.handle.id]
+                if self._fetches.get(fetch.wanted.handle.id) is fetch:
+                    del self._fetches[fetch.wanted.handle.id]
                 fetch.task.cancel()
                 fetch.task.add_done_callback(_close_result)
 
-    async def _fetch(self, origin: Origin, handle: Handle) -> int:
+    async def _fetch(self, origin: Origin, wanted: Wanted) -> int:
+        handle = wanted.handle
         path = f"/v1/objects/{handle.id}"
-        if place_of(handle).member is not None:
+        if wanted.rows or place_of(handle) != Place():
             path += f"?view={handle}"
+        if wanted.rows:
+            path += f"&rows={','.join(map(str, wanted.rows))}"
         with self._engine.session() as session, closing(self._transfer(origin)) as transfer:
             try:
-                head = await transfer.begin(path)
+                head = await transfer.begin(path, wanted.outline)
             except NotFound as error:
                 raise NotFound(
                     f"cannot fetch version {handle.version} of "
@@ -103,9 +111,10 @@ class Peers:
                 ) from None
             if (head.id, head.version) != (handle.id, handle.version):
                 raise transfer.damaged("it is not what the handle names")
-            came_from = None if head.is_view else str(origin)
-            draft = await self._receive(session, transfer, head, head.name, came_from, handle)
-            oid = view_copy_id(handle) if head.is_view else handle.id
+            oid = wanted.outline_id if head.is_outline else handle.id
+            oid = wanted.part_id if head.is_view else oid
+            came_from = str(origin) if oid == handle.id else None
+            draft = await self._receive(session, transfer, head, head.name, came_from, wanted)
             await session.seal_copy(draft, oid, head.version)
             return self._engine.open_as_is(self._engine.find(oid))
 
@@ -135,7 +144,7 @@ class Peers:
         head: Head,
         name: bytes,
         came_from: str | None,
-        wanted: Handle | None,
+        wanted: Wanted | None,
     ) -> Record:
         """A draft that holds all of an object, checked."""
         sent, draft = transfer.manifest, None
@@ -147,10 +156,10 @@ class Peers:
 
         try:
             if sent.fd is None:
-                manifest = receiving.checked(sent.held, head, came_from, wanted)
+                manifest, has_offsets = receiving.checked(sent.held, head, came_from, wanted)
                 start = receiving.write(await reserve(len(manifest)), manifest, len(name))
             else:
-                start = await workers.run(
+                start, has_offsets = await workers.run(
                     receiving.check_and_write,
                     *(len(name), head, came_from, wanted),
                     fds=[sent.fd],
@@ -158,6 +167,9 @@ class Peers:
                     opener=reserve,
                 )
             await transfer.fill(session.fds[0], start, head.data_size)
+            if has_offsets:
+                brief = sent.size <= workers.BRIEF_BYTES and head.data_size <= _BRIEF_DATA
+                await workers.run(receiving.check_data, fds=session.fds[:1], brief=brief)
         except InvalidInput as error:
             raise transfer.damaged(error) from None
         assert draft

@@ -8,12 +8,14 @@ from zlib import crc32
 from tensorlib._core import limits
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput
+from tensorlib._core.objectfile import FORMAT
 
 MEDIA_TYPE = "application/vnd.tensorlib.object"
+# Not a parameter, as release 1 refuses those that it does not know.
+OUTLINE_HEADER = "Tensorlib-Outline"
 
 _MAGIC = b"\x89TLNET\r\n"
-_FORMAT = 1
-_VIEW = 1
+_VIEW, _OUTLINE = 1, 2
 _PREFIX = struct.Struct("<8sHH16sQQII")
 _CHECKSUM = struct.Struct("<I")
 _PIECE = 64 * limits.KIB
@@ -25,12 +27,15 @@ class Head(NamedTuple):
     name: bytes
     data_size: int
     is_view: bool = False  # the data is one view, made compact, and not the whole object
+    is_outline: bool = False  # the data is the object's own manifest
+    format: int = 1  # the object format that the frame's manifest needs
 
 
 def encode_head(head: Head, manifest: bytes) -> tuple[list[bytes], int]:
     """All that comes before the data, and the size of the whole frame."""
-    facts = (_VIEW * head.is_view, bytes.fromhex(head.id), head.version, head.data_size)
-    lead = _PREFIX.pack(_MAGIC, _FORMAT, *facts, len(head.name), len(manifest)) + head.name
+    flags = _VIEW * head.is_view | _OUTLINE * head.is_outline
+    facts = (head.format, flags, bytes.fromhex(head.id), head.version, head.data_size)
+    lead = _PREFIX.pack(_MAGIC, *facts, len(head.name), len(manifest)) + head.name
     size = len(lead) + len(manifest) + head.data_size + 2 * _CHECKSUM.size
     return [lead, manifest, _CHECKSUM.pack(crc32(manifest, crc32(lead)))], size
 
@@ -61,7 +66,7 @@ def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> 
     magic, revision, flags, oid, version, size, name_size, manifest_size = _PREFIX.unpack(prefix)
     if magic != _MAGIC:
         raise InvalidInput("it is not a tensorlib object")
-    if revision != _FORMAT or flags & ~_VIEW:
+    if not 0 < revision <= FORMAT or flags not in (0, _VIEW, _OUTLINE):
         raise InvalidInput("it is in the format of a later release, so upgrade this service")
     if name_size > limits.NAME_BYTES or manifest_size > limits.HEADER_BYTES or size >= 1 << 62:
         raise InvalidInput("its sizes are past the limits")
@@ -75,7 +80,7 @@ def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> 
         raise InvalidInput("it has no version")
     if name:
         file_name(name.decode(errors="surrogateescape"))
-    return Head(oid.hex(), version, name, size, bool(flags))
+    return Head(oid.hex(), version, name, size, flags == _VIEW, flags == _OUTLINE, revision)
 
 
 def check(read: Callable[[int], bytes], checksum: int, part: str) -> None:

@@ -1,38 +1,59 @@
-"""Checking the manifest that an origin sent. A helper process does it for a large one."""
+"""Checking what an origin sent. A helper process does it, except for a small manifest."""
 
 import os
 
 import msgspec
 
 from tensorlib._core import limits
-from tensorlib._core.errors import InvalidInput
+from tensorlib._core.columns import ArrowData
+from tensorlib._core.directory import Directory
+from tensorlib._core.dtype import import_pyarrow
+from tensorlib._core.errors import Damaged, InvalidInput
 from tensorlib._core.fill import write_frame
-from tensorlib._core.handle import Handle, place_of
-from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata
-from tensorlib._core.nodes import TensorNode, root
+from tensorlib._core.handle import place_of
+from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata, format_of
+from tensorlib._core.mapped import MappedObject
+from tensorlib._core.nodes import ColumnNode, PackedNode, TensorNode, node_of, root
+from tensorlib._core.objectfile import read_draft
+from tensorlib._core.parts import Wanted
 from tensorlib._core.payload import Payload
+from tensorlib._core.text import quoted
 
 from ..work import workers
 from .frame import Head
 
 
-def checked(packed: bytes, head: Head, came_from: str | None, wanted: Handle | None) -> bytes:
-    """The manifest for the local copy."""
+def checked(
+    packed: bytes, head: Head, came_from: str | None, wanted: Wanted | None
+) -> tuple[bytes, bool]:
+    """The manifest for the local copy, and whether its data needs ``check_data``."""
     manifest = decode_manifest(packed, head.data_size)
     decode_metadata(manifest.metadata)
-    if head.is_view and not (wanted and _is_view(manifest, wanted)):
+    if (head.is_view or head.is_outline) and not (wanted and _answers(head, manifest, wanted)):
         raise InvalidInput("it is not what the handle names")
     packed = msgspec.msgpack.encode(msgspec.structs.replace(manifest, origin=came_from))
     if len(packed) > limits.HEADER_BYTES:
         raise InvalidInput("its header is too large")
-    return packed
+    return packed, format_of([manifest.tree, manifest.tables]) > 1
 
 
-def _is_view(manifest: Manifest, wanted: Handle) -> bool:
-    place, sent = place_of(wanted), root(manifest)
-    if place.member is None or not isinstance(sent, TensorNode) or len(manifest.entries) != 1:
-        return False
-    return place.view is None or sent.entry.shape == place.view[0]
+def _answers(head: Head, manifest: Manifest, wanted: Wanted) -> bool:
+    """Whether a part has the kind and the size that were asked for."""
+    place, sent = place_of(wanted.handle), root(manifest)
+    if head.is_outline:
+        is_bytes = isinstance(sent, TensorNode) and sent.entry.dtype == "uint8"
+        return wanted.outline and is_bytes and [len(each.shape) for each in manifest.entries] == [1]
+    if place.member is not None and isinstance(sent, TensorNode) and len(manifest.entries) == 1:
+        shape = sent.entry.shape
+    elif place.member is None and isinstance(sent, ColumnNode):
+        shape = (len(sent.rows),)
+    else:
+        is_whole_member = place.member is None and place.view is None and not wanted.rows
+        return is_whole_member and isinstance(sent, PackedNode)
+    if wanted.rows:
+        rest = place.view[0][1:] if place.view else shape[1:]
+        return shape == (len(wanted.rows), *rest)
+    return place.view is None or shape == place.view[0]
 
 
 def write(draft: int, manifest: bytes, name_size: int) -> int:
@@ -41,7 +62,28 @@ def write(draft: int, manifest: bytes, name_size: int) -> int:
 
 
 def check_and_write(
-    sent: int, name_size: int, head: Head, came_from: str | None, wanted: Handle | None
-) -> int:
-    manifest = checked(os.pread(sent, os.fstat(sent).st_size, 0), head, came_from, wanted)
-    return write(workers.request_file(len(manifest)), manifest, name_size)
+    sent: int, name_size: int, head: Head, came_from: str | None, wanted: Wanted | None
+) -> tuple[int, bool]:
+    packed = os.pread(sent, os.fstat(sent).st_size, 0)
+    manifest, has_offsets = checked(packed, head, came_from, wanted)
+    return write(workers.request_file(len(manifest)), manifest, name_size), has_offsets
+
+
+def check_data(draft: int) -> None:
+    """Check every offset in a copy's columns, since readers and pyarrow follow them unchecked.
+
+    A pickled object is left as the bytes that it is.
+    """
+    size = os.fstat(draft).st_size
+    header = read_draft(draft, "", size)
+    stored = MappedObject(Directory("", copy_on_write=False), draft, header, size)
+    manifest = stored.manifest
+    hidden = (raw for nodes in (manifest.tables or {}).values() for raw in nodes)
+    nodes = (*root(manifest).walk(), *(node_of(manifest, raw, ()) for raw in hidden))
+    for node in {each.spec: each for each in nodes if isinstance(each, ColumnNode)}.values():
+        pa = import_pyarrow()
+        try:
+            if isinstance(data := stored.column(node), ArrowData):
+                data.arrow().validate(full=True)
+        except (Damaged, pa.ArrowException, TypeError, OverflowError) as error:
+            raise InvalidInput(f"a column is malformed ({quoted(str(error), 200)})") from None

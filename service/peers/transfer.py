@@ -69,7 +69,9 @@ class Transfer:
         self._stopped = False
         self._received = 0
 
-    async def begin(self, path: str) -> frame.Head:
+    async def begin(self, path: str, outline: bool = False) -> frame.Head:
+        if outline:
+            self._headers[frame.OUTLINE_HEADER] = "true"
         return await self._watched(self._begin, path)
 
     async def fill(self, fd: int, position: int, size: int) -> None:

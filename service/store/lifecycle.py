@@ -65,6 +65,7 @@ class Record(msgspec.Struct, eq=False, gc=False):
     version: int = 0
     expires: float = 0.0
     flags: int = 0
+    format: int = 1
 
     @property
     def is_draft(self) -> bool:
@@ -152,5 +153,5 @@ class Ledger:
 
 def _describe(record: Record, header: Header) -> None:
     record.name = header.name.decode(errors="replace")
-    record.version, record.expires = header.version, header.expires
+    record.version, record.expires, record.format = header.version, header.expires, header.format
     record.flags = header.flags & ~SPILLED  # the state says that

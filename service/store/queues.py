@@ -5,7 +5,7 @@ import os
 from collections import Counter, deque
 
 from tensorlib._core.directory import queue_entry
-from tensorlib._core.errors import QueueEmpty, QueueFull
+from tensorlib._core.errors import Damaged, QueueEmpty, QueueFull
 from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
 from tensorlib._core.text import quoted
@@ -88,11 +88,21 @@ class Queues:
         self._count += 1
         self._waiters.wake(("item", name))
 
-    async def take(self, name: str, token: bytes, timeout: float | None) -> tuple[Record, int]:
-        """Remove the oldest item, and give it with the descriptor that now holds it."""
+    async def take(
+        self, name: str, token: bytes, timeout: float | None, format: int
+    ) -> tuple[Record, int]:
+        """Remove the oldest item, and give it with the descriptor that now holds it.
+
+        ``format`` is the newest that the consumer reads.
+        """
         if not await self._waiters.until(("item", name), lambda: name in self._items, timeout):
             raise QueueEmpty(f"no item came into the queue {quoted(name)} in time")
         record = self._items[name][0]
+        if record.format > format:
+            raise Damaged(
+                f"the next item of the queue {quoted(name)} has format {record.format}, and this "
+                f"release reads {format}; upgrade tensorlib. The item stays in the queue"
+            )
         fd = self._files.open_read(record.id)
         try:
             self._pop(name, token)

@@ -173,7 +173,9 @@ class Session:
             await self._parts.queues.delete(queue)
         self._remember(token)
 
-    async def take(self, token: bytes, queue: str, timeout: float | None, keep: bool) -> None:
+    async def take(
+        self, token: bytes, queue: str, timeout: float | None, format: int, keep: bool
+    ) -> None:
         """Remove the oldest item, whose descriptor is then ``fds[0]``.
 
         With ``keep`` the item is not freed until ``confirm`` or ``put_back``, or for a while.
@@ -182,7 +184,7 @@ class Session:
         if item := self._taken(token):
             fd = self._parts.files.open_read(item.id)
         else:
-            item, fd = await self._parts.queues.take(queue, token, timeout)
+            item, fd = await self._parts.queues.take(queue, token, timeout, format)
         self.fds.append(fd)
         self._remember(token, item.id, item.version, TAKEN)
         self._last_take = token, queue

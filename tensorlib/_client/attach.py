@@ -1,7 +1,6 @@
 """Finding the object that a handle names, on this machine or another."""
 
 import os
-from functools import partial
 from typing import Any, overload
 
 from .._core import protocol
@@ -18,7 +17,8 @@ from .._core.errors import (
     ServiceUnavailable,
     UnsupportedType,
 )
-from .._core.handle import Handle, parse_handle, view_copy_id
+from .._core.handle import Handle, Place, narrow, parse_handle, place_of
+from .._core.parts import Wanted
 from .._core.text import quoted
 from .._value import Value
 from .connection import Link, known_stores, link_to
@@ -63,25 +63,20 @@ def attach_in(link: Link | None, reference: object, writable: bool) -> Any:
     source = find(handle, writable, link)
     if source is not None:
         return source.select(handle)
-    if handle.origin is not None:
-        return _from_origin(link, handle, writable)
-    if link is None and not is_folder(handle.store):
-        raise NotFound(
-            f"the tensor is in the store {quoted(handle.store)}, which does not exist here; "
-            "mount that volume, and set TENSORLIB_STORE if its path differs"
-        )
-    raise _gone(handle)
+    from .deferred import Deferred  # which imports this module
+
+    return Deferred(narrow(handle, Place()), writable, link).attach(place_of(handle))
 
 
-def _gone(handle: Handle) -> NotFound:
-    return NotFound(
-        f"version {handle.version} of {quoted(handle.name or handle.id)} is gone: it was deleted, "
-        "replaced or let go, and nothing held it; get the name for its current version"
-    )
-
-
-def _from_origin(link: Link | None, handle: Handle, writable: bool) -> Any:
-    """Have this machine's service fetch the object, or just the view, from its origin."""
+def receiver(link: Link | None, handle: Handle, writable: bool) -> Link:
+    """The store that fetches an object which this machine lacks. Raises if none can."""
+    if handle.origin is None:
+        if link is None and not is_folder(handle.store):
+            raise NotFound(
+                f"the tensor is in the store {quoted(handle.store)}, which does not exist here; "
+                "mount that volume, and set TENSORLIB_STORE if its path differs"
+            )
+        raise _gone(handle)
     paths = (resolve_path(None), *reversed(known_stores()), handle.store)
     for here in [link] if link else map(link_to, filter(_is_store, paths)):
         if here.directory.origin() == handle.origin:
@@ -91,19 +86,51 @@ def _from_origin(link: Link | None, handle: Handle, writable: bool) -> Any:
                 "mutable tensors and drafts cannot be used from another machine; "
                 "seal or put an immutable version"
             )
-        source = open_id(here, Handle("", view_copy_id(handle), None, 1), False) or here.run(
-            partial(_fetch, here, handle)
-        )
-        return source.select(handle) if source.header.id == handle.id else source.root()
+        return here
     raise ServiceUnavailable(
         f"the tensor is at {quoted(handle.origin)}, and this machine has no store to fetch it "
         "into; run `tensorlib serve --peer` with that URL"
     )
 
 
-def _fetch(link: Link, handle: Handle, connection: Connection) -> Attached:
-    connection.call(protocol.Fetch(str(handle)))
-    return from_reply(link, connection)
+def _gone(handle: Handle) -> NotFound:
+    return NotFound(
+        f"version {handle.version} of {quoted(handle.name or handle.id)} is gone: it was deleted, "
+        "replaced or let go, and nothing held it; get the name for its current version"
+    )
+
+
+def _open_copy(here: Link, oid: str) -> Attached | None:
+    return open_id(here, Handle("", oid, None, 1), False)
+
+
+def copy_in(here: Link, handle: Handle) -> Any:
+    """What a handle names, if a store has a copy of that part or of its member; else None."""
+    if source := _open_copy(here, Wanted(handle).part_id):
+        return source.root()
+    place = place_of(handle)
+    member = Wanted(narrow(handle, place._replace(view=None)))
+    if place.view is not None and (source := _open_copy(here, member.part_id)):
+        return source.load(Place((), None if place.member is None else 0, place.view))
+    return None
+
+
+def fetch(here: Link, wanted: Wanted) -> Attached:
+    """A copy that answers a request. The store's service fetches one if it has none."""
+
+    def exchange(connection: Connection) -> Attached:
+        connection.call(protocol.Fetch(str(wanted.handle), wanted.rows, wanted.outline))
+        return from_reply(here, connection)
+
+    return _open_copy(here, wanted.ids()[-1]) or here.run(exchange)
+
+
+def part_of(source: Attached, wanted: Wanted) -> Any:
+    """What was asked for, from the copy that came."""
+    if source.header.id == wanted.part_id:
+        return source.root()
+    value = source.select(wanted.handle) if source.header.id == wanted.handle.id else source.root()
+    return value.take(wanted.rows) if wanted.rows else value
 
 
 @overload
@@ -122,7 +149,8 @@ def attach(
     It works while that version is current or held by any process, and needs no service for an
     ordinary read. It looks in the handle's store, then in the stores that this process has
     connected to, and then in the default store. If the handle comes from another machine, this
-    machine's service fetches a copy.
+    machine's service fetches a copy. A large bundle that has columns is fetched in parts, as they
+    are read, so its origin must keep it until then.
 
     Args:
         handle: A `Handle`, its text, or a descriptor from the HTTP interface.
@@ -132,8 +160,8 @@ def attach(
             then know the exact type of the result.
 
     Returns:
-        A `Tensor` or a `Bundle`, read-only unless `writable` is set. It stays valid for as long
-            as anything refers to it.
+        A `Tensor`, `Bundle`, `Column` or `Pickled`, read-only unless `writable` is set. It stays
+            valid for as long as anything refers to it.
 
     Raises:
         NotFound: That version is gone, or its store is not mounted here.

@@ -67,10 +67,7 @@ class Attached(Stored):
         if self.name is None:
             return value
         if self.header.flags & CACHED:
-            raise InvalidInput(
-                f"{quoted(self.name)} is a copy from another machine, which alone knows its "
-                "versions; use Store.pull, or attach a new handle"
-            )
+            raise has_no_versions(self.name)
         newest = open_name(self.link, self.name, self.memory.flags.writeable)
         if newest is None:
             raise not_found(self.link, self.name)
@@ -99,6 +96,13 @@ class Attached(Stored):
         from .pickling import reduce_source
 
         return reduce_source(self)
+
+
+def has_no_versions(name: str) -> InvalidInput:
+    return InvalidInput(
+        f"{quoted(name)} is a copy from another machine, which alone knows its versions; "
+        "use Store.pull, or attach a new handle"
+    )
 
 
 def of_kind(value: Any, kind: object, remedy: str = "") -> Any:

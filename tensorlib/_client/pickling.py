@@ -13,50 +13,19 @@ from .._core.errors import (
     ServiceUnavailable,
     TensorlibError,
 )
-from .._core.handle import Handle, Path, Place, View, narrow, parse_handle
+from .._core.handle import Handle, Path, Place, View, parse_handle
 from .._core.layout import Layout, fields
 from .._core.nodes import rows_of_view
 from .._pickled import make_pickled
 from .._source import Source, Sourced
 from .._tensor import Tensor, make_tensor
-from .attach import attach, find
+from .attach import find
+from .deferred import Deferred
 from .opening import Attached
 
 
-class Deferred(Source):
-    """An unpickled object that could not be attached. First use tries again, and raises."""
-
-    def __init__(self, whole: Handle, writable: bool) -> None:
-        super().__init__(None)
-        self.whole = whole
-        self.writable = writable
-
-    @property
-    def name(self) -> str | None:
-        return self.whole.name
-
-    @property
-    def version(self) -> int | None:
-        return self.whole.version or None
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return dict(attach(self.whole).metadata)
-
-    def handle(self, place: Place) -> Handle:
-        return narrow(self.whole, place)
-
-    def load(self, place: Place) -> Any:
-        return attach(self.handle(place), writable=self.writable and bool(self.whole.version))
-
-    def latest(self, value: Sourced) -> Any:
-        return self.load(value.__tensorlib_part__()[1]).latest()
-
-    def reduce(self, value: Sourced) -> tuple[Any, ...]:
-        return reduce_value(value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle_source, (str(self.whole), self.writable, None)
+def reduce_handle(whole: Handle, writable: bool) -> tuple[Any, ...]:
+    return _unpickle_source, (str(whole), writable, None)
 
 
 def reduce_source(source: Attached) -> tuple[Any, ...]:

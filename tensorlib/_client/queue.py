@@ -9,6 +9,7 @@ from .._core import protocol
 from .._core.arguments import deadline_after
 from .._core.control import Connection, Lost, seconds_left
 from .._core.errors import Damaged, QueueEmpty, ServiceUnavailable, TensorlibError
+from .._core.objectfile import FORMAT
 from .._ingest import plan
 from .._value import Value
 from .connection import Link, link_to
@@ -88,6 +89,7 @@ class Queue:
             QueueEmpty: No item came in time.
             UnsupportedType: The oldest item is not of the given `kind`.
             Damaged: The item failed its checks. It is dropped, so that it does not block the rest.
+                One in the format of a later release stays in the queue.
         """
         deadline = deadline_after(timeout)
         key = os.getpid(), self._link.directory.path, self._name
@@ -100,7 +102,8 @@ class Queue:
 
         def exchange(connection: Connection) -> Any:
             nonlocal received, returned
-            request = protocol.Take(token, self._name, seconds_left(deadline), confirm=True)
+            left = seconds_left(deadline)
+            request = protocol.Take(token, self._name, left, confirm=True, format=FORMAT)
             kept = connection.call(request, deadline=deadline)
             try:
                 received = True

@@ -77,14 +77,6 @@ def narrow(whole: Handle, place: Place) -> Handle:
     return Handle(whole.store, whole.id, whole.name, whole.version, whole.origin, *place)
 
 
-def view_copy_id(handle: Handle) -> str:
-    """The id under which a machine keeps a copy of just this view of another machine's object."""
-    import hashlib
-
-    view = msgspec.msgpack.encode((handle.id, *place_of(handle)))
-    return hashlib.blake2b(view, digest_size=16).hexdigest()
-
-
 def parse_handle(text: str) -> Handle:
     text = text.strip()
     try:

@@ -13,6 +13,7 @@ import msgspec
 from . import errors
 from .handle import Count, ObjectId
 from .limits import HEADER_BYTES, KIB
+from .parts import MOST_ROWS
 
 VERSION = b"\x01"
 OK = b"\x00"
@@ -254,12 +255,15 @@ class Take(Request[bool | None], tag=17):
 
     With ``confirm`` the service keeps the item until ``Confirm`` or ``PutBack``, or for the grace
     time, and replies True to say that it does. A service of release 1 replies None.
+
+    An item in a later ``format`` than the client reads is refused, and stays in the queue.
     """
 
     token: Token
     name: str
     timeout: Seconds | None
     confirm: bool = False
+    format: Count = 1
 
 
 class DeleteQueue(Request[None], tag=18):
@@ -278,9 +282,14 @@ class Stop(Request[None], tag=20):
 
 
 class Fetch(Request[None], tag=21):
-    """Copy what a handle names from its origin, and reply with a descriptor that holds it."""
+    """Copy what a handle names from its origin, and reply with a descriptor that holds it.
+
+    The fields are those of ``Wanted``. The id of the copy says how much of the object it has.
+    """
 
     handle: str
+    rows: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_ROWS)] = ()
+    outline: bool = False
 
 
 class Pull(Request[Sealed], tag=22):

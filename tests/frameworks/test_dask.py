@@ -162,6 +162,40 @@ print(json.dumps([described, total(x, far), total(x[:512], near), total(x[:512] 
     assert 8 * MIB < quarter[1] < 9 * MIB
 
 
+def test_tasks_on_another_node_fetch_only_the_rows_that_they_read(first_node):
+    code = """
+far = [worker for worker in client.nthreads() if nodes.HOSTS[1] in worker]
+texts = [f"{i:0100}" for i in range(200_000)]
+store.put("t", {"text": tl.column(texts), "y": np.arange(len(texts))})
+data, model = store.get("t"), store.share(tl.pickled({"w": np.arange(9)}))
+
+def run(task, *values):
+    crossed = nodes.bytes_on_cable()
+    result = client.submit(task, *values, workers=far).result()
+    return result, nodes.bytes_on_cable() - crossed
+
+found = [
+    run(lambda part: [part["text"][-1], int(part["y"].numpy().sum())], data.rows[1000:3000]),
+    run(lambda table: table["text"].take([7, 150_000]).tolist(), data),
+    run(lambda rows: [rows[i]["text"] for i in range(5000, 5500)], data.rows),
+    run(lambda column, model: [column[9], int(model.unpickle()["w"].sum())], data["text"], model),
+]
+made = client.submit(lambda: tl.connect().get_or_put("c", lambda: ["a", "b"]), workers=far)
+print(json.dumps([found, made.result().tolist()]))
+"""
+    found, made = on_cluster(first_node, code)
+    results, crossed = zip(*found, strict=True)
+    texts = [f"{i:0100}" for i in range(5500)]
+    assert results == (
+        [texts[2999], sum(range(1000, 3000))],
+        [texts[7], f"{150_000:0100}"],
+        texts[5000:],
+        [texts[9], 36],
+    )
+    assert max(crossed) < 1.5 * MIB  # of 24 MB
+    assert made == ["a", "b"]
+
+
 def test_one_machine_needs_no_peers_and_late_workers_join_in(first_node):
     code = """
 import numpy as np, tensorlib as tl

@@ -26,6 +26,8 @@ def test_the_manual_set_up(nodes):
     run_on(nodes[1], "python", "-c", example("On the second machine"), handle)
     script = "import tensorlib as tl; s = tl.connect(); print(s.list(), s.stats().stored >> 26)"
     assert run_on(nodes[1], "python", "-c", script) == "['embeddings'] 2"
+    handle = run_on(nodes[0], "python", "-c", example("the machine that has the table"))
+    run_on(nodes[1], "python", "-c", example("with the table's handle"), handle)
 
 
 @pytest.mark.parametrize("name", ["daemonset.yaml", "node-worker.yaml"])

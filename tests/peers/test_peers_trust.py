@@ -91,7 +91,7 @@ NOT_FOUND = b'{"type": "urn:tensorlib:NotFound", "detail": "\\u001b[2J"}'
         (reply(b"<html>" * 20), tl.Damaged, "not a tensorlib object"),
         (reply(b"<html>", 404), tl.ServiceUnavailable, "status 404"),
         (reply(NOT_FOUND, 404), tl.NotFound, r"\\x1b"),
-        (framed().replace(b"\r\n\1\0", b"\r\n\2\0"), tl.Damaged, "later release"),
+        (framed().replace(b"\r\n\1\0", b"\r\n\3\0"), tl.Damaged, "later release"),
         (framed().replace(b"uint8", b"uint9"), tl.Damaged, "header fails its checksum"),
         (framed(id="cd" * 16), tl.Damaged, "not what the handle names"),
         (framed(version=6), tl.Damaged, "not what the handle names"),
