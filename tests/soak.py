@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 from support import COMMAND, KIB, MIB, Service, memory_of
+from support.kinds import KINDS, array_in, as_kind, pieces_in
 
 import tensorlib as tl
 
@@ -64,7 +65,11 @@ def content(seed):
 
 def verify(tensor, mine, name=None):
     expected = content(tensor.metadata["seed"])
-    found = tensor.numpy()
+    try:
+        found = array_in(tensor)
+    except Exception:  # wrong bytes need not be a column or a pickle at all
+        traceback.print_exc()
+        found = expected[:0]
     if found.shape != expected.shape or tensor.name != name:
         mine[WRONG] += expected.nbytes
     elif not np.array_equal(found, expected):
@@ -99,6 +104,8 @@ def write(store, writer, mine):
     )
     mine[LOST] += seed_under(store, name) != entry[0]
     choice = random.random()
+    if not 0.15 <= choice < 0.45:  # a draft is always a tensor
+        value = as_kind(value, random.choice(KINDS))
     try:
         if choice < 0.05:
             with suppress(tl.QueueFull, tl.ServiceUnavailable):
@@ -156,7 +163,8 @@ def read(store, mine, held, handles):
         verify(tensor, mine, name)
         handles.append((tensor.handle, tensor.metadata["seed"]))
         if choice < 0.55:  # nobody else may see this
-            ctypes.memset(tensor.numpy().ctypes.data, 0xEE, min(tensor.nbytes, 64 * KIB))
+            piece = pieces_in(tensor)[0]
+            ctypes.memset(piece.ctypes.data, 0xEE, min(piece.nbytes, 64 * KIB))
         elif choice < 0.6:
             held.append((tensor, name))
 
@@ -241,6 +249,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200, help="go on until there were this many")
     parser.add_argument("--without", choices=WITHOUT, help="take a protection out")
     args = parser.parse_args()
+    list(as_kind(RAMP[:5], "column"))  # imports pyarrow once, for all the clients
     command = (
         [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])] if args.without else COMMAND
     )

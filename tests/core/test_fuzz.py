@@ -6,13 +6,14 @@ from contextlib import suppress
 
 import msgspec
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Service
 
 import tensorlib as tl
 from tensorlib._client import connection as link
-from tensorlib._core import objectfile, protocol
+from tensorlib._core import nodes, objectfile, protocol
 from tensorlib._core.directory import Directory
 from tensorlib._core.fill import inline_body
 from tensorlib._core.handle import parse_handle
@@ -20,8 +21,15 @@ from tensorlib._core.manifest import decode_metadata
 from tensorlib._ingest import plan
 from tensorlib._stored import Stored
 from tensorlib_service.control.operations import TABLE
+from tensorlib_service.peers import receiving
 
 PAYLOAD = plan({"w": np.ones((2, 3), order="F"), "n": [1, 2.0, {"e": np.ones(0)}]}, {"k": 1})
+
+NEW_KINDS = {
+    "text": tl.column(["a", None, "bc"]),
+    "codes": np.array(["x", "yz", ""]),
+    "in": [tl.pickled(np.arange(3))],
+}
 
 numbers = st.integers(-3, 300) | st.sampled_from(
     [2**31, 2**62, 2**63 - 1, 2**63, 2**64 - 1, -(2**63)]
@@ -53,12 +61,14 @@ def changed_bytes(draw, good):
 @st.composite
 def changed_value(draw, good):
     """The same nested lists and dicts, with one part replaced."""
+    if isinstance(good, msgspec.msgpack.Ext) and good.code > 1 and draw(st.integers(0, 7)):
+        return msgspec.msgpack.Ext(good.code, draw(changed(good.data)))
     if not isinstance(good, list | dict) or not good or not draw(st.integers(0, 7)):
         return draw(packable)
     key = draw(st.sampled_from(list(good) if isinstance(good, dict) else range(len(good))))
-    changed = good.copy()
-    changed[key] = draw(changed_value(good[key]))
-    return changed
+    other = good.copy()
+    other[key] = draw(changed_value(good[key]))
+    return other
 
 
 def changed(packed):
@@ -79,19 +89,25 @@ def test_slice_text(text):
 
 def test_handles(store):
     store.put("a", {"x": np.arange(12).reshape(3, 4), "d": {"y": np.arange(3)}})
-    good = store.get("a")["x"][1:, ::-2].handle
+    store.put("b", NEW_KINDS)
+    tensors, others = store.get("a"), store.get("b")
+    parts = tensors["x"][1:, ::-2], others["text"][::-2], others["codes"][1:], others["in"][0]
 
-    @settings(max_examples=600)
-    @given(
-        changed(protocol.encode(good)).map(base64_handle)
-        | changed_bytes(str(good).encode()).map(lambda b: b.decode("latin-1"))
-    )
+    def texts(good):
+        encoded = changed(protocol.encode(good)).map(base64_handle)
+        return encoded | changed_bytes(str(good).encode()).map(lambda b: b.decode("latin-1"))
+
+    @settings(max_examples=800)
+    @given(st.one_of([texts(part.handle) for part in (parts[0], *parts)]))
     def check(text):
         with suppress(tl.TensorlibError):
             assert parse_handle(str(parse_handle(text))) == parse_handle(text)
             found = tl.attach(text)
             if isinstance(found, tl.Tensor) and found.size < 1000:
-                assert set(found.numpy().flat) <= set(range(12))
+                values = set(found.numpy().flat)
+                assert found.name == "b" or values <= set(range(12))
+            if isinstance(found, tl.Column):
+                assert set(found) == set(found.tolist()) <= {"a", None, "bc", "x", "yz", ""}
 
     check()
 
@@ -123,6 +139,45 @@ def test_object_headers(data):
         os.close(fd)
 
 
+@pytest.mark.parametrize("part", ["manifest", "data"])
+def test_the_new_kinds_as_another_node_might_send_them(part):
+    """Whatever passes the receiver's checks can be read, without leaving the object's bytes."""
+    payload = plan({**NEW_KINDS, "rows": tl.column([np.arange(2), np.arange(3)])})
+    good = inline_body(payload, 0)[-payload.data_size :]
+    outcomes = set()
+
+    @st.composite
+    def overwritten(draw):
+        at, new = (
+            draw(st.sampled_from(np.flatnonzero(list(good)).tolist())),
+            draw(st.binary(min_size=1, max_size=3)),
+        )
+        return (good[:at] + new + good[at + len(new) :])[: len(good)]
+
+    @settings(max_examples=300)
+    @given(changed(payload.manifest) if part == "manifest" else overwritten())
+    def check(bad):
+        manifest, data = (bad, good) if part == "manifest" else (payload.manifest, bad)
+        header = objectfile.Header("0" * 32, 1, b"", manifest, len(data), 0.0, format=2)
+        with open(os.memfd_create("object"), "wb", buffering=0) as file:
+            size = file.write(header.pack().ljust(header.data_start, b"\0") + data)
+            try:
+                receiving.check_data(file.fileno())
+            except tl.TensorlibError:
+                outcomes.add("refused")
+                return
+            stored = Stored(Directory("/nonexistent"), file.fileno(), header, size)
+            for node in nodes.root(stored.manifest).members():
+                value = stored.value(node)
+                assert repr(value) and value.nbytes <= len(data)
+                if isinstance(value, tl.Column):
+                    assert len(list(value)) == len(value.tolist()) == len(value)
+            outcomes.add("read")
+
+    check()
+    assert outcomes == {"refused", "read"}
+
+
 class Unknown(protocol.Request[object], tag=255):
     """Stands for a changed request, whose reply may have any type."""
 
@@ -146,7 +201,7 @@ def test_control_messages():
             p.DeleteQueue("q"),
             p.Confirm(token),
             p.PutBack(token, "q"),
-            p.Fetch(str(store.get("kept").handle)),
+            p.Fetch(str(store.get("kept").handle), (0, 2), True),
             p.Pull(token, p.Target("a"), "http://127.0.0.1:1", "a"),
             *(kind(oid) for kind in (p.Abort, p.OpenWritable, p.OpenDraft, p.Restore, p.IsHeld)),
             *(kind(oid, token) for kind in (p.Pin, p.Unpin)),

@@ -14,10 +14,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import KIB, MIB, ROOT, Service, eventually, pattern
+from support.kinds import array_in, as_kind
 
 import tensorlib as tl
 from tensorlib._client import connection as link
-from tensorlib._core import protocol
+from tensorlib._core import objectfile, protocol
 from tensorlib._core.fill import inline_body
 from tensorlib._ingest import plan
 
@@ -27,7 +28,7 @@ OLD, NEW = pattern(BIG, 1), pattern(BIG, 2)
 
 
 def contents(store):
-    return {name: store.get(name).numpy().tobytes() for name in store.list()}
+    return {name: array_in(store.get(name)).tobytes() for name in store.list()}
 
 
 def create(store):
@@ -37,13 +38,13 @@ def create(store):
 
 def reuse(store):
     store.delete("old")
-    store.put("new", NEW, replace=False)
+    store.put("new", as_kind(NEW, "pickled"), replace=False)
 
 
 def hand_over(store):
     queue = store.queue("q")
-    queue.put(NEW[:9])
-    assert np.array_equal(queue.get(timeout=60), NEW[:9])
+    queue.put(as_kind(NEW[:9], "column"))
+    assert np.array_equal(array_in(queue.get(timeout=60)), NEW[:9])
     assert queue.qsize() == 0
 
 
@@ -55,13 +56,13 @@ def spill_and_restore(store):
     store.put("new", np.tile(NEW, 2), replace=False)
     assert store.info("old").spilled
     store.delete("new")
-    assert np.array_equal(store.get("old"), OLD)
+    assert np.array_equal(array_in(store.get("old")), OLD)
 
 
 # The guards turn a request that took effect twice into an error.
 SCENARIOS = {
     "put": (lambda store: store.put("new", NEW[:9], replace=False), {"old": OLD, "new": NEW[:9]}),
-    "replace": (lambda store: store.put("old", NEW, if_version=1), {"old": NEW}),
+    "replace": (lambda store: store.put("old", as_kind(NEW, "column"), if_version=1), {"old": NEW}),
     "seal": (create, {"old": OLD, "new": NEW}),
     "reuse": (reuse, {"new": NEW}),
     "queue": (hand_over, {"old": OLD}),
@@ -75,7 +76,7 @@ def crash_at(step, action, expected, spill_dir):
     options = ("--capacity", "500KiB", "--spill-dir", spill_dir)
     with Service(*options, command=CRASHING) as service, ThreadPoolExecutor(1) as thread:
         store = service.connect(timeout=60)
-        store.put("old", OLD)
+        store.put("old", as_kind(OLD, "table"))
         arm = Path(service.path).with_name("arm")
         arm.with_name("next").write_text(str(step))
         arm.with_name("next").rename(arm)
@@ -86,7 +87,7 @@ def crash_at(step, action, expected, spill_dir):
             return False
         for name in store.list():  # during the outage every name is one whole version
             if not store.info(name).spilled:
-                found = store.get(name).numpy(copy=True)
+                found = array_in(store.get(name)).copy()
                 assert any(np.array_equal(found, np.resize(v, found.size)) for v in (OLD, NEW))
         arm.unlink()
         service.start()
@@ -210,7 +211,7 @@ def test_a_newer_format_is_refused_untouched(serve, what):
     service.kill()
     del draft
     if what == "object":
-        overwrite(f"{service.path}/names/a", 8, struct.pack("<I", 2))
+        overwrite(f"{service.path}/names/a", 8, struct.pack("<I", objectfile.FORMAT + 1))
     else:
         Path(service.path, "store.json").write_text(json.dumps({"format": 2}))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import KIB, MIB, eventually, need_root, pattern
 from support.peers import LOOPBACK, node
-from support.scenarios import far_tensor
+from support.scenarios import far_value
 
 import tensorlib as tl
 from tensorlib_service.store.lifecycle import Record
@@ -51,7 +51,7 @@ def test_a_tensor_that_is_read_outlasts_those_that_are_not(serve, how, read_only
 
 
 def test_a_copy_from_another_machine_that_is_read_stays():
-    with far_tensor() as handle, node("--capacity", "1MiB", "--peer", LOOPBACK) as service:
+    with far_value("tensor") as handle, node("--capacity", "1MiB", "--peer", LOOPBACK) as service:
         store = service.connect()
         store.attach(handle)
         copy = Path(service.path, "objects", handle.id)

@@ -64,7 +64,7 @@ def descriptors(pid):
 
 @pytest.fixture(scope="module")
 def origin():
-    with scenarios.far_tensor() as handle:
+    with scenarios.far_value("table") as handle:
         yield handle
 
 

@@ -11,13 +11,19 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support import KIB, Service, pattern
+from support.kinds import KINDS, array_in, as_kind, kind_of
 
 import tensorlib as tl
 
 names = st.sampled_from(["a", "a/b", "c", "d", "e", "f"])
-values = st.builds(
+arrays = st.builds(
     pattern, st.sampled_from([0, 100, 120 * KIB, 120 * KIB, 300 * KIB]), st.integers(0, 99)
 )
+values = st.tuples(arrays, st.sampled_from(KINDS))
+
+
+def is_same(found, value):
+    return kind_of(found) == value[1] and np.array_equal(array_in(found), value[0])
 
 
 class StoreAgainstDict(RuleBasedStateMachine):
@@ -51,26 +57,26 @@ class StoreAgainstDict(RuleBasedStateMachine):
     def put(self, name, value, replace):
         if name in self.model and not replace:
             with pytest.raises(tl.AlreadyExists):
-                self.store.put(name, value, replace=False)
+                self.store.put(name, as_kind(*value), replace=False)
         else:
-            self.note(name, self.store.put(name, value, replace=replace), value)
+            self.note(name, self.store.put(name, as_kind(*value), replace=replace), value)
 
     @rule(name=names, value=values, off_by=st.integers(0, 1))
     def put_if(self, name, value, off_by):
         version = self.model[name][0].version if name in self.model else 0
         if off_by:
             with pytest.raises(tl.VersionConflict):
-                self.store.put(name, value, if_version=version + 1)
+                self.store.put(name, as_kind(*value), if_version=version + 1)
         else:
-            self.note(name, self.store.put(name, value, if_version=version), value)
+            self.note(name, self.store.put(name, as_kind(*value), if_version=version), value)
 
-    @rule(name=names, value=values, seal=st.booleans())
+    @rule(name=names, value=arrays, seal=st.booleans())
     def draft(self, name, value, seal):
         draft = self.store.create(name, value.shape, value.dtype)
         assert not draft.tensor.numpy().any()
         draft.tensor[:] = value
         if seal:
-            self.note(name, draft.seal(), value)
+            self.note(name, draft.seal(), (value, "tensor"))
         else:
             draft.abort()
 
@@ -90,14 +96,15 @@ class StoreAgainstDict(RuleBasedStateMachine):
 
     @rule(value=values)
     def share(self, value):
-        self.held.append((self.store.share(value[: 20 * KIB]), value[: 20 * KIB]))
+        value = value[0][: 20 * KIB], value[1]
+        self.held.append((self.store.share(as_kind(*value)), value))
 
     @precondition(lambda self: self.past)
     @rule(data=st.data())
     def attach(self, data):
         handle, value = data.draw(st.sampled_from(self.past))
         try:
-            assert np.array_equal(self.store.attach(handle), value)
+            assert is_same(self.store.attach(handle), value)
         except tl.NotFound:
             assert handle not in [current for current, _ in self.model.values()]
             assert handle not in [tensor.handle for tensor, _ in self.held]
@@ -107,9 +114,9 @@ class StoreAgainstDict(RuleBasedStateMachine):
         queue = self.store.queue("q", maxsize=2)
         if len(self.queued) == 2:
             with pytest.raises(tl.QueueFull):
-                queue.put(value, timeout=0)
+                queue.put(as_kind(*value), timeout=0)
         else:
-            queue.put(value)
+            queue.put(as_kind(*value))
             self.queued.append(value)
 
     @rule()
@@ -133,9 +140,9 @@ class StoreAgainstDict(RuleBasedStateMachine):
         for name, (handle, value) in self.model.items():
             info = self.store.info(name)
             assert info.handle == handle
-            assert info.spilled or np.array_equal(self.store.get(name), value)
+            assert info.spilled or is_same(self.store.get(name), value)
         for tensor, value in self.held:
-            assert np.array_equal(pickle.loads(pickle.dumps(tensor)), value)
+            assert is_same(pickle.loads(pickle.dumps(tensor)), value)
         stats = self.store.stats()
         assert (stats.queue_items, stats.drafts) == (len(self.queued), 0)
         assert stats.used <= stats.capacity

@@ -79,6 +79,10 @@ def comparable(node):
         return "list", [comparable(item) for item in node]
     if isinstance(node, (np.ndarray, tl.Tensor)):
         return node.dtype.name, node.shape, np.asarray(node).tobytes()
+    if isinstance(node, tl.Column):
+        return node.type, [comparable(row) for row in node]
+    if isinstance(node, tl.Pickled):
+        return node.type, comparable(node.unpickle())
     return repr(node)
 
 

@@ -16,6 +16,7 @@ import uvloop
 
 import tensorlib as tl
 from support import KIB, MIB, comparable, eventually, pattern
+from support.kinds import array_in, as_kind
 from support.peers import LOOPBACK, Relay, node
 
 OLD, NEW = pattern(300 * KIB, 1), pattern(300 * KIB, 2)
@@ -29,20 +30,21 @@ def scenario(function):
     return function
 
 
-def same(tensor, array):
-    assert np.array_equal(tensor, array)
+def same(value, array):
+    assert np.array_equal(value if isinstance(value, np.ndarray) else array_in(value), array)
 
 
 @scenario
 def put(store, attempt, origin):
     attempt(lambda: store.put("new", SMALL, replace=False))
-    attempt(lambda: store.put("old", SMALL))
+    attempt(lambda: store.put("old", as_kind(SMALL, "table")))
 
 
 @scenario
 def put_large(store, attempt, origin):
+    mixed = {"a": as_kind(NEW[:-2000], "column"), "b": SMALL, "c": as_kind(SMALL, "pickled")}
     attempt(lambda: store.put("old", NEW))
-    attempt(lambda: store.put("new", {"a": NEW[:-99], "b": SMALL}, replace=False))  # in old's file
+    attempt(lambda: store.put("new", mixed, replace=False))  # in old's file
 
 
 @scenario
@@ -83,14 +85,15 @@ def abort(store, attempt, origin):
 @scenario
 def share(store, attempt, origin):
     same(attempt(lambda: store.share(NEW)), NEW)
-    shared = attempt(lambda: store.share(SMALL))
+    shared = attempt(lambda: store.share(as_kind(SMALL, "column")))
     pickled = attempt(lambda: pickle.dumps(shared))
-    same(attempt(lambda: pickle.loads(pickled).numpy()), SMALL)
+    same(attempt(lambda: array_in(pickle.loads(pickled))), SMALL)
 
 
 @scenario
 def get_or_put(store, attempt, origin):
-    same(attempt(lambda: store.get_or_put("new", lambda: NEW), may_land=True), NEW)
+    found = attempt(lambda: store.get_or_put("new", lambda: tl.pickled(NEW)), may_land=True)
+    same(attempt(found.unpickle), NEW)
 
 
 @scenario
@@ -127,7 +130,7 @@ def wait(store, attempt, origin):
 def queue(store, attempt, origin):
     items = attempt(lambda: store.queue("q", maxsize=4))
     attempt(lambda: items.put(SMALL))
-    attempt(lambda: items.put(NEW))
+    attempt(lambda: items.put(as_kind(NEW, "column")))
     same(attempt(lambda: items.get(timeout=30)), OLD)
 
 
@@ -160,7 +163,8 @@ def expire(store, attempt, origin):
 @scenario
 def copy_from_a_peer(store, attempt, origin):
     attempt(lambda: store.pull(origin.origin, "far", to="new", replace=False))
-    same(attempt(lambda: store.attach(origin)), NEW)
+    table = attempt(lambda: store.attach(origin))
+    same(attempt(lambda: array_in(table["row"][:1])), NEW[: len(NEW) // 5])
 
 
 def prepare(store):
@@ -181,7 +185,7 @@ def take_everything(store):
     names, items = on_disk(store)
     queue = store.queue("q")
     assert (store.list(), queue.qsize()) == (list(names), len(items))
-    found = [queue.get(timeout=0).numpy().tobytes() for _ in items]
+    found = [comparable(queue.get(timeout=0)) for _ in items]
     queue.delete()
     for name in names:
         found.append((name, comparable(store.get(name)), store.info(name).metadata))
@@ -219,12 +223,12 @@ def assert_nothing_leaked(service, store):
 
 
 @contextmanager
-def far_tensor():
-    """The handle of a tensor named "far" on another service."""
+def far_value(kind):
+    """The handle of a value named "far" on another service."""
     relay = Relay()
     with node("--advertise", relay.url) as origin:
         relay.lead_to(origin)
-        yield origin.connect().put("far", NEW)
+        yield origin.connect().put("far", as_kind(NEW, kind))
     relay.close()
 
 
