@@ -40,6 +40,7 @@ SLOW = (
     "frameworks/test_frameworks_jax.py",
     "frameworks/test_frameworks_tensorflow.py",
     "frameworks/test_frameworks_torch.py",
+    "frameworks/test_pickled_objects.py",
     "frameworks/test_state_dicts.py",
     "peers/",
     "plasma/test_plasma_command.py",

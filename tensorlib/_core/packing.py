@@ -52,13 +52,14 @@ def in_memory(packed: Packed) -> tuple[Spec, Array, Array]:
     return spec, np.concatenate(list(data.chunks())) if isinstance(data, Stream) else data, index
 
 
-def pack_pickle(kind: str, buffers: list[memoryview]) -> Packed:
-    """`buffers` begins with the pickle itself."""
+def pack_pickle(kind: str, buffers: list[memoryview], check: Callable[[], None]) -> Packed:
+    """`buffers` begins with the pickle itself. `check` raises if they can no longer be read."""
     sizes = np.array([buffer.nbytes for buffer in buffers], np.int64)
     gaps = -sizes % _ALIGNMENT
     ends = np.cumsum(sizes + gaps)
 
     def pieces() -> Iterator[Any]:
+        check()
         for buffer, gap in zip(buffers, gaps.tolist(), strict=True):
             yield from (buffer, bytes(gap))
 

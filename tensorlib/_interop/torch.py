@@ -39,7 +39,7 @@ def to_array(value: Any, may_copy: bool) -> Array:
             "sparse, nested, quantized and meta torch tensors have no dense values to share; "
             "use .to_dense(), .to_padded_tensor() or .dequantize(), or load the weights"
         )
-    if torch.nn.parameter.is_lazy(value) or not _has_memory(value):
+    if torch.nn.parameter.is_lazy(value) or not has_memory(value):
         raise UnsupportedType(
             f"this torch {type(value).__name__} has no plain memory of its own: it is lazy, "
             "sharded, masked, traced or freed; pass an ordinary tensor of its values"
@@ -59,7 +59,7 @@ def to_array(value: Any, may_copy: bool) -> Array:
     return dlpack.from_capsule(dlpack.request_capsule(value))
 
 
-def _has_memory(value: Any) -> bool:
+def has_memory(value: Any) -> bool:
     """torch exports any pointer, even one that would crash the first read."""
     import torch
 
