@@ -149,11 +149,15 @@ def print_table(heads, lines):
     print()
 
 
-def report(results):
+def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu = model[1] if model else platform.machine()
     kernel = platform.release().partition("-")[0]
-    print(f"{os.cpu_count()} cores ({cpu}), Linux {kernel}, Python {platform.python_version()}\n")
+    return f"{os.cpu_count()} cores ({cpu}), Linux {kernel}, Python {platform.python_version()}"
+
+
+def report(results):
+    print(f"{machine()}\n")
     columns = (*OURS, "plasma", "vineyard", "shared_memory", "bare")
     print_table(
         [
@@ -239,4 +243,5 @@ def main():
         chart(results, args.chart)
 
 
-main()
+if __name__ == "__main__":
+    main()
