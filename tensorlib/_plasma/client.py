@@ -9,7 +9,7 @@ import socket
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ import pyarrow as pa
 import tensorlib as tl
 
 from .claims import claim, give_up
+from .eviction import Evictor, Quota
 from .names import (
     CLAIMED,
     ObjectID,
@@ -33,7 +34,6 @@ from .names import (
     sizes_of,
 )
 from .notifications import Subscription, announce, decode
-from .quota import Quota
 from .values import to_data, to_metadata, to_stored, to_value
 
 _NEW: dict[str, Any] = {"replace": False, "evictable": True}
@@ -60,6 +60,7 @@ class PlasmaClient:
         self._unsealed: dict[ObjectID, _Unsealed] = {}
         self._subscription: Subscription | None = None
         self._quota: Quota | None = None
+        self._evictor = Evictor()
 
     @property
     def _store(self) -> tl.Store:
@@ -324,15 +325,7 @@ class PlasmaClient:
         Args:
             num_bytes: Stop once this many bytes are removed.
         """
-        evicted = 0
-        for info in oldest_first(self._store):
-            if evicted >= num_bytes:
-                break
-            if not info.held:
-                with suppress(tl.NotFound, tl.VersionConflict):
-                    self._store.delete(info.name, if_version=info.version)
-                    evicted += sum(sizes_of(info))
-        return evicted
+        return self._evictor.evict(self._store, num_bytes)
 
     def store_capacity(self) -> int:
         """The store's capacity in bytes."""

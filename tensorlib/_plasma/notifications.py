@@ -3,6 +3,7 @@
 import socket
 import struct
 import threading
+import warnings
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -13,6 +14,10 @@ from .names import ANNOUNCED, SEALED, SUBSCRIBED, ObjectID, id_of, oldest_first,
 _LENGTH = struct.Struct("=Q")
 _BODY = struct.Struct("=20sqq")
 _REMOVED = -1, -1
+_BEHIND = (
+    "this subscriber fell thousands of events behind its Plasma store, so it gets no notifications "
+    "of some objects that came and went meanwhile; subscribe in a process that is less busy"
+)
 
 
 def announce(store: tl.Store, name: str, sizes: tuple[int, int]) -> None:
@@ -47,9 +52,7 @@ class Subscription:
         self._waiting = SimpleQueue[bytes]()
         self._versions: dict[str, int] = {}  # of the objects that the subscriber knows to exist
         self._announced: dict[ObjectID, tuple[int, int] | None] = {}
-        for info in oldest_first(store):
-            self._versions[info.name] = info.version
-            self._notify(info.name, sizes_of(info))
+        self._catch_up()
         self.socket, self._sender = socket.socketpair()
         self.socket.setblocking(True)  # whatever socket.setdefaulttimeout says
         self._sender.setblocking(True)
@@ -59,13 +62,25 @@ class Subscription:
     def _notify(self, name: str, sizes: tuple[int, int]) -> None:
         self._waiting.put(_LENGTH.pack(_BODY.size) + _BODY.pack(id_of(name).binary(), *sizes))
 
+    def _catch_up(self) -> None:
+        """Report how the store differs from what the subscriber knows."""
+        found = oldest_first(self._store)
+        versions = {info.name: info.version for info in found}
+        for name, _ in self._versions.items() - versions.items():
+            self._notify(name, _REMOVED)
+        for info in found:
+            if self._versions.get(info.name) != info.version:
+                self._notify(info.name, sizes_of(info))
+        self._versions = versions
+        self._announced.clear()
+
     def _follow(self) -> None:
         try:
             for event in self._watch:
                 if event.name is None or event.version is None:
-                    self._ended = "this process fell behind the store; call subscribe() again"
-                    break
-                if event.name.startswith(SEALED):
+                    warnings.warn(_BEHIND, RuntimeWarning, stacklevel=1)
+                    self._catch_up()
+                elif event.name.startswith(SEALED):
                     self._changed(event.kind, event.name, event.version)
                 elif event.name.startswith(ANNOUNCED) and event.kind == "put":
                     data_size, metadata_size = map(int, event.name.split("/")[2:])
@@ -80,7 +95,7 @@ class Subscription:
             self._waiting.put(b"")
 
     def _changed(self, kind: str, name: str, version: int) -> None:
-        # The first events may be older than the listing, which has then covered them.
+        # An event may be older than the last listing, which has then covered it.
         known = self._versions.get(name)
         if kind == "put":
             sizes = self._announced.pop(id_of(name), None)

@@ -17,7 +17,6 @@ import pytest
 from plasma_world import SCENARIOS, World, in_child, is_shared, run
 from support import eventually, need
 
-import tensorlib as tl
 from tensorlib import plasma
 from tensorlib_service.store.events import KEPT
 
@@ -158,28 +157,42 @@ def test_a_subscription_ends_with_its_client(w):
     eventually(lambda: not any(thread.is_alive() for thread in started))
 
 
-def test_a_subscriber_that_has_missed_events_is_told(w):
-    subscribed, resumed = w.new_id(), w.new_id()
+def test_evicting_again_sees_what_has_changed(w):
+    keys = [w.a.put_raw_buffer(bytes(size)) for size in (1, 2, 4, 8)]
+    assert w.a.evict(1) == 1
+    w.b.delete(keys[1:3])
+    w.b.put_raw_buffer(bytes(16), keys[1])
+    assert [w.a.evict(1) for _ in range(3)] == [8, 16, 0]
+
+
+def test_a_subscriber_that_has_missed_events_warns_and_catches_up(w):
+    removed, replaced, subscribed, added, later = (w.new_id() for _ in range(5))
+    for key in (removed, replaced):
+        w.a.create_and_seal(key, b"a")
+
+    def take(count):
+        return {w.b.get_next_notification() for _ in range(count)}
 
     def follow():
-        w.b.subscribe()
-        w.b.put(0, subscribed)
-        with pytest.raises(OSError, match=r"fell behind.*subscribe\(\) again"):
-            for _ in range(KEPT):
-                w.b.get_next_notification()
-        w.b.subscribe()
-        assert [w.b.get_next_notification()[0] for _ in range(2)] == [subscribed, resumed]
+        with pytest.warns(RuntimeWarning, match="came and went"):
+            w.b.subscribe()
+            w.b.create_and_seal(subscribed, b"a")
+            assert take(3) == {(removed, 1, 0), (replaced, 1, 0), (subscribed, 1, 0)}
+            os.kill(os.getpid(), signal.SIGSTOP)
+            assert take(2) == {(removed, -1, -1), (replaced, -1, -1)}
+            assert take(2) == {(replaced, 2, 0), (added, 2, 0)}
+        w.b.create_and_seal(later, b"abc")
+        assert take(1) == {(later, 3, 0)}
 
     child = in_child(follow)
-    w.a.get(subscribed, 15_000)
-    os.kill(child, signal.SIGSTOP)
+    assert os.WIFSTOPPED(os.waitpid(child, os.WUNTRACED)[1])
     try:
-        os.waitpid(child, os.WUNTRACED)
-        w.a.put(0, resumed)
-        with tl.connect(w.a._store.path) as store:
-            for _ in range(KEPT + 1):
-                store.put("plasma-noise", 0)
-            store.delete("plasma-noise")
+        w.a.delete([removed, replaced])
+        for key in (replaced, added):
+            w.a.create_and_seal(key, b"ab")
+        for _ in range(KEPT):
+            w.a._store.put("noise", 0)
+        w.a._store.delete("noise")
     finally:
         os.kill(child, signal.SIGCONT)
     assert os.waitpid(child, 0)[1] == 0
