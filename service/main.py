@@ -84,7 +84,8 @@ async def _serve(settings: Settings, banner: bool, on_ready: Callable[[str], Non
     if settings.temporary_for is None:
         _greet(engine, url, banner)
     else:
-        print("ready", flush=True)
+        with suppress(BrokenPipeError):  # the owner has ended, so housekeeping removes the store
+            print("ready", flush=True)
     if on_ready:
         on_ready(settings.store)
 

@@ -401,6 +401,21 @@ def test_a_temporary_store_goes_when_its_owner_is_killed():
     eventually(lambda: not path.exists())
 
 
+def test_a_temporary_store_goes_when_its_owner_is_killed_as_it_starts():
+    code = """
+        import subprocess
+        def start_and_die(command, start=subprocess.Popen, **options):
+            start(command, **options)
+            print(command[command.index("--store") + 1], flush=True)
+            os.kill(os.getpid(), 9)
+        subprocess.Popen = start_and_die
+        tl.temporary_store().__enter__()
+    """
+    with python(code) as owner:
+        path = Path(owner.stdout.readline().strip())
+    eventually(lambda: not path.exists())
+
+
 def test_info_and_stats_turn_into_json(store):
     handle = store.put("a", np.ones((2, 3)), metadata={"k": 1})
     info, stats = json.loads(json.dumps([store.info("a").to_dict(), store.stats().to_dict()]))
