@@ -9,6 +9,7 @@ import gc
 import os
 import re
 import resource
+import signal
 import tempfile
 import time
 
@@ -99,24 +100,45 @@ def delete_a_queue(system):
     return queue.delete
 
 
-def waiters(request_of):
-    def set_up(system):
-        cursor = Connection(system.path).call(protocol.Events("", None, 0))
+def waiting(system, request_of):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (2 * WAITERS, 2 * WAITERS))
+    cursor = Connection(system.path).call(protocol.Events("", None, 0)).cursor
+    connections = [Connection(system.path) for _ in range(WAITERS)]
+    for connection in connections:
+        connection.send(request_of(cursor))
+    system.store.stats()
+    return connections
 
-        def request():
-            resource.setrlimit(resource.RLIMIT_NOFILE, (2 * WAITERS, 2 * WAITERS))
-            connections = [Connection(system.path) for _ in range(WAITERS)]
-            for connection in connections:
-                connection.send(request_of(cursor.cursor))
-            system.store.stats()
-            system.store.put("a", 0)
+
+def for_a_name(cursor):
+    return protocol.Wait("a", None)
+
+
+def wake(request_of):
+    def set_up(system):
+        ready, woken = FORK.Event(), FORK.Event()
+
+        def wait():
+            connections = waiting(system, request_of)
+            ready.set()
             for connection in connections:
                 connection.socket.setblocking(True)
                 connection.receive()
+            woken.set()
+            signal.pause()
 
-        return request
+        waiters = FORK.Process(target=wait)
+        waiters.start()
+        system.callback(waiters.kill)
+        ready.wait()
+        return lambda: (system.store.put("a", 0), woken.wait())
 
     return set_up
+
+
+def crowd(system):
+    """Not one request but thousands, behind which a small put takes its turn."""
+    return lambda: waiting(system, for_a_name)
 
 
 def spill_and_restore(value):
@@ -156,8 +178,9 @@ CASES = {
     "put that evicts 200k": evict_a_cache,
     "list 200k names, which then expire at once": expire_and_list,
     "delete a queue of 200k": delete_a_queue,
-    "wake 2,000 gets": waiters(lambda _: protocol.Wait("a", None)),
-    "wake 2,000 watchers": waiters(lambda cursor: protocol.Events("a", cursor, None)),
+    "wake 2,000 gets": wake(for_a_name),
+    "wake 2,000 watchers": wake(lambda cursor: protocol.Events("a", cursor, None)),
+    "2,000 clients that connect, ask and leave at once": crowd,
     "spill and restore 512 MiB": spill_and_restore(lambda: data(512 * MIB)),
     "spill and restore, 1M values": spill_and_restore(
         lambda: {"a": many_values()["values"][9:], "x": data(64 * MIB)}
@@ -189,15 +212,15 @@ def main():
     only = parser.parse_args().only
     for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
         del os.environ[variable]
-    print(
-        f"| Beside | Puts | Median | 99% | Longest (≤ {TARGET_MS} ms) |\n|---|---:|---:|---:|---:|"
-    )
+    print("| Beside | Puts | Median | 99% | Longest |\n|---|---:|---:|---:|---:|")
+    missed = []
     for label, set_up in CASES.items():
         if re.search(only, label):
             times = measure(set_up)
             figures = " | ".join(f"{ms:.1f} ms" for ms in np.percentile(times, (50, 99, 100)))
-            missed = ", **missed**" if times.max() > TARGET_MS else ""
-            print(f"| {label} | {len(times):,} | {figures}{missed} |", flush=True)
+            print(f"| {label} | {len(times):,} | {figures} |", flush=True)
+            missed += [label] if times.max() > TARGET_MS else []
+    print(*(f"\nTarget of {TARGET_MS} ms missed: {label}." for label in missed), sep="")
 
 
 main()

@@ -22,6 +22,10 @@ from .space import Space
 from .spill import Spill
 from .waiters import Waiters
 
+# To start a watch the kernel walks the folder, and holds up every write to it for 0.1 ms a thousand
+# entries. So a store of this many objects is watched in case it has something to evict later.
+_WATCH_FROM = 20_000
+
 
 class Catalogue:
     def __init__(
@@ -107,6 +111,9 @@ class Catalogue:
             self._expiries.add((record.expires, record.name))
         if not record.spilled:
             self.add_candidate(record)
+        if len(self._space.ledger.records) >= _WATCH_FROM:
+            self._reads.watch(by_id=False)
+            self._reads.watch(by_id=True)
 
     def _candidates(self, record: Record) -> Candidates:
         return self.evictable if record.flags & EVICTABLE else self.durable

@@ -70,6 +70,22 @@ def test_the_least_recently_read_is_spilled(serve, tmp_path):
     assert [name for name in "abcd" if store.info(name).spilled] == ["b"]
 
 
+def test_a_store_is_watched_for_reads_before_it_is_too_large_for_that_to_be_quick(serve):
+    program = """if True:
+        from tensorlib_service import cli
+        from tensorlib_service.store import catalogue
+        catalogue._WATCH_FROM = 3
+        cli.main()
+    """
+    service = serve(command=[sys.executable, "-c", program])
+    store, watches = service.connect(), []
+    for name in "abc":
+        store.put(name, 0)
+        search = ["grep", "-rs", "inotify wd:", f"/proc/{service.pid}/fdinfo"]
+        watches.append(len(subprocess.run(search, capture_output=True).stdout.splitlines()))
+    assert watches == [0, 0, 2]
+
+
 # Each look at whether a file is held is written down, and takes as long as a slice of the loop.
 COUNTING = """if True:
     import sys, time
