@@ -1,5 +1,6 @@
 """Share tensors between the processes of one Linux machine, with no copy."""
 
+import inspect as _inspect
 import sys as _sys
 
 if _sys.platform != "linux":
@@ -21,6 +22,7 @@ from ._client.store import Store
 from ._client.watch import Watch
 from ._column import Column
 from ._convert import from_buffer, from_dlpack
+from ._core.arguments import PutOptions
 from ._core.errors import (
     AccessDenied,
     AlreadyExists,
@@ -68,6 +70,7 @@ __all__ = [
     "LimitExceeded",
     "NotFound",
     "Pickled",
+    "PutOptions",
     "Queue",
     "QueueEmpty",
     "QueueFull",
@@ -94,5 +97,8 @@ __all__ = [
 
 # So that tracebacks, reprs and pickles name the public path.
 for _name in __all__:
+    if isinstance(_item := globals()[_name], type):
+        # A class's annotations are looked up in its module, so that is done before it moves.
+        _item.__annotations__ = _inspect.get_annotations(_item, eval_str=True)
     if _name != "Value":  # a union, which has no module
-        globals()[_name].__module__ = __name__
+        _item.__module__ = __name__

@@ -161,8 +161,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
         """This bundle if its version is still current, else the same part of the newest version.
 
         The check is one system call and needs no service, so it can precede every use. A bundle
-        that has no name is always current. The result is writable if this bundle is, and this one
-        stays valid.
+        that is the whole object follows its name, even to a value of another kind. One that has no
+        name is always current. The result is writable if this bundle is, and this one stays valid.
 
         Raises:
             NotFound: The name was deleted, or has expired.

@@ -136,11 +136,12 @@ class Tensor(Sourced, Exports, Operators):
     def __getitem__(self, index: Index) -> Tensor:
         """A view by NumPy's basic indexing, writable if this tensor is.
 
-        One element, `t[i]`, is a view too, with no axes: it shows later writes, and writing to it
-        changes this tensor. Use `t[i].item()` to keep its number. When it is assigned to a
-        tensor, it gives the number that it had before an assignment in this process replaced it,
-        so `t[i], t[j] = t[j], t[i]` and `random.shuffle(t)` work as in NumPy. `t[i, ...]` always
-        gives the current number.
+        One element, `t[i]`, is a view too, with no axes. It shows later writes, and writing to it
+        changes this tensor. Use `t[i].item()` to keep its number.
+
+        There is one exception, so that `t[i], t[j] = t[j], t[i]` and `random.shuffle(t)` work as in
+        NumPy. If this process overwrites an element and then assigns the view that it took
+        earlier, the number from before is assigned. A view from `t[i, ...]` has no such exception.
 
         Args:
             index: Integers, slices, `...` and `None`. For a list or a mask, index `numpy()`.

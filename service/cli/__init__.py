@@ -6,7 +6,13 @@ import os
 import sys
 from typing import Annotated, NoReturn
 
-import typer
+try:
+    import typer
+except ModuleNotFoundError:
+    sys.exit(
+        "tensorlib: this environment has only the client; for the command and the service, "
+        "install tensorlib with its dependencies"
+    )
 
 from . import admin, reads, serve, writes
 

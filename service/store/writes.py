@@ -306,17 +306,17 @@ class Writes:
         self._ledger.seal(draft, "store", header)
         self._catalogue.enter(draft)
 
-    def _exchange(self, heir: Record, owner: Record) -> None:
-        """Give one file the id of another, which gets a new one. The id always has a file."""
+    def _exchange(self, record: Record, owner: Record) -> None:
+        """Give a record the id of ``owner``, which gets a new one. The id always has a file."""
         files, oid, spare = self._files, owner.id, new_id()
         files.link(oid, files.objects, spare, files.objects)
         try:
-            files.rename(heir.id, oid)
+            files.rename(record.id, oid)
         except OSError:
             files.discard(spare, files.objects)
             raise
         self._ledger.rename(owner, spare)
-        self._ledger.rename(heir, oid)
+        self._ledger.rename(record, oid)
 
     def _begin(self, record: Record, target: Target, header: Header, token: bytes) -> Header:
         shared = target.name is None and target.queue is None

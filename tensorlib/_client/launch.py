@@ -39,10 +39,10 @@ def connect(
             restart, or stopped, as by SIGSTOP or a frozen container. The call then raises
             `ServiceUnavailable`. A running service may take as long as its work needs.
 
-            A call that is given a timeout of its own gives up on such a service about a second
-            after that time instead. Where that timeout is `None`, a call on a queue or a watch,
-            or `get_or_put`, waits for a service that is away for ever, and gives up on a stopped
-            one after this timeout.
+            Some calls have a `timeout` argument of their own: those of queues and watches, and
+            `get_or_put`. If it is a number, it replaces this one, and the call gives up about a
+            second after it. If it is `None`, the call waits for ever for a service that is away,
+            but still gives up on a stopped one after this timeout.
         wait: How many seconds to wait for the store to appear, or `None` for ever. It is for a
             worker that may start before its service.
         copy_on_write: With `False`, map sealed tensors read-only. They are normally mapped
@@ -110,7 +110,7 @@ def start_service(path: str, *options: str, env: dict[str, str] | None = None) -
     except OSError as error:
         raise AccessDenied(f"cannot make a store at {quoted(path)}: {error.strerror}") from None
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # racers wait here, rather than each start a service
+        fcntl.flock(lock, fcntl.LOCK_EX)  # so that only one of several callers starts a service
         if is_served(path):
             return
         command = (*_SERVE, "--detach", "--store", path, *options)

@@ -25,7 +25,8 @@ from .._core.errors import (
     VersionConflict,
 )
 from .._core.handle import Handle, Place
-from .._core.nodes import counterpart
+from .._core.manifest import decode_manifest
+from .._core.nodes import BundleNode, ColumnNode, PickledNode, TensorNode, counterpart, root
 from .._core.objectfile import (
     CACHED,
     DRAFT_MODE,
@@ -36,6 +37,7 @@ from .._core.objectfile import (
     read_draft,
     read_header,
 )
+from .._core.payload import Payload
 from .._core.text import quoted
 from .._pickled import Pickled
 from .._source import Sourced
@@ -44,6 +46,12 @@ from .._tensor import Tensor
 from .connection import Link
 
 Kind = TypeVar("Kind", bound=Tensor | Bundle | Column | Pickled)
+_KINDS: dict[type, type] = {
+    TensorNode: Tensor,
+    BundleNode: Bundle,
+    ColumnNode: Column,
+    PickledNode: Pickled,
+}
 
 
 class Attached(Stored):
@@ -109,14 +117,24 @@ def of_kind(value: Any, kind: object, remedy: str = "") -> Any:
     """The value, once it is seen to be of the kind that the caller expects, if any."""
     if kind is None or type(value) is kind:
         return value
-    if not isinstance(kind, type) or kind not in (Tensor, Bundle, Column, Pickled):
-        raise InvalidInput(
-            f"kind must be tensorlib.Tensor, Bundle, Column or Pickled, not {quoted(kind)}"
-        )
-    found, wanted = type(value).__name__, kind.__name__
-    raise UnsupportedType(
-        f"{quoted(value.name) if value.name else 'the value'} is a {found}, not a {wanted}; "
-        f"{remedy}pass kind={found}, or leave it out"
+    raise _wrong_kind(quoted(value.name) if value.name else "the value", type(value), kind, remedy)
+
+
+def check_kind(payload: Payload, kind: object) -> None:
+    """Likewise for a value that is not stored yet."""
+    if kind is not None:
+        found = _KINDS[type(root(decode_manifest(payload.manifest, payload.data_size)))]
+        if found is not kind:
+            raise _wrong_kind("the loaded value", found, kind, "it was not stored; ")
+
+
+def _wrong_kind(what: str, found: type, kind: object, remedy: str) -> TensorlibError:
+    if not isinstance(kind, type) or kind not in _KINDS.values():
+        names = " or ".join(f"tensorlib.{each.__name__}" for each in _KINDS.values())
+        return InvalidInput(f"kind must be {names}, not {quoted(kind)}")
+    return UnsupportedType(
+        f"{what} is a {found.__name__}, not a {kind.__name__}; "
+        f"{remedy}pass kind={found.__name__}, or leave it out"
     )
 
 

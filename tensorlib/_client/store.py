@@ -30,7 +30,7 @@ from .._ingest import plan
 from .._value import Value
 from .connection import Link, link_to
 from .draft import Draft
-from .opening import Kind, from_reply, of_kind, open_name
+from .opening import Kind, check_kind, from_reply, of_kind, open_name
 from .put import Progress, store_payload
 from .queue import Queue
 from .reader import _Reader
@@ -149,8 +149,9 @@ class Store(_Reader):
             A `Draft`, whose tensor is writable until it is sealed.
 
         Raises:
-            StoreFull: There is no room. The conditions in `options` raise as they do in `put`,
-                either here or at the seal.
+            StoreFull: There is no room.
+            AlreadyExists: `replace` is `False`, and the name is taken. The seal checks this again.
+            VersionConflict: The name is not at `if_version`. The seal checks this again too.
 
         Example:
             >>> with store.create("out", (2, 3), "int32") as out:
@@ -305,12 +306,15 @@ class Store(_Reader):
                 if isinstance(value, Handle) and value.name == name:
                     return self.get(name, writable=writable, kind=kind)
                 payload, deadline = plan(value, metadata), None if timeout is None else end
+                check_kind(payload, kind)
                 # Not found: it was replaced before a lost reply could be sent again.
                 with suppress(AlreadyExists, NotFound):
-                    return of_kind(self._put_and_hold(payload, target, writable, deadline), kind)
+                    return self._put_and_hold(payload, target, writable, deadline)
 
     def queue(self, name: str, maxsize: int | None = None) -> Queue:
-        """Open a queue. It needs no creating, and its name is apart from the names of tensors.
+        """Open a queue, which exists as soon as it is used.
+
+        Queues have names of their own, so a queue and a tensor may have the same one.
 
         Args:
             name: The queue's name, under the same rules as a tensor's.

@@ -48,7 +48,10 @@ def time_left(deadline: float) -> float:
 
 
 class PutOptions(TypedDict, total=False):
-    """The options of `Store.put`, for the calls that take them as `**options`."""
+    """The options of `Store.put`, for the calls that take them as `**options`.
+
+    Use it to annotate a dict of them, as in `options: tl.PutOptions = {"ttl": 60}`.
+    """
 
     replace: bool
     if_version: int | None

@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+import typing
 
 import numpy as np
 import pytest
@@ -30,10 +31,23 @@ def test_the_kind_is_checked(store, call, kind, other):
     for _ in range(2):  # get_or_put first loads the name, and then finds it
         with pytest.raises(tl.UnsupportedType, match=f"a {kind.__name__}, not a {other.__name__}"):
             CALLS[call](store, VALUES[kind], other)
-    value = CALLS[call](store, VALUES[kind], kind)
-    assert type(value) is kind and isinstance(value, tl.Value)
+        value = CALLS[call](store, VALUES[kind], kind)
+        assert type(value) is kind and isinstance(value, tl.Value)
     with pytest.raises(tl.InvalidInput, match="kind must be"):
         CALLS[call](store, VALUES[kind], np.ndarray)
+
+
+@pytest.mark.parametrize("kind", [tl.Bundle, np.ndarray])
+def test_a_loaded_value_of_another_kind_is_not_stored(store, kind):
+    with pytest.raises(tl.TensorlibError, match="kind"):
+        store.get_or_put("x", lambda: np.ones(1), kind=kind)
+    assert "x" not in store
+
+
+def test_the_annotations_of_public_classes_resolve():
+    classes = [item for name in tl.__all__ if isinstance(item := getattr(tl, name), type)]
+    hints = {each: typing.get_type_hints(each) for each in classes}
+    assert hints[tl.Tensor]["_layout"] is tl.Layout
 
 
 def test_an_item_of_another_kind_stays_at_the_head(store):

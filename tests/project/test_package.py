@@ -150,7 +150,7 @@ def test_the_public_surface():
     errors = """AccessDenied AlreadyExists Busy CopyRequired Damaged InvalidInput LimitExceeded
         NotFound QueueEmpty QueueFull ServiceUnavailable StoreFull UnsupportedType
         VersionConflict"""
-    others = """Bundle Column Pickled Rows column pickled
+    others = """Bundle Column Pickled PutOptions Rows column pickled
         Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
         Value Watch attach connect from_buffer from_dlpack parse_index temporary_store"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])

@@ -28,7 +28,11 @@ for suffix in ("npy", "npz", "safetensors", "json"):
     store.save("z", f"z.{suffix}")
     store.load(suffix, f"z.{suffix}")
     assert store.get(suffix).tolist() == [0, 1, 2]
-print("done")
+try:
+    tl.connect(sys.argv[1] + "-new", start=True)
+except tl.ServiceUnavailable as error:
+    assert str(error).endswith("install tensorlib with its dependencies"), error
+    print("done")
 """
 
 
