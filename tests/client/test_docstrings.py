@@ -28,7 +28,7 @@ def public_items():
             if (item := getattr(module, name)) is tensorlib.plasma.PlasmaBuffer:  # pyarrow's
                 continue
             if callable(item):
-                yield name, item
+                yield name if module is tl or name not in tl.__all__ else f"plasma.{name}", item
             for member, value in members(item) if inspect.isclass(item) else ():
                 if inspect.isroutine(value) or isinstance(value, property):
                     yield f"{name}.{member}", value
