@@ -1,10 +1,11 @@
-"""JSON: {"data": [...], "dtype": ...}, for small tensors."""
+"""JSON: {"data": [...], "dtype": ...}, for small tensors and columns."""
 
+import base64
 import itertools
 import json
 import math
-import operator
 import os
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
@@ -12,19 +13,26 @@ import msgspec
 import numpy as np
 
 from .._core import limits
-from .._core.dtype import Array, DType, check_axes, native, resolve
+from .._core.columns import ArrowData, ColumnData, NumpyData
+from .._core.dtype import Array, DType, check_axes, import_pyarrow, native, resolve
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._core.index import Shape
 from .._core.layout import Layout
 from .._core.manifest import leaves
 from .._core.text import format_size, quoted
+from . import rendering
+from .rendering import node_count as node_count
+from .rendering import plain as plain
 from .shards import is_index
 from .structure import Encoded, Loaded, Metadata, ReadOptions, refuse_columns
 
 # JSON has no literals for these, so they are written as strings. Python's bare words are read too.
 _SPECIAL = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _USE_BINARY = "use .npy or safetensors for large tensors"
-_BATCH = 1 << 14  # numbers and lists that exist as objects at one time
+_USE_ARROW = "use Arrow or Parquet, or .npy for a NumPy array"
+_TEXT = re.compile(
+    r"column<((?:large_)?(?:string|binary)|(?:string|binary)_view|[<>]U\d{1,8}|\|S\d{1,8})>"
+)
 
 _encode = msgspec.json.Encoder().encode
 
@@ -70,6 +78,35 @@ def read(file: IO[bytes], options: ReadOptions) -> Loaded:
     return decode(parse_file(file.fileno()), options.dtype, options.shape)
 
 
+def is_column(document: Any) -> bool:
+    """Whether `decode` would make a column of it, which may import pyarrow."""
+    return isinstance(document, dict) and str(document.get("dtype")).startswith("column<")
+
+
+def _text_column(dtype: str, values: list[Any], shape: Shape) -> ColumnData:
+    kind = dtype.removeprefix("column<").removesuffix(">")
+    is_numpy = not kind[0].isalpha()
+    if is_numpy and len(values) * np.dtype(kind).itemsize > 8 * limits.JSON_BYTES:
+        raise LimitExceeded(f"padded to {kind}, this text is too large for JSON; use .npy")
+    try:
+        if not set(map(type, values)) <= ({str} if is_numpy else {str, type(None)}):
+            raise ValueError("one is not a string")
+        if "binary" in kind or "S" in kind:
+            values = [v if v is None else base64.b64decode(v, validate=True) for v in values]
+        if is_numpy:
+            array = np.array(values, kind)
+            if array.tolist() != values:
+                raise ValueError("one is too long, or ends in a zero")
+            return NumpyData(array.reshape(shape))
+        if len(shape) != 1:
+            raise ValueError("they are not one flat list")
+        pa = import_pyarrow()
+        field = pa.field("", getattr(pa, kind)())
+        return ArrowData.of(field, [pa.array(values, field.type)])
+    except ValueError as error:
+        raise InvalidInput(f"the rows do not fit {dtype}: {quoted(str(error))}") from None
+
+
 def decode(document: Any, dtype: str | None = None, shape: Shape | None = None) -> Loaded:
     """The array and metadata of a parsed document. A bare list stands for its data."""
     if is_index(document):
@@ -82,10 +119,18 @@ def decode(document: Any, dtype: str | None = None, shape: Shape | None = None) 
             'the JSON must have "data", and may have "dtype", "shape" and "metadata"; '
             f"it has {quoted(list(fields))}"
         )
+    if is_column(fields) and not _TEXT.fullmatch(fields["dtype"]):
+        raise UnsupportedType(
+            f"the JSON of a {quoted(fields['dtype'])} is for display, and only that of text can be "
+            f"loaded again; to save the column, {_USE_ARROW}"
+        )
     found, values = _rows(fields["data"])
     name, metadata = fields.get("dtype") or dtype, fields.get("metadata") or {}
     if not isinstance(name, str | None) or not isinstance(metadata, dict):
         raise InvalidInput('"dtype" must be a name, and "metadata" an object')
+    if is_column(fields):
+        Layout(found).reshape(fields.get("shape", found))
+        return _text_column(fields["dtype"], values, found).pack(), metadata
     array = _convert(values, None if name is None else native(resolve(name)))
     for wanted in (fields.get("shape"), shape):
         if wanted is not None:
@@ -156,70 +201,30 @@ def _convert(values: list[Any], dtype: DType | None) -> Array:
     return array
 
 
-def _number(value: float) -> float | str:
-    return value if math.isfinite(value) else "NaN" if math.isnan(value) else json.dumps(value)
-
-
-def plain(node: Any) -> Any:
-    """A plain value, or nested lists of them, in terms that strict JSON has."""
-    if isinstance(node, list):
-        return [plain(item) for item in node]
-    return _number(node) if isinstance(node, float) else node
-
-
-def node_count(shape: Shape) -> int:
-    """How many lists and numbers a tensor is as JSON. Axes of length 1 add lists alone."""
-    return sum(itertools.accumulate(shape, operator.mul, initial=1))
-
-
-def _lists(array: Array) -> bytes:
-    if array.size and node_count(array.shape) > 3 * array.size > 3:
-        # Mostly brackets, which are far cheaper as text than as lists.
-        template = b"%b"
-        for length in reversed(array.shape):
-            template = b"[%b]" % b",".join([template] * length)
-        return template % tuple(_lists(array.reshape(-1))[1:-1].split(b","))
-    wide = array if array.dtype.kind in "biu" else array.astype(np.float64)
-    return _encode(wide.tolist() if np.isfinite(wide).all() else plain(wide.tolist()))
-
-
-def _data(array: Array) -> Iterator[bytes]:
-    if node_count(array.shape) <= _BATCH:
-        yield _lists(array)
-        return
-    rows = _BATCH // node_count(array.shape[1:])
-    for first in range(0, len(array), rows or 1):
-        yield b"," if first else b"["
-        yield from [_lists(array[first : first + rows])[1:-1]] if rows else _data(array[first])
-    yield b"]"
-
-
 def _text(node: Any) -> Iterator[bytes]:
+    if isinstance(node, dict):
+        return rendering.mapping((key, _text(item)) for key, item in node.items())
+    if isinstance(node, list):
+        return rendering.sequence(map(_text, node))
     if isinstance(node, np.ndarray):
-        yield _encode({"dtype": node.dtype.name, "shape": node.shape})[:-1] + b',"data":'
-        yield from _data(node)
-        yield b"}"
-    elif isinstance(node, dict) and node:
-        for i, (key, item) in enumerate(node.items()):
-            yield (b"," if i else b"{") + _encode(str(key)) + b":"
-            yield from _text(item)
-        yield b"}"
-    elif isinstance(node, list) and node:
-        for i, item in enumerate(node):
-            yield b"," if i else b"["
-            yield from _text(item)
-        yield b"]"
+        facts = {"dtype": node.dtype.name, "shape": node.shape}
+    elif isinstance(node, ColumnData):
+        shape = node.numpy(False).shape if isinstance(node, NumpyData) else ()
+        facts = {"dtype": f"column<{node.type}>", "shape": shape or [len(node)]}
     else:
-        yield _encode(plain(node))
+        return rendering.text(node)
+    return itertools.chain([_encode(facts)[:-1] + b',"data":'], rendering.rows(node), [b"}"])
 
 
 def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
-    arrays = [leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray)]
-    if sum(math.prod(filter(None, array.shape)) for array in arrays) > limits.JSON_VALUES:
+    members = [leaf for _, leaf in leaves(value) if isinstance(leaf, np.ndarray | ColumnData)]
+    if sum(map(rendering.count, members)) > limits.JSON_VALUES:
+        has_column = any(isinstance(member, ColumnData) for member in members)
         raise LimitExceeded(
-            f"JSON is limited to {limits.JSON_VALUES} values; take a slice, or {_USE_BINARY}"
+            f"JSON is limited to {limits.JSON_VALUES} values; take a slice, or "
+            f"{_USE_ARROW if has_column else _USE_BINARY}"
         )
-    for array in arrays:
-        if array.dtype.kind == "c":
-            raise UnsupportedType(f"JSON cannot hold {array.dtype}; use .npy or raw")
+    for member in members:
+        if isinstance(member, np.ndarray) and member.dtype.kind == "c":
+            raise UnsupportedType(f"JSON cannot hold {member.dtype}; use .npy or raw")
     return Encoded(_text(value), None)

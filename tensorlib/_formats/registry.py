@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from .._core.errors import InvalidInput, UnsupportedType
 from .._core.text import quoted
-from . import archive, jsontext, npy, safetensors
-from .structure import PICKLE_ADVICE, Reader, Writer
+from . import archive, foreign, jsontext, npy, safetensors
+from .structure import Reader, Writer
 
 HEAD_BYTES = 64  # enough to tell any format
 
@@ -55,14 +55,6 @@ _ROWS = [
 FORMATS = {row.name: row for row in _ROWS}
 _SUFFIXES = {suffix: row.name for row in _ROWS for suffix in row.suffixes}
 
-_NOT_READ = {
-    rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
-    rb"\x1f\x8b": "compressed with gzip; decompress it first",
-    rb"\x89HDF": "HDF5; read it with h5py and put the arrays",
-    rb"FEA1": "Feather version 1; write it again as version 2",
-    rb"\x80[\x02-\x05]": f"a pickle; {PICKLE_ADVICE}",
-}
-
 
 def named(name: str) -> Format:
     if name not in FORMATS:
@@ -80,18 +72,14 @@ def format_of(path: str) -> str:
     return _SUFFIXES[suffix]
 
 
-def detect(head: bytes) -> str:
-    """The name of the format of a file that begins with these ``HEAD_BYTES`` bytes."""
+def detect(head: bytes, path: str | None = None) -> str:
+    """The name of the format of a file that begins with these ``HEAD_BYTES`` bytes.
+
+    Its path serves only to explain a refusal.
+    """
     if not head:
         raise InvalidInput("the file is empty")
-    for row in _ROWS:
-        if row.magic and re.match(row.magic, head):
-            return row.name
-    for magic, what in _NOT_READ.items():
-        if re.match(magic, head):
-            raise UnsupportedType(f"the file is {what}")
-    raise UnsupportedType(
-        "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut off: "
-        f"it begins with {head[:16]!r}. Read it with NumPy and put the array, or send raw bytes "
-        "over HTTP with a dtype and a shape"
-    )
+    found = next((row.name for row in _ROWS if row.magic and re.match(row.magic, head)), None)
+    if found is None or (found == "json" and foreign.is_bracketed_csv(head, path)):
+        raise UnsupportedType(foreign.explain(head, path))
+    return found
