@@ -7,10 +7,10 @@ import numpy as np
 
 from ._column import Column, local_column
 from ._convert import framework_of, to_array
-from ._core.columns import ArrowData, ColumnData, NumpyData
+from ._core.columns import ArrowData, ColumnData, NumpyData, bytes_of, is_column_dtype
 from ._core.dtype import import_pyarrow
 from ._core.errors import InvalidInput, UnsupportedType
-from ._core.packing import Packed
+from ._core.packing import Packed, pack_array
 from ._core.payload import Part, Region, Stream
 from ._from_rows import from_rows, is_text
 from ._pickled import Pickled
@@ -18,6 +18,8 @@ from ._pickled import Pickled
 
 def to_member(value: Any) -> Part | Packed:
     """Whatever can be a tensor is one."""
+    if isinstance(value, Region) and is_column_dtype(value.dtype):
+        return pack_array(value.dtype, value.shape, bytes_of(value), value.column_major)
     if isinstance(value, (Region, Stream, Packed)):
         return value
     if isinstance(value, ColumnData):

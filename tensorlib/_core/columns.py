@@ -14,11 +14,26 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .dtype import Array, import_pyarrow
+from .dtype import Array, DType, import_pyarrow
 from .errors import CopyRequired, Damaged, UnsupportedType
+from .fill import pieces
+from .limits import MIB
 from .packing import Packed, pack_array, pack_arrow
+from .payload import Region, Stream
 from .rowreaders import RECORDS, Reader, encoding_of, reader
 from .specs import ColumnSpec
+
+_BYTE = np.dtype(np.uint8)
+_PIECE = 4 * MIB
+
+
+def is_column_dtype(dtype: DType) -> bool:
+    """Whether arrays of it are stored as they are, as a column: strings, times and records."""
+    return dtype.kind in "USMm" or dtype.names is not None
+
+
+def bytes_of(region: Region) -> Region:
+    return Region(_BYTE, (region.nbytes,), region.position, False, region.fd)
 
 
 def as_slice(rows: range) -> slice:
@@ -81,13 +96,13 @@ class ArrowData:
             return self
         if rows.step != 1 and len(rows) > 1:
             return self.take(np.arange(rows.start, rows.stop, rows.step))
-        pieces, row, stop = [], rows.start, rows.start + len(rows)
+        parts, row, stop = [], rows.start, rows.start + len(rows)
         while row < stop:
             number = bisect_right(self._starts, row) - 1
             count = min(stop, self._starts[number + 1]) - row
-            pieces.append(self._chunk(number)[1].slice(row - self._starts[number], count))
+            parts.append(self._chunk(number)[1].slice(row - self._starts[number], count))
             row += count
-        return self.of(self.field, pieces)
+        return self.of(self.field, parts)
 
     def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
         """Each chunk that has some of the rows, their numbers in it, and their places in `rows`."""
@@ -171,11 +186,21 @@ class NumpyData:
     def numpy(self, copy: bool | None) -> Array:
         return self._array.copy() if copy else self._array.view()
 
+    def pieces(self) -> Iterator[Array]:
+        """Its bytes, in Fortran order if it is so: in place, or else a small copy at a time."""
+        if self.nbytes:
+            array = self._array.T if self._array.flags.fnc else self._array
+            # As plain bytes, since a copy by fields would leave old memory in their gaps.
+            array = array.view(f"V{array.itemsize}")
+            for index in [...] if array.flags.c_contiguous else pieces(array, _PIECE):
+                yield np.ascontiguousarray(array[index]).reshape(-1).view(_BYTE)
+
     def pack(self) -> Packed:
-        array = self._array
-        flat = np.ascontiguousarray(array.T if array.flags.fnc else array).reshape(-1)
-        data = np.ndarray(array.nbytes, np.uint8, flat.view(f"V{array.itemsize}").data)
-        return pack_array(array.dtype, array.shape, data, array.flags.fnc)
+        array, data = self._array, Stream(_BYTE, (self.nbytes,), self.pieces)
+        if array.dtype.hasobject or not (array.flags.forc or self.nbytes <= _PIECE):
+            return pack_array(array.dtype, array.shape, data, array.flags.fnc)
+        whole = next(self.pieces(), np.empty(0, _BYTE))
+        return pack_array(array.dtype, array.shape, whole, array.flags.fnc)
 
 
 ColumnData: TypeAlias = ArrowData | NumpyData

@@ -13,8 +13,10 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from .._core import limits
+from .._core.columns import bytes_of, is_column_dtype
 from .._core.dtype import Array
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._core.packing import Packed, pack_array
 from .._core.payload import Region, Stream
 from .._core.text import quoted
 from . import jsontext, npy, safetensors, shards
@@ -33,7 +35,7 @@ from .structure import (
     unflatten,
 )
 
-_Members: TypeAlias = tuple[dict[str, Stream | Unsupported], dict[str, str]]
+_Members: TypeAlias = tuple[dict[str, Stream | Packed | Unsupported], dict[str, str]]
 
 _END = struct.Struct("<4s6xH8xH")
 _explained = partial(
@@ -79,7 +81,7 @@ def _members(file: IO[bytes]) -> _Members:
         return streams, {}
 
 
-def _array(archive: zipfile.ZipFile, name: str) -> Stream | Unsupported:
+def _array(archive: zipfile.ZipFile, name: str) -> Stream | Packed | Unsupported:
     try:
         with _explained("member", name):
             if not name.endswith(".npy"):
@@ -89,7 +91,11 @@ def _array(archive: zipfile.ZipFile, name: str) -> Stream | Unsupported:
             )
     except UnsupportedType as error:
         return Unsupported(str(error))
-    return _stream(_Member(archive, name), region)
+    member = _Member(archive, name)
+    if not is_column_dtype(region.dtype):
+        return _stream(member, region)
+    data: Any = _stream(member, bytes_of(region))
+    return pack_array(region.dtype, region.shape, data, region.column_major)
 
 
 def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
@@ -164,8 +170,8 @@ def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupport
 
 def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
     arrays, texts = flatten(value, metadata)
-    for array in arrays.values():
-        npy.check_dtype(array.dtype)
+    for name, member in arrays.items():
+        npy.header_of(member, "npz", name)
     comment = json.dumps(texts).encode() if texts else b""
     if len(comment) > 65535 or any("\0" in name or len(name) > 16000 for name in arrays):
         raise UnsupportedType("an .npz cannot hold these keys, values or metadata; use safetensors")

@@ -46,7 +46,8 @@ def payload_of(loaded: Loaded, metadata: Metadata) -> Payload:
 
 
 def _detect(file: IO[bytes]) -> str:
-    return detect(os.pread(file.fileno(), HEAD_BYTES, 0))
+    is_named = isinstance(file.name, str) and file.name != "/dev/stdin"
+    return detect(os.pread(file.fileno(), HEAD_BYTES, 0), file.name if is_named else None)
 
 
 def describe(file: IO[bytes], options: ReadOptions) -> Loaded:

@@ -129,8 +129,8 @@ def decode(document: Any, dtype: str | None = None, shape: Shape | None = None) 
     if not isinstance(name, str | None) or not isinstance(metadata, dict):
         raise InvalidInput('"dtype" must be a name, and "metadata" an object')
     if is_column(fields):
-        Layout(found).reshape(fields.get("shape", found))
-        return _text_column(fields["dtype"], values, found).pack(), metadata
+        found = Layout(found).reshape(fields.get("shape", found)).shape
+        return _text_column(fields["dtype"], values, found), metadata
     array = _convert(values, None if name is None else native(resolve(name)))
     for wanted in (fields.get("shape"), shape):
         if wanted is not None:
@@ -209,8 +209,8 @@ def _text(node: Any) -> Iterator[bytes]:
     if isinstance(node, np.ndarray):
         facts = {"dtype": node.dtype.name, "shape": node.shape}
     elif isinstance(node, ColumnData):
-        shape = node.numpy(False).shape if isinstance(node, NumpyData) else ()
-        facts = {"dtype": f"column<{node.type}>", "shape": shape or [len(node)]}
+        shape = node.numpy(False).shape if isinstance(node, NumpyData) else (len(node),)
+        facts = {"dtype": f"column<{node.type}>", "shape": shape}
     else:
         return rendering.text(node)
     return itertools.chain([_encode(facts)[:-1] + b',"data":'], rendering.rows(node), [b"}"])

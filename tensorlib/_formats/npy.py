@@ -1,12 +1,16 @@
 """NumPy's .npy, and raw bytes, which are the same without a header."""
 
 import io
+import math
 import os
 import re
+import sys
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
+from .._core.columns import ArrowData, ColumnData, NumpyData, is_column_dtype
 from .._core.dtype import KINDS, Array, DType, kind_of
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._core.layout import checked_shape
@@ -18,13 +22,15 @@ from .structure import (
     Loaded,
     Metadata,
     ReadOptions,
-    Segment,
     check_length,
+    refuse_column,
     refuse_columns,
 )
 
 _LONGEST_HEADER = 10_000  # NumPy's own limit
-_TYPE_LOST = re.compile(rb"""['"]descr['"]\s*:\s*['"]([<>|=]?(?:V1|V2|f1))['"]""")
+_TYPE_LOST = re.compile(rb"""[{,]\s*['"]descr['"]\s*:\s*['"]([<>|=]?(?:V1|V2|f1))['"]""")
+_STRING_OR_LONG = re.compile(rb"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|(?<=[0-9])L\b""")
+_ESCAPE = re.compile(rb"""\\[\\'"nrtxuU]""")  # those that repr writes
 
 
 def header_size(head: bytes) -> int:
@@ -41,33 +47,37 @@ def header_size(head: bytes) -> int:
 
 
 def describe(head: bytes, size: int | None, fd: int = -1) -> Region:
-    """The tensor in a file that begins with ``head`` and has ``size`` bytes, if that is known."""
+    """The array in a file that begins with ``head`` and has ``size`` bytes, if that is known."""
     end = header_size(head)
     if len(head) < end:
         raise InvalidInput("the .npy file is truncated within its header")
-    shape, column_major, dtype = _parse(head[10 if head[6] == 1 else 12 : end])
-    if dtype.kind == "O":
+    shape, column_major, dtype = _parse(head[10 if head[6] == 1 else 12 : end], head[6] == 3)
+    if dtype.hasobject:
         raise UnsupportedType(f"the array has dtype object, so it is a pickle; {PICKLE_ADVICE}")
-    if dtype.names is not None:
-        raise UnsupportedType("structured arrays are not supported; put one array for each field")
-    kind_of(dtype)
+    if not is_column_dtype(dtype):
+        kind_of(dtype)
     region = Region(dtype, checked_shape(shape), end, column_major, fd)
+    if math.prod(filter(None, region.shape)) * max(dtype.itemsize, 1) > sys.maxsize:
+        raise LimitExceeded(f"the shape {region.shape} is more than this machine can address")
     check_length("the .npy file", end + region.nbytes, size)
     return region
 
 
-def _parse(text: bytes) -> tuple[tuple[int, ...], bool, DType]:
+def _parse(text: bytes, is_utf8: bool) -> tuple[tuple[int, ...], bool, DType]:
     if lost := _TYPE_LOST.search(text):
         raise UnsupportedType(
             f"the dtype {quoted(lost[1].decode())} is what numpy.save leaves of bfloat16 and "
             "float8, and the type is lost; use safetensors for those"
         )
-    # NumPy would warn of Python 2's integers, such as 2L, and Python of unknown escapes.
-    text = re.sub(rb"(?<=[0-9])L\b", b"", text).replace(b"\\", b"/").strip()
+    # NumPy would warn of Python 2's integers, such as 2L.
+    text = _STRING_OR_LONG.sub(lambda found: found[1] or b"", text).strip()
     try:
         # The versions differ only in the length's size and in the encoding of field names.
-        header = io.BytesIO(len(text).to_bytes(4, "little") + text)
-        shape, column_major, dtype = np.lib.format.read_array_header_2_0(header)
+        latin = text.decode().encode("latin-1", "backslashreplace") if is_utf8 else text
+        if b"\\" in _ESCAPE.sub(b"", latin):  # Python would warn of it
+            raise ValueError
+        header = io.BytesIO(len(latin).to_bytes(4, "little") + latin)
+        shape, column_major, dtype = np.lib.format.read_array_header_2_0(header, len(latin))
         if bool in map(type, shape):
             raise ValueError
     except Exception as error:  # NumPy lets the errors of Python's own parser through
@@ -86,29 +96,54 @@ def read(file: IO[bytes], options: ReadOptions) -> Loaded:
     return describe(os.pread(fd, 12 + _LONGEST_HEADER, 0), os.fstat(fd).st_size, fd), {}
 
 
-def check_dtype(dtype: DType) -> None:
-    if kind_of(dtype).extended:
-        raise UnsupportedType(f".npy and .npz cannot hold {dtype}; use safetensors or raw")
-
-
-def _one_tensor(value: Any, format: str) -> Array:
-    if not isinstance(value, np.ndarray):
+def _one_member(value: Any, format: str) -> Array | ColumnData:
+    if not isinstance(value, np.ndarray | ColumnData):
         raise UnsupportedType(
             f"{format} holds one tensor, and this is a bundle; choose a member, or use "
-            "safetensors or npz"
+            "safetensors or npz, or for a table arrow or parquet"
         )
     return value
 
 
 def write_raw(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
-    array = _one_tensor(value, "raw")
+    refuse_column(value, "raw")
+    array: Any = _one_member(value, "raw")
     return Encoded(iter([array]), array.nbytes)
 
 
-def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
-    array = _one_tensor(value, "npy")
-    check_dtype(array.dtype)
+class _Literal(str):
+    """Python text that goes into a header as it is."""
+
+    __repr__ = str.__str__
+
+
+def header_of(member: Array | ColumnData, format: str, name: str | None = None) -> bytes:
+    """The start of its .npy file. It raises if there can be none."""
+    if isinstance(member, ArrowData):  # NumPy would pad its text, and pickle anything else
+        refuse_column(member, format, name)
+    array = member if isinstance(member, np.ndarray) else member.numpy(False)
+    if array is member and kind_of(array.dtype).extended:
+        raise UnsupportedType(f".npy and .npz cannot hold {array.dtype}; use safetensors or raw")
+    # With escapes, version 1 of the format holds any name of a field.
+    descr = _Literal(ascii(np.lib.format.dtype_to_descr(array.dtype)))
+    fields = {"descr": descr, "fortran_order": array.flags.fnc, "shape": array.shape}
     header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(array))
-    segments: list[Segment] = [header.getvalue(), array.T if array.flags.fnc else array]
-    return Encoded(iter(segments), header.tell() + array.nbytes)
+    if len(descr) <= _LONGEST_HEADER:
+        np.lib.format.write_array_header_1_0(header, fields)
+    if not 0 < header.tell() - 10 <= _LONGEST_HEADER:
+        raise LimitExceeded(
+            f"the fields of this dtype take more than the {_LONGEST_HEADER} bytes of a header "
+            "that numpy.load reads; use arrow or parquet"
+        )
+    return header.getvalue()
+
+
+def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
+    member = _one_member(value, "npy")
+    header = header_of(member, "npy")
+    if isinstance(member, np.ndarray):
+        data = iter([member.T if member.flags.fnc else member])
+    else:
+        assert isinstance(member, NumpyData)
+        data = member.pieces()
+    return Encoded(chain([header], data), len(header) + member.nbytes)

@@ -23,6 +23,7 @@ from .structure import (
     Unsupported,
     check_length,
     flatten,
+    refuse_column,
     unflatten,
 )
 
@@ -107,6 +108,8 @@ def _region(name: str, entry: _Entry, start: int, fd: int) -> Region | Unsupport
 def encode(arrays: dict[str, Array], texts: dict[str, str]) -> Encoded:
     if _METADATA in arrays:
         raise InvalidInput(f"safetensors reserves the name {_METADATA}; rename that member")
+    for name, member in arrays.items():
+        refuse_column(member, "safetensors", name)
     header: dict[str, Any] = dict.fromkeys(arrays)
     widest_first = sorted(arrays, key=lambda name: -arrays[name].itemsize)  # keeps all aligned
     end = 0
