@@ -1,9 +1,12 @@
 """Turning Python values, one for each row, into Arrow arrays that give the same values back."""
 
-from collections.abc import Iterable, Iterator
+import array as array_module
+import datetime as dt
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,53 +18,95 @@ from ._core.dtype import Array, import_pyarrow, kind_of, native
 from ._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
 from ._core.rowreaders import ARRAYS, RECORDS
 
+_FIRST_BATCH = 16
 _BATCH = 1 << 16
+_BATCH_BYTES = 32 * limits.MIB
 _NONE = type(None)
 _SEQUENCES = {list, tuple}
-_SCALARS: dict[type, str] = {
-    str: "large_string",
-    np.str_: "large_string",
-    bytes: "large_binary",
-    np.bytes_: "large_binary",
-    bytearray: "large_binary",
-    bool: "bool",
-    int: "int64",
-    float: "float64",
+_NUMBERS: dict[type, str] = {bool: "bool", int: "int64", float: "float64"}
+_BASES: dict[type, Callable[[Any], Any]] = {
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+    bytearray: bytes,
+    int: int.__int__,
+    float: float.__float__,
 }
+_HELD_BY_ARROW = dt.date, dt.time, dt.timedelta, Decimal, np.datetime64, np.timedelta64
+
+_encode = msgspec.msgpack.Encoder().encode
 
 
 def is_text(values: Iterable[Any]) -> bool:
     """Whether they are all strings or all bytes, apart from some that are None."""
-    kinds = {_SCALARS.get(kind) for kind in set(map(type, values)) - {_NONE}}
-    return kinds in ({"large_string"}, {"large_binary"})
+    kinds = set(map(type, values)) - {_NONE}
+    return bool(kinds) and any(all(issubclass(k, base) for k in kinds) for base in (str, bytes))
+
+
+def from_strings(array: Array) -> ArrowData:
+    """An array of any rank, of NumPy's StringDType or of objects that `is_text` accepts."""
+    pa, flat = import_pyarrow(), array.reshape(-1).tolist()
+    if array.dtype.kind == "T":  # whose missing value may be any object
+        flat = [text if isinstance(text, str) else None for text in flat]
+    kind = pa.large_binary() if any(isinstance(v, bytes) for v in flat) else pa.large_string()
+    try:
+        values = pa.array(flat, kind)
+    except UnicodeError:
+        _records(flat, 0)  # which says where
+        raise
+    return ArrowData.of_shape(values, array.shape)
+
+
+class _Batch(NamedTuple):
+    start: int
+    field: Any
+    chunk: Any
+    has_arrays: bool
+
+
+def _batch(rows: Sequence[Any], start: int) -> _Batch:
+    kinds = set(map(type, rows)) - {_NONE}
+    if any(map(_is_array, kinds)):
+        return _Batch(start, *_arrays(rows, start), True)
+    return _Batch(start, *(_plain(rows, kinds) or _records(rows, start)), False)
+
+
+def _batches(values: Iterable[Any]) -> Iterator[_Batch]:
+    """A list makes one chunk, which is quickest to read.
+
+    An iterator's rows are never all Python objects at once: the size of each batch tells how many
+    to take for the next.
+    """
+    if isinstance(values, (list, tuple)):
+        yield _batch(values, 0)
+        return
+    rows, start, count = iter(values), 0, min(_FIRST_BATCH, _BATCH)
+    while taken := list(islice(rows, count)):
+        batch = _batch(taken, start)
+        start += len(taken)
+        fitting = _BATCH_BYTES * len(taken) // (batch.chunk.get_total_buffer_size() + 1)
+        count = max(1, min(fitting, _BATCH, count * _FIRST_BATCH))
+        del taken
+        yield batch
 
 
 def from_rows(values: Iterable[Any]) -> ArrowData:
-    """It takes a batch at a time, so an iterator's rows are never all Python objects at once."""
-    pa, rows = import_pyarrow(), iter(values)
-    batches: list[tuple[Any, Any]] = []
-    first_array: tuple[int, Any] | None = None
-    while batch := list(islice(rows, _BATCH)):
-        start = len(batches) * _BATCH
-        kinds = set(map(type, batch)) - {_NONE}
-        if any(map(_is_array, kinds)):
-            batches.append(_arrays(batch, start))
-            first_array = first_array or (start, batches[-1][0])
-        else:
-            batches.append(_plain(batch, kinds) or _records(batch, start))
+    pa = import_pyarrow()
+    batches = list(_batches(values)) or [_batch([], 0)]
     # A batch that is all None, or all empty lists, fits more than its own type.
-    fields = [field for field, _ in batches] or [pa.field("", pa.null())]
     vagueness = {pa.null(): 2, pa.large_list(pa.null()): 1}
-    field = min(fields, key=lambda field: vagueness.get(field.type, 0))
-    if all(_fits(other, field) for other in fields):
-        return ArrowData.of(field, [_converted(chunk, field) for _, chunk in batches])
-    if first_array:
-        start, field = first_array
-        other = next(i for i, other in enumerate(fields) if not _fits(other, field)) * _BATCH
-        raise InvalidInput(f"the rows from {other} on differ from those from {start} on; {_SAME}")
+    model = min(batches, key=lambda b: (not b.has_arrays, vagueness.get(b.field.type, 0)))
+    odd = next((batch for batch in batches if not _fits(batch.field, model.field)), None)
+    if odd is None:
+        return ArrowData.of(model.field, [_converted(b.chunk, model.field) for b in batches])
+    if model.has_arrays:
+        found, wanted = (ArrowData.of(b.field, []).type for b in (odd, model))
+        raise InvalidInput(
+            f"the rows from {odd.start} on are {found}, and those from {model.start} on are "
+            f"{wanted}; {_SAME}"
+        )
     chunks = [
-        chunk if field.metadata else _records(chunk.to_pylist(), number * _BATCH)[1]
-        for number, (field, chunk) in enumerate(batches)
+        batch.chunk if batch.field.metadata else _records(batch.chunk.to_pylist(), batch.start)[1]
+        for batch in batches
     ]
     return ArrowData.of(_records([], 0)[0], chunks)
 
@@ -69,14 +114,16 @@ def from_rows(values: Iterable[Any]) -> ArrowData:
 def _fits(field: Any, wanted: Any) -> bool:
     pa = import_pyarrow()
     if field.type == pa.large_list(pa.null()):
-        return bool(pa.types.is_large_list(wanted.type))
+        return bool(pa.types.is_large_list(wanted.type) or ARRAYS in (wanted.metadata or {}))
     return bool(field.type == pa.null() or field.equals(wanted, check_metadata=True))
 
 
 def _converted(chunk: Any, field: Any) -> Any:
-    return (
-        chunk if chunk.type == field.type else import_pyarrow().array(chunk.to_pylist(), field.type)
-    )
+    if chunk.type == field.type:
+        return chunk
+    empty = b"" if field.metadata else []
+    rows = [None if row is None else empty for row in chunk.to_pylist()]
+    return import_pyarrow().array(rows, field.type)
 
 
 def _is_array(kind: type) -> bool:
@@ -84,18 +131,20 @@ def _is_array(kind: type) -> bool:
     return has_protocol and not issubclass(kind, np.generic) and not hasattr(kind, "keys")
 
 
-def _plain(rows: list[Any], kinds: set[type]) -> tuple[Any, Any] | None:
+def _plain(rows: Sequence[Any], kinds: set[type]) -> tuple[Any, Any] | None:
     """Values of one kind, or lists of them. Arrow's own inference would turn ints into floats."""
     pa = import_pyarrow()
     lengths: list[set[int]] = []
     level = [row for row in rows if row is not None]
-    while kinds and kinds <= _SEQUENCES and len(lengths) < limits.NESTING:
+    if kinds <= _SEQUENCES and _is_too_deep(next(filter(None, level), None)):
+        return None
+    while kinds and kinds <= _SEQUENCES:
         lengths.append(set(map(len, level)))
         if len(lengths) > 1 and (len(lengths[-1]) > 1 or 0 in lengths[-1]):
             return None
         level = list(chain.from_iterable(level))
         kinds = set(map(type, level))
-    names = {_SCALARS.get(kind) or _number_type(kind) for kind in kinds}
+    names = set(map(_arrow_type, kinds))
     if len(names) > 1 or None in names:
         return None
     kind = pa.type_for_alias(names.pop() if names else "null")
@@ -107,6 +156,21 @@ def _plain(rows: list[Any], kinds: set[type]) -> tuple[Any, Any] | None:
     return None
 
 
+def _arrow_type(kind: type) -> str | None:
+    if issubclass(kind, (str, bytes, bytearray)):
+        return "large_string" if issubclass(kind, str) else "large_binary"
+    return _NUMBERS.get(kind) or _number_type(kind)
+
+
+def _is_too_deep(row: Any) -> bool:
+    """By its first items, as the levels of a list that contains itself can double without end."""
+    for _ in range(limits.NESTING):
+        if type(row) not in _SEQUENCES or not row:
+            return False
+        row = row[0]
+    return True
+
+
 def _number_type(kind: type) -> str | None:
     is_plain = issubclass(kind, np.generic) and np.dtype(kind).char in "?bBhHiIlLqQefd"
     return np.dtype(kind).name if is_plain else None
@@ -115,7 +179,7 @@ def _number_type(kind: type) -> str | None:
 _SAME = "the arrays of a column have one dtype, and differ only in their first axis"
 
 
-def _arrays(rows: list[Any], start: int) -> tuple[Any, Any]:
+def _arrays(rows: Sequence[Any], start: int) -> tuple[Any, Any]:
     pa = import_pyarrow()
     arrays = list(_checked_arrays(rows, start))
     present = [array for array in arrays if array is not None]
@@ -137,65 +201,106 @@ def _arrays(rows: list[Any], start: int) -> tuple[Any, Any]:
     return pa.field("", kind), pa.Array.from_buffers(kind, len(rows), buffers, children=[values])
 
 
-def _checked_arrays(rows: list[Any], start: int) -> Iterator[Array | None]:
-    first: Array | None = None
-    for number, row in enumerate(rows, start):
-        if row is None:
-            yield None
-            continue
+def _checked_arrays(rows: Sequence[Any], start: int) -> Iterator[Array | None]:
+    def convert(row: Any, number: int) -> Array:
         try:
-            array = to_array(row)
+            return _as_array(row)
         except TensorlibError as error:
             raise type(error)(f"row {number}: {error}") from None
-        first = array if first is None else first
+
+    at = next(i for i, row in enumerate(rows) if _is_array(type(row)))
+    model = convert(rows[at], start + at)
+    dtype, shape = model.dtype, model.shape[1:]
+    for number, row in enumerate(rows, start):
+        if row is None or (type(row) in _SEQUENCES and not row):
+            yield None if row is None else np.empty((0, *shape), dtype)
+            continue
+        array = row if type(row) is np.ndarray and row.dtype == dtype else convert(row, number)
         if not array.ndim or 0 in array.shape[1:]:
             raise InvalidInput(
                 f"row {number} has the shape {array.shape}; a column's arrays need a first "
                 "axis, and only that one may be empty"
             )
-        if (array.dtype.name, array.shape[1:]) != (first.dtype.name, first.shape[1:]):
+        if array.shape[1:] != shape or (array.dtype != dtype and array.dtype.name != dtype.name):
             raise InvalidInput(
-                f"row {number} is {array.dtype} of shape {array.shape}, after {first.dtype} of "
-                f"shape {first.shape}; {_SAME}"
+                f"row {number} is {array.dtype} of shape {array.shape}, and row {start + at} is "
+                f"{dtype} of shape {model.shape}; {_SAME}"
             )
         yield array
 
 
-def _records(rows: list[Any], start: int) -> tuple[Any, Any]:
+def _as_array(row: Any) -> Array:
+    if isinstance(row, np.ndarray) and row.dtype.kind in "USTO":
+        raise UnsupportedType(
+            f"an array of {row.dtype} is not numbers; give each such row as a list, with .tolist()"
+        )
+    kind = type(row)
+    if not _is_array(kind) and not (kind in _SEQUENCES and _plain([row], {kind})):
+        raise UnsupportedType(
+            f"among arrays, a row is an array, a list of one type of number or None, and this "
+            f"{kind.__name__} is not; convert it with numpy.asarray"
+        )
+    return to_array(row)
+
+
+def _records(rows: Sequence[Any], start: int) -> tuple[Any, Any]:
     pa = import_pyarrow()
     field = pa.field("", pa.large_binary(), metadata={RECORDS: b""})
-    encoded = [
-        None if row is None else _encode(row, number) for number, row in enumerate(rows, start)
-    ]
-    return field, pa.array(encoded, field.type)
+    data, offsets = bytearray(), array_module.array("q", [0])
+    for number, row in enumerate(rows, start):
+        if row is not None:
+            data += _encoded(row, number)
+        offsets.append(len(data))
+    present = np.diff(offsets) > 0
+    valid = None if present.all() else pa.py_buffer(np.packbits(present, bitorder="little"))
+    buffers = [valid, pa.py_buffer(offsets), pa.py_buffer(data)]
+    return field, pa.Array.from_buffers(field.type, len(rows), buffers)
 
 
-def _encode(row: Any, number: int) -> bytes:
-    # The encoder turns sets, dates and much else into other types, so only what comes back
-    # equal is taken at once. The rest is looked at value by value.
-    with suppress(Exception):
-        if msgspec.msgpack.decode(encoded := msgspec.msgpack.encode(row)) == row:
-            return encoded
+def _encoded(row: Any, number: int) -> bytes:
+    # The encoder turns sets, dates and much else into other types, so only a row that is equal to
+    # its plain form is taken at once. The rest is looked at value by value.
     try:
-        return msgspec.msgpack.encode(_record(row, limits.NESTING))
+        if msgspec.to_builtins(row, builtin_types=(bytes,)) == row:
+            return _encode(row)
+    except Exception:  # contextlib.suppress would add a third to the time of a record
+        pass
+    try:
+        return _encode(_record(row))
     except TensorlibError as error:
         raise type(error)(f"row {number}: {error}") from None
-    except (OverflowError, UnicodeError) as error:
-        raise InvalidInput(f"row {number}: {error}; store that value as bytes") from None
+    except RecursionError:
+        raise LimitExceeded(f"row {number} is nested too deeply, or contains itself") from None
+    except OverflowError:
+        raise InvalidInput(
+            f"row {number} has an integer of more than 64 bits; store it as a string"
+        ) from None
+    except UnicodeError as error:
+        raise InvalidInput(
+            f"row {number} has a string that is not Unicode ({error}); store it as bytes, which "
+            "os.fsencode gives for the name of a file"
+        ) from None
 
 
-def _record(value: Any, depth: int) -> Any:
-    if not depth:
-        raise LimitExceeded(f"it is nested more than {limits.NESTING} deep, or contains itself")
-    if type(value) in (np.str_, np.bytes_) or _number_type(type(value)):
+def _record(value: Any, sequence: type = list) -> Any:
+    if _number_type(type(value)):
         return value.item()
     if isinstance(value, (list, tuple)):
-        return [_record(item, depth - 1) for item in value]
-    if isinstance(value, dict):
-        return {_record(key, 1): _record(item, depth - 1) for key, item in value.items()}
-    if value is None or type(value) in _SCALARS:
+        return sequence(_record(item, sequence) for item in value)
+    if isinstance(value, Mapping):
+        return {_record(key, tuple): _record(item) for key, item in value.items()}
+    if value is None or type(value) is bool:
         return value
+    # The base's own method, as a subclass such as an enum may have another.
+    for base, method in _BASES.items():
+        if isinstance(value, base):
+            return method(value)
+    remedy = "convert it, or use tl.pickled"
+    if _is_array(type(value)):
+        remedy = "convert it with .tolist(), or give such arrays a column of their own"
+    elif isinstance(value, _HELD_BY_ARROW):
+        remedy = "convert it to a string, or make a column of such values with pyarrow.array"
     raise UnsupportedType(
         f"a record holds dicts, lists, strings, bytes, numbers and None, not a "
-        f"{type(value).__name__}; convert it, give it a column of its own, or use tl.pickled"
+        f"{type(value).__name__}; {remedy}"
     )

@@ -12,17 +12,23 @@ from ._core.handle import Path
 
 # Shorter ones stay plain lists, as JAX takes any subclass for a leaf.
 _LONG = 1000
+_KEPT = 3  # as in a loop, `names = bundle[key]` still holds one list when it asks for the next
 
 _CHANGES = """__delitem__ __iadd__ __imul__ __setitem__ append clear extend insert pop remove
     reverse sort"""
 
 
 def is_long(items: list[Any]) -> bool:
-    return len(items) >= _LONG or any(type(item) is list and is_long(item) for item in items)
+    """With the lists within it, as they are all built together."""
+    level, count = [items], 0
+    while level and (count := count + sum(map(len, level))) < _LONG:
+        level = [item for each in level for item in each if type(item) is list]
+    return count >= _LONG
 
 
 class _Watched(list[Any]):
-    __slots__ = ("changes",)
+    __slots__ = ("changes", "length")
+    length: int  # which also tells of changes that pass by its methods, as those of heapq do
     changes: list[None]  # shared with the lists within it, and not empty once any has changed
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -43,14 +49,20 @@ for _name in _CHANGES.split():
 
 def _watched(items: list[Any], changes: list[None]) -> _Watched:
     watched = _Watched(_watched(item, changes) if type(item) is list else item for item in items)
-    watched.changes = changes
+    watched.changes, watched.length = changes, len(items)
     return watched
 
 
-class Lists(dict[Path, _Watched]):
+class Lists(dict[Path, list[_Watched]]):
     def get_or_make(self, path: Path, make: Callable[[], list[Any]]) -> list[Any]:
-        found, unshared = self.pop(path, None), _Watched()
-        if found is None or found.changes or sys.getrefcount(found) > sys.getrefcount(unshared):
+        kept, unshared = self.pop(path, []), _Watched()  # out of the reach of other threads
+        for i in range(len(kept)):
+            found = kept[i]
+            is_free = sys.getrefcount(found) <= sys.getrefcount(unshared) + 1
+            if is_free and not found.changes and len(found) == found.length:
+                break
+        else:
             found = _watched(make(), [])
-        self[path] = found
+            kept = [found, *kept[: _KEPT - 1]]
+        self[path] = kept
         return found

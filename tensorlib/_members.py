@@ -12,7 +12,7 @@ from ._core.dtype import import_pyarrow
 from ._core.errors import InvalidInput, UnsupportedType
 from ._core.packing import Packed, pack_array
 from ._core.payload import Part, Region, Stream
-from ._from_rows import from_rows, is_text
+from ._from_rows import from_rows, from_strings, is_text
 from ._pickled import Pickled
 
 
@@ -49,18 +49,34 @@ def _from_arrow(value: Any) -> ArrowData:
 
 def _unless_numbers(value: Any) -> ColumnData | None:
     """A column for text, and for NumPy's times and records."""
-    if isinstance(value, (np.datetime64, np.timedelta64)):
+    if isinstance(value, (np.datetime64, np.timedelta64, np.void)):
         value = np.asarray(value)
-    if isinstance(value, np.ndarray) and not hasattr(value, "mask"):
-        if value.dtype.kind in "USMm" or value.dtype.names:
-            return NumpyData(np.asarray(value))
-        if value.dtype.kind not in "OT" or value.ndim != 1:
-            return None
-    elif not isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)):
+        return from_rows(value) if _is_text(value) else None
+    if not isinstance(value, np.ndarray) or hasattr(type(value), "mask"):
         return None
+    array = np.asarray(value)
+    if is_column_dtype(array.dtype):
+        return NumpyData(array)
+    is_strings = array.dtype.kind == "T" or (array.dtype.kind == "O" and _is_text(array.ravel()))
+    return from_strings(array) if is_strings else None
+
+
+def _is_text(values: Any) -> bool:
     # The first row spares a pass over every list of numbers.
-    may_be_text = len(value) and (value[0] is None or isinstance(value[0], (str, bytes)))
-    return from_rows(value) if may_be_text and is_text(value) else None
+    return bool(len(values)) and isinstance(values[0], str | bytes | None) and is_text(values)
+
+
+def _from_pandas(values: Any) -> Any:
+    if not hasattr(values, "dtype"):
+        raise UnsupportedType("a data frame is a table, not a column; put it on its own")
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "Ofc":
+        return values.to_numpy()  # pyarrow would guess at objects, and make NaN a null
+    pa = import_pyarrow()
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, TypeError) as error:
+        raise UnsupportedType(f"Arrow cannot hold these values ({error}); convert them") from None
 
 
 def column(values: Iterable[Any]) -> Column:
@@ -69,9 +85,11 @@ def column(values: Iterable[Any]) -> Column:
     Rows may be strings, bytes, arrays, or JSON-like records, and any of them may be `None`. Arrays
     and torch tensors share one dtype and differ only in their first axis. Lists of only integers,
     or only floats, count as arrays. Dicts and mixed values come back as they were, except that
-    tuples become lists and NumPy's numbers become Python's.
+    tuples become lists, and NumPy's numbers and subclasses, such as enums, become the plain type.
 
-    The result is read-only and in this process's own memory.
+    The result is read-only and in this process's own memory. An Arrow array, and a NumPy array of
+    strings, times or records, is not copied until the put. An iterator is read many rows at a time,
+    so it must give a new object for each.
 
     Args:
         values: A list, an iterator, a NumPy array, or an array of pyarrow, pandas or Polars.
@@ -89,18 +107,17 @@ def column(values: Iterable[Any]) -> Column:
     """
     if isinstance(values, Column):
         return values
-    if isinstance(values, (str, bytes, Mapping)) or not isinstance(values, Iterable):
+    is_one_value = isinstance(values, (str, bytes, bytearray, Mapping))
+    if is_one_value or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        remedy = "make a column of each member" if isinstance(values, Mapping) else "wrap it in []"
         raise UnsupportedType(
             f"a column is made from a list or an iterator of rows, not from a "
-            f"{type(values).__name__}; for a dict, make a column of each member"
+            f"{type(values).__name__} that is one value; {remedy}"
         )
-    is_pandas = framework_of(type(values)) == "pandas"
-    if hasattr(values, "__arrow_c_stream__") and not is_pandas:
+    if framework_of(type(values)) == "pandas":
+        values = _from_pandas(values)
+    elif hasattr(values, "__arrow_c_stream__") and not _is_arrow(values):
         values = import_pyarrow().chunked_array(values)
-    elif is_pandas and getattr(values, "dtype", object) != np.dtype(object):
-        values = import_pyarrow().array(values)
-    elif is_pandas and not hasattr(values, "dtype"):
-        raise UnsupportedType("a data frame is a table, not a column; put it on its own")
     data: ColumnData | None = _from_arrow(values) if _is_arrow(values) else None
     if isinstance(values, np.ndarray):
         data = _unless_numbers(values)

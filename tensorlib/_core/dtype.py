@@ -67,13 +67,15 @@ KINDS = {
     )
 }
 
+_AS_COLUMN = "make a NumPy array of the values and put that, which gives a Column"
+_AS_TEXT = "put a NumPy array or a flat list of them, or use tl.column, which gives a Column"
 _REFUSED = {
-    "O": ("object", "convert the values to numbers; nothing is ever pickled"),
-    "U": ("string", "encode the text as uint8, or keep it in metadata"),
-    "S": ("string", "view the bytes as uint8"),
-    "T": ("string", "encode the text as uint8, or keep it in metadata"),
-    "M": ("datetime", "store .view('int64') and keep the unit in metadata"),
-    "m": ("timedelta", "store .view('int64') and keep the unit in metadata"),
+    "O": ("object", "convert the values to numbers, or use tl.column or tl.pickled"),
+    "U": ("string", _AS_TEXT),
+    "S": ("string", _AS_TEXT),
+    "T": ("string", _AS_TEXT),
+    "M": ("datetime", _AS_COLUMN),
+    "m": ("timedelta", _AS_COLUMN),
 }
 
 
@@ -99,10 +101,12 @@ def kind_of(dtype: DType) -> Kind:
     if dtype.name in KINDS and dtype.names is None:
         return _known.setdefault(dtype, KINDS[dtype.name])
     if dtype.names is not None:
-        what, remedy = "structured", "put a dict with one array for each field"
+        what, remedy = "structured", _AS_COLUMN
     else:
         what, remedy = _REFUSED.get(dtype.kind, (dtype.name, "convert it with .astype() first"))
-    raise UnsupportedType(f"{what} arrays (dtype {quoted(str(dtype))}) are not supported; {remedy}")
+    raise UnsupportedType(
+        f"{what} arrays (dtype {quoted(str(dtype))}) are not supported as tensors; {remedy}"
+    )
 
 
 def resolve(spec: object) -> DType:

@@ -69,7 +69,14 @@ def pack_pickle(kind: str, buffers: list[memoryview], check: Callable[[], None])
 
 def pack_array(dtype: DType, shape: tuple[int, ...], data: Part, column_major: bool) -> Packed:
     """A NumPy array of strings, times or records, whose bytes are `data`."""
-    descr = np.lib.format.dtype_to_descr(dtype)
+    try:
+        # Metadata, such as h5py's note of an encoding, is no part of a dtype's equality.
+        descr = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))  # type: ignore[attr-defined]
+    except ValueError:
+        raise UnsupportedType(
+            f"the fields of the dtype {quoted(str(dtype))} overlap or are out of order; pack them "
+            "with numpy.lib.recfunctions.repack_fields"
+        ) from None
     if dtype.hasobject or np.lib.format.descr_to_dtype(descr) != dtype:
         raise UnsupportedType(
             f"the dtype {quoted(str(dtype))} has fields that are not plain NumPy values; "
