@@ -13,7 +13,7 @@ from ._core.dtype import Array
 from ._core.errors import CopyRequired, UnsupportedType
 from ._core.handle import Path, Place
 from ._core.index import positions
-from ._core.nodes import view_of_rows
+from ._core.nodes import rows_of_view, view_of_rows
 from ._core.packing import Packed, in_memory
 from ._core.rowreaders import Reader
 from ._core.specs import ColumnSpec
@@ -51,6 +51,8 @@ class Column(Sourced, Sequence[Any]):
     @classmethod
     def _make(cls, source: Source, path: Path, rows: range, data: ColumnData | None) -> Column:
         self = object.__new__(cls)
+        if len(rows) < 2:  # a step that is never taken may be too large for NumPy
+            rows = rows_of_view(view_of_rows(rows))
         self._source, self._path, self._rows, self._data = source, path, rows, data
         self._read = self._loaded = None
         return self
@@ -122,10 +124,13 @@ class Column(Sourced, Sequence[Any]):
         data, rows = self._open()
         return map(data.read, rows)
 
+    def __contains__(self, value: object) -> bool:
+        return any(_is_same(row, value) for row in self)
+
     def __eq__(self, other: object) -> bool:
         """By the rows, against a column or a list."""
         if isinstance(other, (Column, list)):
-            return self.tolist() == (other.tolist() if isinstance(other, Column) else other)
+            return len(self) == len(other) and all(map(_is_same, self, other))
         if np.isscalar(other) or isinstance(other, np.ndarray):
             raise UnsupportedType("a column does not compare row by row; compare its .numpy()")
         return NotImplemented
@@ -177,7 +182,10 @@ class Column(Sourced, Sequence[Any]):
         return local_column(data.take(rows.start + rows.step * positions(indices, len(rows))))
 
     def tolist(self) -> list[Any]:
-        """A copy of the rows as plain Python values. Arrays become nested lists."""
+        """A copy of the rows as plain Python values. Arrays become nested lists.
+
+        A NumPy array gives its own `tolist()`, in which times of nanoseconds are integers.
+        """
         return self.__tensorlib_data__().tolist()
 
     def arrow(self) -> Any:
@@ -196,7 +204,8 @@ class Column(Sourced, Sequence[Any]):
 
         A column that was a NumPy array of strings, times or records gives that array again, over
         the same memory and read-only. Any other is copied. Floats and times then have NaN and NaT
-        for their nulls, and what NumPy has no dtype for becomes an array of objects.
+        for their nulls, lists of a fixed size add axes, and what NumPy has no dtype for becomes an
+        array of objects.
 
         Args:
             copy: `True` always gives a private copy, and `False` never does.
@@ -226,7 +235,8 @@ class Column(Sourced, Sequence[Any]):
         return self
 
     def __deepcopy__(self, memo: object) -> Column:
-        return _from_bytes(*self.__tensorlib_by_value__()[1])
+        spec, data, index = self.__tensorlib_by_value__()[1]
+        return _from_bytes(spec, data if data.flags.owndata else data.copy(), index)
 
     def __repr__(self) -> str:
         facts = [] if self.name is None else [repr(self.name)]
@@ -238,6 +248,12 @@ class Column(Sourced, Sequence[Any]):
 
 
 make_column = Column._make
+
+
+def _is_same(row: Any, other: Any) -> bool:
+    if isinstance(row, np.ndarray) or isinstance(other, np.ndarray):
+        row, other = (x.tolist() if isinstance(x, np.ndarray) else x for x in (row, other))
+    return bool(row == other)
 
 
 def local_column(data: ColumnData) -> Column:

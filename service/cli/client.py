@@ -11,7 +11,8 @@ from tensorlib._core.control import Connection, Lost
 from tensorlib._core.directory import Directory, check_default_owner, read_description, resolve_path
 from tensorlib._core.info import describe
 from tensorlib._core.manifest import Manifest
-from tensorlib._core.nodes import select
+from tensorlib._core.mapped import MappedObject
+from tensorlib._core.selection import Part, choose
 from tensorlib._core.text import quoted
 
 from .output import note
@@ -65,9 +66,9 @@ def described(
         yield describe(store.path, header, origin, held), manifest
 
 
-def view(
-    store: tl.Store, name: str, member: str | None, index: str | None, wait: float
-) -> tl.Tensor | tl.Bundle:
+def chosen(
+    store: tl.Store, name: str, member: str | None, index: str | None, take: str | None, wait: float
+) -> tuple[MappedObject, Part]:
     try:
         value = store.get(name, timeout=wait)
     except tl.NotFound:
@@ -75,7 +76,4 @@ def view(
             raise
         raise missing(store, [name]) from None
     stored: Any = value.__tensorlib_part__()[0]
-    part: tl.Tensor | tl.Bundle = stored.value(
-        select(stored.manifest, name, member, index, "--member")
-    )
-    return part
+    return stored, choose(stored.manifest, name, member, index, take, "--member")

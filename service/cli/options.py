@@ -19,7 +19,13 @@ Prefix = Annotated[
     str, typer.Argument(metavar="[PREFIX]", help="Only names that start so.", show_default=False)
 ]
 Slice = Annotated[
-    str | None, typer.Option("--slice", metavar="INDEX", help="A view, such as '0:10, ::2'.")
+    str | None,
+    typer.Option(
+        "--slice", metavar="INDEX", help="A view, such as '0:10, ::2', or rows, such as 5 or 5:9."
+    ),
+]
+Take = Annotated[
+    str | None, typer.Option("--take", metavar="ROWS", help="A list of rows, such as 7,0,3.")
 ]
 Member = Annotated[
     str | None,

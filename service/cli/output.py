@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from tensorlib._core.index import Shape
 
@@ -17,6 +17,12 @@ def safe(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def cut(text: str, most: int) -> str:
+    """Safe text that takes at most so many cells of a terminal."""
+    text = safe(text[: 4 * most])
+    return text if cell_len(text) <= most else set_cell_size(text, most - 3).rstrip() + "..."
 
 
 def print_json(value: object) -> None:

@@ -4,20 +4,20 @@ from typing import Annotated
 
 import typer
 
-from .options import Json, Member, Name, Prefix, Slice, StorePath, Wait
+from .options import Json, Member, Name, Prefix, Slice, StorePath, Take, Wait
 
 
 def ls(prefix: Prefix = "", as_json: Json = False, store: StorePath = None) -> None:
-    """List the tensors."""
+    """List what is stored."""
     from . import client, reports
 
     opened = client.connect(store)
     found = client.described(opened, opened.list(prefix), skip_damaged=True)
-    reports.listing([info for info, _ in found], prefix, as_json)
+    reports.listing(found, prefix, as_json)
 
 
 def info(name: Name, as_json: Json = False, store: StorePath = None) -> None:
-    """Describe a tensor, and tell who holds it."""
+    """Describe a stored value, and tell who holds it."""
     from ..store.linux.holders import holders_of
     from . import client, reports
 
@@ -31,15 +31,16 @@ def info(name: Name, as_json: Json = False, store: StorePath = None) -> None:
 def show(
     name: Name,
     index: Slice = None,
+    take: Take = None,
     member: Member = None,
     wait: Wait = 0,
     as_json: Json = False,
     store: StorePath = None,
 ) -> None:
-    """Print the values of a tensor or a slice."""
-    from . import client, reports
+    """Print the values of a tensor, or the rows of a column or a table."""
+    from . import client, values
 
-    reports.values(client.view(client.connect(store), name, member, index, wait), as_json)
+    values.show(*client.chosen(client.connect(store), name, member, index, take, wait), as_json)
 
 
 def watch(

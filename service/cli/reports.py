@@ -1,102 +1,146 @@
 """What the commands that only look print, as text and as JSON."""
 
 import json
-import math
-import shutil
 import sys
 import time
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 from msgspec.structs import asdict
 
 import tensorlib as tl
-from tensorlib._core.dtype import kind_of
-from tensorlib._core.manifest import Manifest, dotted, leaves
-from tensorlib._core.nodes import TensorNode, ValueNode, root
+from tensorlib._core.index import Shape
+from tensorlib._core.info import dtype_and_shape
+from tensorlib._core.manifest import Manifest, dotted, path_key
+from tensorlib._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    Node,
+    PickledNode,
+    Selected,
+    TensorNode,
+    ValueNode,
+    root,
+    row_count,
+    table_columns,
+)
 from tensorlib._core.text import format_size, quoted
 
 from ..store.linux.holders import Holder
-from .output import Cell, count, duration, facts, moment, note, print_json, shape_text, table
+from .output import Cell, count, cut, duration, facts, moment, note, print_json, shape_text, table
 
 _HELD: dict[bool | None, Cell] = {True: ("yes", "green"), False: ("no", "dim"), None: "?"}
-_EDGE = 3  # the elements shown at each end of a long axis
-_MOST_SHOWN = 1500
+_TYPE_CHARS = 48
 
 
-def _fields(info: tl.Info) -> dict[str, Any]:
-    kind = "tensor" if info.members is None else "bundle"
-    return {"name": info.name, "kind": kind} | info.to_dict()
+def table_rows(node: Node) -> int | None:
+    """Its rows, if it was put as a table or has a column. A state dict's may agree by chance."""
+    if not isinstance(node, BundleNode):
+        return None
+    was_table = path_key(node.path) in (node.manifest.tables or ())
+    has_column = any(isinstance(each, ColumnNode) for each in table_columns(node))
+    return row_count(node) if was_table or has_column else None
 
 
-def listing(found: list[tl.Info], prefix: str, as_json: bool) -> None:
+def contents(node: Node) -> str:
+    """What a bundle has, in a few words."""
+    if (rows := table_rows(node)) is not None:
+        return f"{count(rows, 'row')}, {count(sum(1 for _ in table_columns(node)), 'column')}"
+    is_tensor = [isinstance(each, TensorNode) for each in node.members()]
+    return count(len(is_tensor), "tensor" if all(is_tensor) else "member")
+
+
+def _fields(info: tl.Info, node: Selected) -> dict[str, Any]:
+    kinds = {TensorNode: "tensor", ColumnNode: "column", PickledNode: "pickled"}
+    rows = len(node.rows) if isinstance(node, ColumnNode) else table_rows(node)
+    return {
+        "name": info.name,
+        "kind": kinds.get(type(node), "bundle"),
+        "rows": rows,
+    } | info.to_dict()
+
+
+def _shape_cell(shape: Shape | None) -> str:
+    return "-" if shape is None else shape_text(shape)
+
+
+def _listed(info: tl.Info, node: Selected) -> list[Cell]:
+    if info.dtype:
+        shape, dtype = _shape_cell(info.shape), cut(info.dtype, _TYPE_CHARS)
+    else:
+        shape, dtype = contents(node), "bundle" if table_rows(node) is None else "table"
+    held = ("spilled", "yellow") if info.spilled else _HELD[info.held]
+    age = duration(time.time() - info.created)
+    return [
+        (info.name, "cyan"),
+        shape,
+        dtype,
+        format_size(info.nbytes),
+        str(info.version),
+        age,
+        held,
+    ]
+
+
+def listing(found: Iterable[tuple[tl.Info, Manifest]], prefix: str, as_json: bool) -> None:
     if as_json:
-        print_json([_fields(info) for info in found])
-        return
-    if not found:
+        print_json([_fields(info, root(manifest)) for info, manifest in found])
+    elif rows := [_listed(info, root(manifest)) for info, manifest in found]:
+        table(rows, ("NAME", "SHAPE", "DTYPE", "SIZE", "VERSION", "AGE", "HELD"), "<<<>>><")
+    else:
         empty = "the store is empty; add a tensor with `tensorlib put NAME FILE`"
         note(f"no name starts with {quoted(prefix)}" if prefix else empty)
-        return
-    now = time.time()
+
+
+def _members(bundle: Node) -> Iterator[dict[str, Any]]:
+    for node in bundle.members():
+        dtype, shape = dtype_and_shape(node)  # type: ignore[arg-type]
+        name = dotted(node.path[len(bundle.path) :])
+        yield {"name": name, "dtype": dtype, "shape": shape, "nbytes": node.nbytes}
+
+
+def member_table(bundle: Node) -> None:
     rows: list[list[Cell]] = [
-        [
-            (info.name, "cyan"),
-            shape_text(info.shape or ())
-            if info.dtype
-            else count(len(info.members or ()), "tensor"),
-            info.dtype or "bundle",
-            format_size(info.nbytes),
-            str(info.version),
-            duration(now - info.created),
-            ("spilled", "yellow") if info.spilled else _HELD[info.held],
-        ]
-        for info in found
+        [(m["name"], "cyan"), _shape_cell(m["shape"]), m["dtype"], format_size(m["nbytes"])]
+        for m in _members(bundle)
     ]
-    table(rows, ("NAME", "SHAPE", "DTYPE", "SIZE", "VERSION", "AGE", "HELD"), "<<<>>><")
-
-
-def _member_table(members: list[dict[str, Any]], plain: dict[str, Any]) -> None:
-    rows: list[list[Cell]] = [
-        [(m["name"], "cyan"), shape_text(m["shape"]), m["dtype"], format_size(m["nbytes"])]
-        for m in members
+    plain: list[list[Cell]] = [
+        [(dotted(node.path[len(bundle.path) :]), "cyan"), quoted(node.value)]
+        for node in bundle.walk()
+        if isinstance(node, ValueNode)
     ]
     if rows:
         print()
         table(rows, ("MEMBER", "SHAPE", "DTYPE", "SIZE"), "<<<>")
     if plain:
         print()
-        table(([(key, "cyan"), quoted(value)] for key, value in plain.items()), ("KEY", "VALUE"))
-
-
-def _member(name: str, dtype: str, shape: tuple[int, ...], nbytes: int) -> dict[str, Any]:
-    return {"name": name, "dtype": dtype, "shape": shape, "nbytes": nbytes}
+        table(plain, ("KEY", "VALUE"))
 
 
 def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: bool) -> None:
     whole = root(manifest)
     layout = whole.layout if isinstance(whole, TensorNode) else None
-    members = [
-        _member(dotted(node.path), node.entry.dtype, node.entry.shape, node.nbytes)
-        for node in (() if layout else whole.tensors())
-    ]
-    plain = {dotted(node.path): node.value for node in whole.walk() if isinstance(node, ValueNode)}
+    is_bundle = isinstance(whole, BundleNode)
     held = True if holders else info.held
     if as_json:
         more = {
-            "members": None if layout else members,
+            "members": list(_members(whole)) if is_bundle else None,
             "order": layout and layout.order,
             "strides": layout and layout.strides,
             "held": held,
             "holders": [holder._asdict() for holder in holders],
         }
-        print_json(_fields(info) | more)
+        print_json(_fields(info, whole) | more)
         return
     lines: list[tuple[str, Cell]] = [("name", (info.name, "cyan")), ("version", str(info.version))]
-    if layout:
-        lines += [("shape", shape_text(layout.shape)), ("dtype", info.dtype or "")]
-        lines.append(("layout", f"{layout.order}, strides {shape_text(layout.strides)}"))
+    if info.shape is not None:
+        lines.append(("shape", shape_text(info.shape)))
+    if info.dtype:
+        lines.append(("dtype", info.dtype))
     else:
-        lines.append(("bundle", count(len(members), "tensor")))
+        lines.append(("bundle" if table_rows(whole) is None else "table", contents(whole)))
+    if layout:
+        lines.append(("layout", f"{layout.order}, strides {shape_text(layout.strides)}"))
     lines += [("size", format_size(info.nbytes)), ("created", moment(info.created))]
     if info.expires:
         lines.append(("expires", moment(info.expires)))
@@ -115,42 +159,8 @@ def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: b
     if holders:
         print()
         table(([str(pid), command] for pid, command in holders), ("PID", "COMMAND"))
-    _member_table(members, plain)
-
-
-def _bundle_values(bundle: tl.Bundle) -> None:
-    members, plain = [], {}
-    for path, leaf in leaves(bundle.numpy()):
-        if isinstance(leaf, np.ndarray):
-            members.append(_member(dotted(path), leaf.dtype.name, leaf.shape, leaf.nbytes))
-        else:
-            plain[dotted(path)] = leaf
-    print(f"a bundle of {count(len(members), 'tensor')}; choose one with --member")
-    _member_table(members, plain)
-
-
-def values(value: tl.Tensor | tl.Bundle, as_json: bool) -> None:
-    if as_json:
-        from tensorlib._formats.files import encode
-
-        sys.stdout.buffer.writelines(encode(value.numpy(), {}, "json").chunks)
-        sys.stdout.buffer.write(b"\n")
-        return
-    if isinstance(value, tl.Bundle):
-        _bundle_values(value)
-        return
-    title = f"{value.dtype.name} {shape_text(value.shape)}, version {value.version}"
-    array = value.numpy()
-    # NumPy shortens each long axis, which does not help when there are many short ones.
-    while array.size > 1000 and math.prod(min(n, 2 * _EDGE) for n in array.shape) > _MOST_SHOWN:
-        array = array[0]
-    if dropped := value.ndim - array.ndim:
-        title += f"; showing [{'0, ' * dropped}...]"
-    table([[(title, "dim")]])
-    width = shutil.get_terminal_size((100, 24)).columns
-    # NumPy does not line up the types that it knows only through ml_dtypes.
-    own: Any = {"all": lambda x: f"{float(x):9.4g}"} if kind_of(array.dtype).extended else None
-    print(np.array2string(array, width, formatter=own, threshold=1000, edgeitems=_EDGE))
+    if is_bundle:
+        member_table(whole)
 
 
 def event(change: tl.Event, as_json: bool) -> None:

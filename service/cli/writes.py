@@ -7,7 +7,19 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from .options import Evictable, Json, Member, Name, NoReplace, Prefix, Slice, StorePath, Ttl, Wait
+from .options import (
+    Evictable,
+    Json,
+    Member,
+    Name,
+    NoReplace,
+    Prefix,
+    Slice,
+    StorePath,
+    Take,
+    Ttl,
+    Wait,
+)
 
 if TYPE_CHECKING:
     from tensorlib import Handle, Store
@@ -50,7 +62,7 @@ def put(
         str,
         typer.Argument(
             metavar="FILE",
-            help="npy, npz, safetensors (or a folder of it), Arrow, Parquet or JSON; "
+            help="npy, npz, safetensors, Arrow, Parquet or JSON, or a folder of shards; "
             "- for standard input.",
         ),
     ],
@@ -100,6 +112,7 @@ def get(
         typer.Argument(metavar="FILE", help="Its suffix tells the format; - for standard output."),
     ],
     index: Slice = None,
+    take: Take = None,
     member: Member = None,
     format: Annotated[
         str | None,
@@ -116,11 +129,13 @@ def get(
     as_json: Json = False,
     store: StorePath = None,
 ) -> None:
-    """Write a tensor or a slice to a file."""
+    """Write a stored value, or a part of it, to a file."""
+    from tensorlib._core.manifest import leaves
+    from tensorlib._core.selection import values_of
     from tensorlib._core.text import format_size, parse_size
     from tensorlib._formats.files import encode, save_file
 
-    from .client import connect, view
+    from .client import chosen, connect
     from .output import print_json, safe
     from .progress import progress
 
@@ -128,23 +143,25 @@ def get(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if file == "-" and (format is None or as_json):
         raise typer.BadParameter("to write to standard output, give --format and not --json")
-    value = view(connect(store), name, member, index, wait)
+    stored, part = chosen(connect(store), name, member, index, take, wait)
+    value = values_of(stored, part)
     if file == "-" and format:
-        sys.stdout.buffer.writelines(encode(value, value.metadata, format).chunks)
+        sys.stdout.buffer.writelines(encode(value, stored.metadata, format).chunks)
         return
-    written, total = 0, value.nbytes
+    written, total = 0, part.node.nbytes
+    if part.rows is not None:
+        total = sum(getattr(leaf, "nbytes", 0) for _, leaf in leaves(value))
 
     def advance(nbytes: int) -> None:
         nonlocal written
         report(written := written + nbytes, total)
 
     with progress(name) as report:
-        save_file(value, file, format, parse_size(shard_size), advance)
+        save_file(value, file, format, parse_size(shard_size), advance, stored.metadata)
     if as_json:
-        print_json({"name": name, "version": value.version, "nbytes": value.nbytes, "file": file})
+        print_json({"name": name, "version": stored.version, "nbytes": total, "file": file})
     else:
-        size = format_size(value.nbytes)
-        print(safe(f"wrote {size} of {name}, version {value.version}, to {file}"))
+        print(safe(f"wrote {format_size(total)} of {name}, version {stored.version}, to {file}"))
 
 
 def pull(

@@ -6,8 +6,10 @@ Nothing here refers to itself, so a column lets go of its mapping without the ga
 from __future__ import annotations
 
 import ast
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -17,6 +19,7 @@ import numpy as np
 from .dtype import Array, DType, import_pyarrow
 from .errors import CopyRequired, Damaged, UnsupportedType
 from .fill import pieces
+from .index import Shape
 from .limits import MIB
 from .packing import Packed, pack_array, pack_arrow
 from .payload import Region, Stream
@@ -48,11 +51,18 @@ class ArrowData:
     def __init__(self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]]) -> None:
         self._starts = starts  # the first row of each chunk, and last the length
         self._chunk = chunk
+        self._is_part = False  # of another column, whose buffers it may keep whole
 
     @classmethod
     def of(cls, field: Any, chunks: list[Any]) -> ArrowData:
         chunks = list(filter(len, chunks)) or [import_pyarrow().nulls(0, field.type)]
         return cls([0, *accumulate(map(len, chunks))], lambda number: (field, chunks[number]))
+
+    @classmethod
+    def of_shape(cls, values: Any, shape: Shape) -> ArrowData:
+        """Flat values as rows that are nested lists of a fixed size."""
+        rows = _nested(values, shape)
+        return cls.of(import_pyarrow().field("", rows.type), [rows])
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -102,7 +112,9 @@ class ArrowData:
             count = min(stop, self._starts[number + 1]) - row
             parts.append(self._chunk(number)[1].slice(row - self._starts[number], count))
             row += count
-        return self.of(self.field, parts)
+        part = self.of(self.field, parts)
+        part._is_part = True
+        return part
 
     def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
         """Each chunk that has some of the rows, their numbers in it, and their places in `rows`."""
@@ -123,8 +135,10 @@ class ArrowData:
                 taken = [pa.concat_arrays(taken).take(np.argsort(order))]
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
             # Some types have no take, and some no concatenation or too narrow offsets for it.
-            taken = [self.slice(range(row, row + 1)).arrow().chunk(0) for row in rows.tolist()]
-        return self.of(self.field, taken)
+            taken = [self.slice(range(row, row + 1))._chunk(0)[1] for row in rows.tolist()]
+            with suppress(pa.ArrowException):
+                taken = [pa.concat_arrays(taken)]
+        return self.of(self.field, list(map(_compact, taken)))
 
     def arrow(self) -> Any:
         return import_pyarrow().chunked_array(list(self._chunks()), self.field.type)
@@ -145,10 +159,22 @@ class ArrowData:
         is_exact = (types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count
         if has_own_null or is_exact or types.is_timestamp(kind):
             return np.array(column.to_numpy())
-        return np.fromiter(map(self.read, range(len(self))), object, len(self))
+        shape = [len(self)]
+        while types.is_fixed_size_list(column.type) and not column.null_count:
+            shape.append(column.type.list_size)
+            inner = [chunk.flatten() for chunk in column.chunks]
+            column = import_pyarrow().chunked_array(inner, column.type.value_type)
+        if len(shape) > 1:
+            flat = self.of(import_pyarrow().field("", column.type), column.chunks)
+            return flat.numpy(copy).reshape(shape)
+        rows: Iterator[Any] = map(self.read, range(len(self)))
+        if copy:
+            rows = (row.copy() if isinstance(row, np.ndarray) else row for row in rows)
+        return np.fromiter(rows, object, len(self))
 
     def pack(self) -> Packed:
-        return pack_arrow(self.field, self._chunks, self.type)
+        chunks = list(map(_compact, self._chunks())).__iter__ if self._is_part else self._chunks
+        return pack_arrow(self.field, chunks, self.type)
 
 
 class NumpyData:
@@ -184,7 +210,7 @@ class NumpyData:
         return rows
 
     def numpy(self, copy: bool | None) -> Array:
-        return self._array.copy() if copy else self._array.view()
+        return self._array.copy("K") if copy else self._array.view()
 
     def pieces(self) -> Iterator[Array]:
         """Its bytes, in Fortran order if it is so: in place, or else a small copy at a time."""
@@ -206,21 +232,73 @@ class NumpyData:
 ColumnData: TypeAlias = ArrowData | NumpyData
 
 
+def _without_views(kind: Any) -> Any:
+    pa = import_pyarrow()
+
+    def inner(field: Any) -> Any:
+        return field.with_type(_without_views(field.type))
+
+    if pa.types.is_struct(kind):
+        return pa.struct(map(inner, kind))
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(inner(kind.value_field), kind.list_size)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(inner(kind.value_field))
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
+def _compact(chunk: Any) -> Any:
+    """Some rows of string views, as Polars makes them, keep the text of all the others."""
+    pa = import_pyarrow()
+    if (plain := _without_views(chunk.type)) != chunk.type:
+        with suppress(pa.ArrowException):  # as for more than one buffer of views can hold
+            return pa.concat_arrays([chunk]).cast(plain).cast(chunk.type)
+    return chunk
+
+
+def _nested(values: Any, shape: Shape) -> Any:
+    pa = import_pyarrow()
+    for axis in reversed(range(1, len(shape))):
+        kind = pa.list_(values.type, shape[axis])
+        values = pa.Array.from_buffers(kind, math.prod(shape[:axis]), [None], children=[values])
+    return values
+
+
+def _in_arrow_units(times: Array) -> Array:
+    """pyarrow lacks most of NumPy's units, and would read ten seconds as one."""
+    kind, (unit, _) = times.dtype.kind, np.datetime_data(times.dtype)
+    if unit not in ("s", "ms", "us", "ns"):
+        is_date = kind == "M" and unit in ("Y", "M", "W", "D")
+        unit = "D" if is_date else "ns" if unit in ("ps", "fs", "as") else "s"
+    converted = times.astype(f"{kind}8[{unit}]", casting="same_kind")
+    known = converted[~np.isnat(converted)].view(np.int64)
+    if unit == "D" and (known != known.astype(np.int32)).any():
+        raise ValueError("a date is out of its range")
+    if not np.array_equal(converted.astype(times.dtype), times, equal_nan=True):
+        raise ValueError(f"they do not fit its unit, {unit}")
+    return converted
+
+
 def _to_arrow(array: Array) -> Any:
     pa = import_pyarrow()
     if array.ndim > 1:
-        values = _to_arrow(array.reshape(array.shape[0] * array.shape[1], *array.shape[2:]))
-        kind = pa.list_(values.type, array.shape[1])
-        return pa.Array.from_buffers(kind, len(array), [None], children=[values])
-    if names := array.dtype.names:
-        return pa.StructArray.from_arrays([_to_arrow(array[name]) for name in names], names)
+        return _nested(_to_arrow(array.reshape(array.size)), array.shape)
+    if (names := array.dtype.names) is not None:
+        fields = [_to_arrow(array[name]) for name in names]
+        kind = pa.struct(zip(names, (field.type for field in fields), strict=True))
+        return pa.Array.from_buffers(kind, len(array), [None], children=fields)
     try:
         if array.dtype.kind in "US":  # pyarrow would end each one at its first zero
             kind = pa.large_string() if array.dtype.kind == "U" else pa.large_binary()
             return pa.array(array.tolist(), kind)
-        return pa.array(np.ascontiguousarray(array, array.dtype.newbyteorder("=")))
-    except (pa.ArrowException, UnicodeError) as error:
-        raise UnsupportedType(f"Arrow cannot hold these {array.dtype} values: {error}") from None
+        array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+        return pa.array(_in_arrow_units(array) if array.dtype.kind in "Mm" else array)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        raise UnsupportedType(
+            f"Arrow cannot hold these {array.dtype} values ({error}); use .numpy(), or .npy"
+        ) from None
 
 
 def column_data(spec: ColumnSpec, data: Array, index: Array) -> ColumnData:

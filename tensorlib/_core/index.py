@@ -170,7 +170,10 @@ def apply_index(shape: Shape, strides: Shape, index: Index) -> tuple[Shape, Shap
 
 def positions(indices: Any, length: int) -> Array:
     """A list of indices as checked positions, none of them negative."""
-    found = np.asarray(indices)
+    try:
+        found = np.asarray(indices)
+    except ValueError:  # ragged
+        found = np.asarray(indices, object)
     if found.ndim != 1 or (found.size and found.dtype.kind not in "iu"):
         raise IndexError(
             f"take needs a sequence of integers, not {found.dtype} of shape {found.shape}; "

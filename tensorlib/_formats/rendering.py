@@ -5,10 +5,12 @@ amount of memory, since dictionaries, views and runs repeat their values.
 """
 
 import base64
+import codecs
 import itertools
 import json
 import math
 import operator
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -25,8 +27,10 @@ from .._core.rowreaders import encoding_of
 _BATCH = 1 << 14  # numbers and lists that exist as objects at one time
 _PIECE = 48 * KIB  # a multiple of 3, so that pieces of base64 can be joined
 _TEXT_ROWS = 256
+_STRING_OR_FLOAT = re.compile(r'"(?:[^"\\]|\\.)*"?|(-?\d+\.\d+(?:e[-+]?\d+)?)')
 
 _encode = msgspec.json.Encoder().encode
+_quote = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def _number(value: float) -> float | str:
@@ -83,23 +87,24 @@ def mapping(items: Iterable[tuple[Any, Iterable[bytes]]]) -> Iterator[bytes]:
     return sequence((itertools.chain(key_of(key), [b":"], item) for key, item in items), b"{}")
 
 
-def _string(value: str) -> Iterator[bytes]:
+def _cut(value: Any) -> Iterator[Any]:
+    return (value[first : first + _PIECE] for first in range(0, len(value), _PIECE))
+
+
+def _string(value: str | memoryview) -> Iterator[bytes]:
     yield b'"'
-    for first in range(0, len(value), _PIECE):
+    for piece in _cut(value) if isinstance(value, str) else codecs.iterdecode(_cut(value), "utf-8"):
         # NumPy's strings may hold surrogates, which JSON can escape and UTF-8 cannot encode.
-        piece = json.dumps(value[first : first + _PIECE], ensure_ascii=False)
-        yield piece[1:-1].encode(errors="backslashreplace")
+        yield _quote(piece)[1:-1].encode(errors="backslashreplace")
     yield b'"'
 
 
 def _binary(value: bytes | memoryview) -> Iterator[bytes]:
-    yield b'"'
-    yield from (base64.b64encode(value[i : i + _PIECE]) for i in range(0, len(value), _PIECE))
-    yield b'"'
+    return itertools.chain([b'"'], map(base64.b64encode, _cut(value)), [b'"'])
 
 
 def text(value: Any) -> Iterator[bytes]:
-    """A value of Python or NumPy."""
+    """A value of Python or NumPy, or a column."""
     if value is None or type(value) in (bool, int, float):
         return iter([_encode(plain(value))])
     if isinstance(value, str):
@@ -112,6 +117,8 @@ def text(value: Any) -> Iterator[bytes]:
         return sequence(map(text, value))
     if isinstance(value, (np.ndarray, np.generic)):
         return _from_numpy(value)
+    if isinstance(value, ColumnData):
+        return sequence(_items(value))
     return _string(str(value))
 
 
@@ -148,10 +155,9 @@ def _from_scalar(scalar: Any) -> Iterator[bytes]:
 
     if scalar is None or not scalar.is_valid:
         return text(None)
-    if isinstance(scalar, pa.StringScalar):
-        return _string(scalar.as_py())
     if isinstance(scalar, pa.BinaryScalar):
-        return _binary(memoryview(scalar.as_buffer()))
+        render = _string if isinstance(scalar, pa.StringScalar) else _binary
+        return render(memoryview(scalar.as_buffer()))
     if isinstance(scalar, pa.MapScalar):
         pairs = zip(scalar.values.field(0), scalar.values.field(1), strict=True)
         return sequence(sequence(map(_from_scalar, pair)) for pair in pairs)
@@ -213,18 +219,25 @@ def rows(data: Array | ColumnData) -> Iterator[bytes]:
     return text(data) if isinstance(data, np.ndarray) else joined(_checked(sequence(_items(data))))
 
 
-def cell(data: Array | ColumnData, row: int, most: int = 80) -> str:
-    """One row as JSON, cut to ``most`` characters. It renders no more of the row than that."""
-    found = ""
-    one = (
-        [text(data[row])]
-        if isinstance(data, np.ndarray)
-        else _items(data.slice(range(row, row + 1)))
-    )
+def cell(data: Array | ColumnData | list[Any], row: int, most: int = 80) -> str:
+    """One row as JSON for people to read, cut to ``most`` characters. The rest is not rendered."""
+    if isinstance(data, ColumnData):
+        one = _items(data.slice(range(row, row + 1)))
+    else:
+        one = iter([text(data[row])])
+    found, enough = "", 8 * most  # as its numbers get shorter
     for piece in _checked(itertools.chain.from_iterable(one)):
-        if len(found := found + piece.decode()) > most:
-            return found[: most - 3] + "..."
-    return found
+        if len(found := found + piece.decode()) > enough:
+            break
+    found = _STRING_OR_FLOAT.sub(_shortest, found[:enough])
+    return found if len(found) <= most else found[: most - 3] + "..."
+
+
+def _shortest(found: re.Match[str]) -> str:
+    """A float32 by its own digits: 0.1, not 0.10000000149011612."""
+    if len(found[1] or "") > 12 and abs(number := float(found[1])) < 1e38:
+        return str(narrow) if float(narrow := np.float32(number)) == number else found[0]
+    return found[0]
 
 
 def count(data: Array | ColumnData) -> int:

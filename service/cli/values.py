@@ -1,0 +1,117 @@
+"""What `show` prints: a tensor as NumPy would, and the rows of a column or a table as a grid."""
+
+import math
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from rich.cells import cell_len
+
+from tensorlib._core.dtype import Array, kind_of
+from tensorlib._core.manifest import Path, dotted
+from tensorlib._core.mapped import MappedObject
+from tensorlib._core.nodes import BundleNode, ColumnNode, PickledNode, TensorNode, row_count
+from tensorlib._core.selection import Part, values_of
+from tensorlib._core.tables import Table
+from tensorlib._core.text import format_size
+from tensorlib._formats import files, rendering
+
+from .output import Cell, count, cut, facts, shape_text, table
+from .reports import contents, member_table, table_rows
+
+_EDGE = 3  # the elements shown at each end of a long axis
+_MOST_SHOWN = 1500
+_ROWS, _CHOSEN_ROWS = 20, 1000
+_NARROWEST = 24  # to which a column's cells are cut, before columns are left out
+
+
+def show(stored: MappedObject, part: Part, as_json: bool) -> None:
+    node, version = part.node, f"version {stored.version}"
+    if as_json:
+        sys.stdout.buffer.writelines(files.encode(values_of(stored, part), {}, "json").chunks)
+        sys.stdout.buffer.write(b"\n")
+    elif isinstance(node, TensorNode):
+        _tensor(values_of(stored, part), version)
+    elif isinstance(node, PickledNode):
+        _remark(f"{node.dtype}, {format_size(node.nbytes)}, {version}")
+        print("a pickled object is not opened here, as that runs code; use .unpickle() in Python")
+    elif isinstance(node, BundleNode) and part.rows is None and table_rows(node) is None:
+        print(f"a bundle of {contents(node)}; choose one with --member")
+        member_table(node)
+    else:
+        length = row_count(node) or 0
+        is_column = isinstance(node, ColumnNode)
+        what = f"{node.dtype}, {count(length, 'row')}" if is_column else contents(node)  # type: ignore[union-attr]
+        columns = list(_columns(stored.numpy(node), ()))
+        _remark(f"{what}, {version}")
+        if part.rows is None:
+            _grid(columns, range(length), _ROWS)
+        elif len(part.rows) == 1 and not is_column:
+            _record(columns, int(part.rows[0]))
+        else:
+            _grid(columns, part.rows, _CHOSEN_ROWS)
+
+
+def _remark(text: str) -> None:
+    table([[(text, "dim")]])
+
+
+def _width() -> int:
+    return max(shutil.get_terminal_size((100, 24)).columns, 2 * _NARROWEST)
+
+
+def _tensor(whole: Array, version: str) -> None:
+    title, array = f"{whole.dtype.name} {shape_text(whole.shape)}, {version}", whole
+    # NumPy shortens each long axis, which does not help when there are many short ones.
+    while array.size > 1000 and math.prod(min(n, 2 * _EDGE) for n in array.shape) > _MOST_SHOWN:
+        array = array[0]
+    if dropped := whole.ndim - array.ndim:
+        title += f"; showing [{'0, ' * dropped}...]"
+    _remark(title)
+    # NumPy does not line up the types that it knows only through ml_dtypes.
+    own: Any = {"all": lambda x: f"{float(x):9.4g}"} if kind_of(array.dtype).extended else None
+    print(np.array2string(array, _width(), formatter=own, threshold=1000, edgeitems=_EDGE))
+
+
+def _columns(value: Any, path: Path) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Table):
+        fields = zip(value.description.fields, value.sources(), strict=True)
+        yield from (("(index)", member) for field, member in fields if field.key is None)
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield from _columns(member, (*path, key))
+    else:
+        yield dotted(path) if path else "VALUE", value
+
+
+def _cell(data: Any, row: int, most: int) -> str:
+    return cut(rendering.cell(data, row, most), most)
+
+
+def _record(columns: list[tuple[str, Any]], row: int) -> None:
+    names = [cut(name, _NARROWEST) for name, _ in columns]
+    most = _width() - max(3, *map(cell_len, names)) - 2
+    cells = (_cell(data, row, most) for _, data in columns)
+    facts([("ROW", str(row)), *zip(names, cells, strict=True)])
+
+
+def _grid(columns: list[tuple[str, Any]], rows: range | Array, most_rows: int) -> None:
+    """Only the cells that are printed are read."""
+    half = most_rows // 2
+    shown = [*rows] if len(rows) <= most_rows else [*rows[:half], None, *rows[-half:]]
+    labels = ["ROW", *("..." if row is None else str(row) for row in shown)]
+    room = _width() - max(map(len, labels))
+    printed = [labels]
+    for i, (name, data) in enumerate(columns):
+        most = max(_NARROWEST, room // (len(columns) - i) - 2)
+        cells = [cut(name, most), *("" if r is None else _cell(data, int(r), most) for r in shown)]
+        if (room := room - max(map(cell_len, cells)) - 2) < 0:
+            break
+        printed.append(cells)
+    header, *lines = zip(*printed, strict=True)
+    styled: list[list[Cell]] = [[(label, "dim"), *cells] for label, *cells in lines]
+    table(styled, header, ">")
+    if left_out := len(columns) + 1 - len(printed):
+        _remark(f"and {count(left_out, 'more column')}; see them with --slice ROW or --member")
