@@ -48,15 +48,18 @@ def as_slice(rows: range) -> slice:
 class ArrowData:
     """Arrow arrays of one field. `chunk` gives each one with that field, when it is needed."""
 
-    def __init__(self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]]) -> None:
+    def __init__(
+        self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]], is_part: bool = False
+    ) -> None:
         self._starts = starts  # the first row of each chunk, and last the length
         self._chunk = chunk
-        self._is_part = False  # of another column, whose buffers it may keep whole
+        self._is_part = is_part  # of another column, whose buffers it may keep whole
 
     @classmethod
-    def of(cls, field: Any, chunks: list[Any]) -> ArrowData:
+    def of(cls, field: Any, chunks: list[Any], is_part: bool = False) -> ArrowData:
         chunks = list(filter(len, chunks)) or [import_pyarrow().nulls(0, field.type)]
-        return cls([0, *accumulate(map(len, chunks))], lambda number: (field, chunks[number]))
+        starts = [0, *accumulate(map(len, chunks))]
+        return cls(starts, lambda number: (field, chunks[number]), is_part)
 
     @classmethod
     def of_shape(cls, values: Any, shape: Shape) -> ArrowData:
@@ -112,9 +115,7 @@ class ArrowData:
             count = min(stop, self._starts[number + 1]) - row
             parts.append(self._chunk(number)[1].slice(row - self._starts[number], count))
             row += count
-        part = self.of(self.field, parts)
-        part._is_part = True
-        return part
+        return self.of(self.field, parts, is_part=True)
 
     def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
         """Each chunk that has some of the rows, their numbers in it, and their places in `rows`."""
@@ -135,7 +136,7 @@ class ArrowData:
                 taken = [pa.concat_arrays(taken).take(np.argsort(order))]
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowCapacityError):
             # Some types have no take, and some no concatenation or too narrow offsets for it.
-            taken = [self.slice(range(row, row + 1))._chunk(0)[1] for row in rows.tolist()]
+            taken = [self.slice(range(row, row + 1)).arrow().chunk(0) for row in rows.tolist()]
             with suppress(pa.ArrowException):
                 taken = [pa.concat_arrays(taken)]
         return self.of(self.field, list(map(_compact, taken)))

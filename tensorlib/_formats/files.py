@@ -135,21 +135,25 @@ def save_file(
     format: str | None,
     shard_size: int = 5 * 10**9,
     advance: Progress = None,
+    metadata: Metadata | None = None,
 ) -> None:
-    """Write a Tensor or Bundle, replacing the file in one step.
+    """Write a stored value, or its arrays and ``metadata``, replacing the file in one step.
 
     ``advance`` is called with the size of each chunk once that has been written.
     """
+    metadata = value.metadata if metadata is None else metadata
     if format in (None, "safetensors") and os.fspath(path).endswith(shards.SUFFIX):
-        _save_sharded(value, Path(path), shard_size, advance)
+        _save_sharded(value, metadata, Path(path), shard_size, advance)
     else:
-        encoded = encode(value, value.metadata, format or format_of(os.fspath(path)))
+        encoded = encode(value, metadata, format or format_of(os.fspath(path)))
         _replace(Path(path), encoded.chunks, advance)
 
 
-def _save_sharded(value: Any, path: Path, shard_size: int, advance: Progress) -> None:
+def _save_sharded(
+    value: Any, metadata: Metadata, path: Path, shard_size: int, advance: Progress
+) -> None:
     """The shards get new names, so that replacing the index is the one step that commits."""
-    arrays, texts = flatten(to_arrays(value), value.metadata)
+    arrays, texts = flatten(to_arrays(value), metadata)
     for name, member in arrays.items():
         refuse_column(member, "safetensors", name)
     note = texts.pop(NOTE, None)

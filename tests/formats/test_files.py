@@ -137,7 +137,7 @@ def test_unusual_safetensors_that_are_valid(read):
 
 
 def test_members_that_cannot_be_tensors_can_be_left_out(read):
-    labels = {"names.npy": npy(np.array(["a"])), "objects.npy": npy(np.array([None]))}
+    labels = {"wide.npy": npy(np.zeros(1, "V4")), "objects.npy": npy(np.array([None]))}
     packed = safetensors({"p": entry("F4", [4], 0, 2), "a": entry("U8", [4], 2, 6)}, b"ab\0\1\2\3")
     for data in (zipped(labels | {"a.npy": FOUR}), packed, zipped({"m.safetensors": packed})):
         read.refuses(data, r"not supported.*choose among \['a'\] with columns=")
@@ -164,7 +164,12 @@ REFUSED = {
     "pickle": (pickle.dumps([1]), "pickle.*safetensors"),
     "torch checkpoint": (zipped({"model/data.pkl": b"x"}), "pickle.*safetensors"),
     "object npy": (npy(np.array([None])), "pickle"),
-    "string npy": (npy(np.array(["a"])), "string"),
+    "object field": (npy(np.zeros(1, "i4,O")), "pickle"),
+    "npy escape": (FOUR.replace(b"'|u1', ", b"'\\|u1',"), "malformed"),
+    "endless text": (
+        npy(np.zeros(0, "U9")).replace(b"(0,), }" + b" " * 19, b"(0,%d), }" % 2**62),
+        "address",
+    ),
     "bfloat16 npy": (npy(np.ones(2, numpy_dtype("bfloat16"))), "bfloat16"),
     "npy with more": (FOUR + b"x", "inconsistent"),
     "npy version": (FOUR[:6] + b"\x09" + FOUR[7:], "version 9"),

@@ -1,11 +1,9 @@
 """Columns, with pyarrow, NumPy and the rows that went in as the oracles."""
 
 import copy
-import datetime as dt
 import gc
 import pickle
 import random
-from decimal import Decimal
 from pathlib import Path
 
 import ml_dtypes
@@ -15,40 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import address, comparable, is_in_store, run_python
+from support.columns import ARROW, NOW, NUMPY, exactly
 
 import tensorlib as tl
 
-NOW = dt.datetime(2024, 2, 29, 1, 2, 3)
-ARROW = {
-    "string": pa.array(["a", None, "", "héllo\0", "z"]),
-    "large_string": pa.array(["a", "b", "", "c", "d"], pa.large_string()),
-    "string_view": pa.array(["a" * 20, None, "", "b", "c" * 13], pa.string_view()),
-    "binary": pa.array([b"\0\xff", None, b"", b"a", b"b"]),
-    "fixed_binary": pa.array([b"ab", None, b"cd", b"ef", b"gh"], pa.binary(2)),
-    "null": pa.nulls(5),
-    "bool": pa.array([True, None, False, True, True]),
-    "int": pa.array([2**63 - 1, None, 3, 4, 5]),
-    "decimal": pa.array([Decimal("1.25"), None, 3, 4, 5], pa.decimal128(9, 2)),
-    "timestamp": pa.array([NOW, None, NOW, NOW, NOW], pa.timestamp("us", "Europe/Paris")),
-    "date": pa.array([NOW.date(), None, NOW.date(), None, None]),
-    "list": pa.array([[1, 2], None, [], [3], [4, 5, 6]]),
-    "list_with_nulls": pa.array([[1, None], None, [], [3], [4]]),
-    "list_of_bools": pa.array([[True], None, [], [False, True], [True]]),
-    "list_of_lists": pa.array([[[1], []], None, [], [[2, 3]], [None]]),
-    "list_of_pairs": pa.array(
-        [[[1, 2]], [], None, [[3, 4], [5, 6]], []], pa.list_(pa.list_(pa.int8(), 2))
-    ),
-    "fixed_list": pa.array([[1, 2], None, [3, 4], [5, 6], [7, 8]], pa.list_(pa.int8(), 2)),
-    "list_view": pa.array([[1, 2], None, [], [3], [4]], pa.list_view(pa.int8())),
-    "struct": pa.array([{"a": 1, "b": "x"}, None, {"a": 2}, {"b": "y"}, {}]),
-    "map": pa.array([[("k", 1)], None, [], [("a", 2)], []], pa.map_(pa.string(), pa.int8())),
-    "dictionary": pa.array(["x", None, "y", "x", "z"]).dictionary_encode(),
-    "union": pa.UnionArray.from_sparse(
-        pa.array([0, 1, 0, 1, 1], pa.int8()), [pa.array(range(5)), pa.array(list("abcde"))]
-    ),
-    "run_ends": pa.RunEndEncodedArray.from_arrays([2, 5], ["a", "b"]),
-    "extension": pa.array([b"0123456789abcdef", None] * 2 + [None], pa.uuid()),
-}
 SLICES = st.builds(
     slice, *[st.none() | st.integers(-14, 14)] * 2, st.sampled_from([None, 2, -1, -3])
 )
@@ -152,7 +120,7 @@ def test_lists_of_numbers_are_arrays_and_numpy_numbers_are_plain_in_records():
         ([np.array(1)], "row 0 .* need a first axis"),
         ([{"a": {1, 2}}], "row 0: .* not a set"),
         ([1, {"a": NOW}], "row 1: .* not a datetime"),
-        ([{"a": np.zeros(1)}], "row 0: .* column of its own"),
+        ([{"a": np.zeros(1)}], "row 0: .* column of their own"),
         ([2**64], "row 0"),
         (["ok", "\ud800"], "row 1"),
         ("text", "not from a str"),
@@ -164,29 +132,19 @@ def test_what_would_change_is_refused_with_its_row(rows, message):
         tl.column(rows)
 
 
-@pytest.mark.parametrize(
-    "array",
-    [
-        np.array(["a", "", "héllo", "a\0b"]),
-        np.array([[b"a", b"bc"], [b"", b"d"]]).T,
-        np.array("alone"),
-        np.array([], "U3"),
-        np.array(["2024-01-01T00:00:00.000000001", "NaT"], "M8[ns]"),
-        np.arange(6).astype(">m8[D]")[::2],
-        np.array([(1, "a", [2, 3]), (4, "b", [5, 6])], [("i", "i2"), ("s", "U2"), ("v", "f4", 2)]),
-    ],
-    ids=lambda array: f"{array.dtype}{array.shape}",
-)
-def test_numpy_strings_times_and_records_come_back_shared(store, array):
-    for column in (store.share(array), store.share({"a": array})["a"]):
-        found = column.numpy(copy=False)
-        assert (found.dtype, comparable(found)) == (array.dtype, comparable(array))
+@pytest.mark.parametrize("kind", NUMPY)
+def test_numpy_strings_times_and_records_come_back_shared(store, kind):
+    array = np.asarray(NUMPY[kind])
+    for column in (store.share(NUMPY[kind]), store.share({"a": array})["a"]):
+        found, rows = column.numpy(copy=False), np.atleast_1d(array)
+        assert (exactly(found), found.flags.fnc) == (exactly(array), array.flags.fnc)
         assert not found.flags.writeable
-        rows = np.atleast_1d(array)
-        assert comparable(column[::-1].numpy().reshape(rows.shape)) == comparable(rows[::-1])
-        assert [np.asarray(row, array.dtype).tobytes() for row in column] == [
-            np.asarray(row, array.dtype).tobytes() for row in rows
-        ]
+        assert is_in_store(address(found), store) or not array.nbytes
+        assert exactly(store.share(column[::-1]).numpy().reshape(rows.shape)) == exactly(rows[::-1])
+        assert list(map(str, column)) == list(map(str, rows)) or array.dtype.kind == "S"
+        assert repr(column.tolist()) == repr(rows.tolist())
+        private = copy.deepcopy(column).numpy()
+        assert exactly(private) == exactly(array) and not is_in_store(address(private), store)
 
 
 def test_text_is_a_column_on_its_own_and_a_list_stays_a_list_in_a_dict(store):
