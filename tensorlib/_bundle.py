@@ -12,7 +12,7 @@ from ._core.dtype import Array
 from ._core.errors import CopyRequired, NotFound, TensorlibError, UnsupportedType
 from ._core.handle import Path, Place
 from ._core.manifest import decode_metadata, dotted, path_key
-from ._core.nodes import BundleNode, ListNode, PackedNode, node_of
+from ._core.nodes import BundleNode, ListNode, Node, PackedNode, node_of
 from ._core.text import format_size, quoted
 from ._interop import arrow, dlpack, jax, tensorflow, torch
 from ._lists import Lists, is_long
@@ -94,15 +94,17 @@ class Bundle(Sourced, Mapping[Any, Any]):
         stored, node = self._outline()
         if key not in node.raw:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
-        member = node_of(node.manifest, node.raw[key], (*self._path, key))
+        return self._value(stored, node_of(node.manifest, node.raw[key], (*self._path, key)))
+
+    def _value(self, stored: Source, member: Node) -> Any:
         if not isinstance(member, (BundleNode, ListNode)):
             return stored.value(member)
         if self._lists is None:
             self._lists = Lists()
         if isinstance(member, BundleNode):
             return self._make(stored, member.path, member, self._lists)
-        if not is_long(member.raw):
-            return stored.value(member)
+        if member.path not in self._lists and not is_long(member.raw):
+            return [self._value(stored, item) for item in member.items()]
         return self._lists.get_or_make(member.path, lambda: stored.value(member))
 
     @property

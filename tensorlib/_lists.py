@@ -27,7 +27,7 @@ def is_long(items: list[Any]) -> bool:
 
 
 class _Watched(list[Any]):
-    __slots__ = ("changes", "length")
+    __slots__ = ("__weakref__", "changes", "length")
     length: int  # which also tells of changes that pass by its methods, as those of heapq do
     changes: list[None]  # shared with the lists within it, and not empty once any has changed
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, SupportsIndex, overload
 
 from ._column import Column
+from ._core.dtype import kind_of
 from ._core.errors import InvalidInput, UnsupportedType
 from ._core.handle import Path
 from ._core.index import positions
@@ -17,8 +18,8 @@ from ._tensor import Tensor
 class Rows(Sequence[dict[Any, Any]]):
     """The rows of a bundle whose members all have one length, as `Bundle.rows` gives them.
 
-    It is a dataset for torch's `DataLoader` as it stands. Rows that are ragged or have nulls need
-    a `collate_fn`. It keeps the bundle's memory alive, and pickles as the bundle's handle.
+    It is a dataset for torch's `DataLoader` as it stands. Rows that are ragged, or have nulls or
+    times, need a `collate_fn`. It keeps the bundle's memory alive, and pickles as its handle.
 
     Example:
         >>> _ = store.put("pets", {"name": tl.column(["Rex", "Tom"]), "age": np.array([3, 5])})
@@ -61,8 +62,9 @@ class Rows(Sequence[dict[Any, Any]]):
         """One row, or a slice of the rows, as a dict with the bundle's keys.
 
         In one row, a column gives what its own index gives, a tensor of one axis gives a NumPy
-        number, and any other tensor gives a view. In a slice each member is a `Column` or a
-        `Tensor` over the same memory, so the dict can be put, or sent to another process.
+        number, and any other tensor gives a view, as do uint64, bfloat16 and float8. In a slice
+        each member is a `Column` or a `Tensor` over the same memory, so the dict can be put, or
+        sent to another process.
 
         Args:
             index: An integer or a slice. For a list of rows, use `take`.
@@ -143,6 +145,12 @@ def _reader(member: Any) -> Callable[[int], Any]:
         source, place = member.__tensorlib_part__()
         if source.memory is None:  # on another machine
             return source.reader(place)
+    return reader_of(member)
+
+
+def reader_of(member: Any) -> Callable[[int], Any]:
+    """A number is NumPy's, which is quicker than a view, unless torch could not collate that."""
     is_numbers = isinstance(member, Tensor) and member.ndim == 1
+    is_numbers = is_numbers and member.dtype != "uint64" and not kind_of(member.dtype).extended
     read: Callable[[int], Any] = (member.numpy() if is_numbers else member).__getitem__
     return read

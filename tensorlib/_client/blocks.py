@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._column import Column, local_column
+from .._column import local_column
 from .._core.columns import ArrowData, NumpyData, as_slice
 from .._core.dtype import Array
 from .._core.handle import Place
@@ -17,6 +17,7 @@ from .._core.layout import span
 from .._core.limits import KIB
 from .._core.nodes import ColumnNode, TensorNode
 from .._core.parts import MOST_ROWS
+from .._rows import reader_of
 from .._tensor import Tensor, wrap
 
 RowsNode: TypeAlias = TensorNode | ColumnNode
@@ -57,19 +58,12 @@ class Blocks:
         self._all: Any = None  # once this machine has every row in one copy
         self._exact_reads = self._fetched_bytes = 0
 
-    @staticmethod
-    def reader_of(value: Tensor | Column) -> Callable[[int], Any]:
-        """A tensor of one axis gives NumPy's numbers, as in a row of a table."""
-        is_numbers = isinstance(value, Tensor) and value.ndim == 1
-        read: Callable[[int], Any] = (value.numpy() if is_numbers else value).__getitem__
-        return read
-
     def read(self, row: int) -> Any:
         number, within = divmod(row, self._size)
         if (read := self._readers.get(number)) is None:
             if self._goes_alone([number]):
-                return self.reader_of(self._piece(self._place(slice(row, row + 1))))(0)
-            read = self._readers[number] = self.reader_of(self._block(number))
+                return reader_of(self._piece(self._place(slice(row, row + 1))))(0)
+            read = self._readers[number] = reader_of(self._block(number))
         return read(within)
 
     def take(self, rows: Array) -> Any:

@@ -26,6 +26,7 @@ from .._core.nodes import (
 )
 from .._core.parts import Wanted
 from .._pickled import make_pickled
+from .._rows import reader_of
 from .._source import Source, Sourced
 from .._tensor import make_tensor
 from .attach import copy_in, fetch, find, part_of, receiver
@@ -109,7 +110,7 @@ class Deferred(Source):
             blocks = self._blocks_of(self._node(place))
             if blocks.are_worthwhile:
                 return blocks.read
-        return Blocks.reader_of(self.load(place) if value is None else value)
+        return reader_of(self.load(place) if value is None else value)
 
     def take(self, place: Place, rows: Array) -> Any:
         if (value := self._origin.value_or_outline(place)) is None:

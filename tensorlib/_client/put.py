@@ -12,9 +12,11 @@ from .._core import protocol
 from .._core.control import Connection, Lost, seconds_left
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from .._core.fill import fill, inline_body
+from .._core.manifest import decode_manifest
 from .._core.objectfile import PREFIX_SIZE, SMALL
 from .._core.payload import Payload
 from .._core.protocol import Reply, Request, Sealed, Target
+from .._core.specs import spec_of
 from .connection import Link
 
 T = TypeVar("T")
@@ -30,6 +32,11 @@ def store_payload(
     progress: Progress | None = None,
 ) -> T:
     """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
+    if target.mutable and spec_of(decode_manifest(payload.manifest, payload.data_size).tree):
+        raise UnsupportedType(
+            "only tensors can be written in place, and this is a column or a pickled object; "
+            "leave out mutable=True, and put a new version to change it"
+        )
     token = os.urandom(16)
     name_size = len(target.name.encode()) if target.name else 0
     sizes = len(payload.manifest), payload.data_size

@@ -71,7 +71,7 @@ def pack_array(dtype: DType, shape: tuple[int, ...], data: Part, column_major: b
     """A NumPy array of strings, times or records, whose bytes are `data`."""
     try:
         # Metadata, such as h5py's note of an encoding, is no part of a dtype's equality.
-        descr = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))  # type: ignore[attr-defined]
+        descr = np.lib.format.dtype_to_descr(np.lib.format.drop_metadata(dtype))
     except ValueError:
         raise UnsupportedType(
             f"the fields of the dtype {quoted(str(dtype))} overlap or are out of order; pack them "

@@ -18,9 +18,10 @@ _BY_MAGIC = {
 }
 
 
-def is_bracketed_csv(head: bytes, path: str | None) -> bool:
-    """Whether it only begins like JSON, as with `[id],[name]`."""
-    return bool(_CSV.search(path or "")) and not _JSON.match(head.replace(b"\0", b""))
+def only_resembles_json(head: bytes, path: str | None) -> bool:
+    """As CSV does that begins `[id],[name]`, and HDF5 that begins with a block of zeros."""
+    is_named = _CSV.search(path or "") or _HDF5.search(path or "")
+    return bool(is_named) and not _JSON.match(head.replace(b"\0", b""))
 
 
 def explain(head: bytes, path: str | None) -> str:

@@ -80,6 +80,6 @@ def detect(head: bytes, path: str | None = None) -> str:
     if not head:
         raise InvalidInput("the file is empty")
     found = next((row.name for row in _ROWS if row.magic and re.match(row.magic, head)), None)
-    if found is None or (found == "json" and foreign.is_bracketed_csv(head, path)):
+    if found is None or (found == "json" and foreign.only_resembles_json(head, path)):
         raise UnsupportedType(foreign.explain(head, path))
     return found

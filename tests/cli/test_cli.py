@@ -90,11 +90,13 @@ def test_the_manual_names_every_command_and_option():
 
 
 def test_the_manuals_examples_run(store, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/reference/cli.md").read_text(), re.DOTALL)
+    manual = (ROOT / "docs/reference/cli.md").read_text()
+    blocks = re.findall(r"```sh\n(.*?)```", manual, re.DOTALL)
     env = environment(store) | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     printed = subprocess.check_output(["sh", "-ec", "".join(blocks)], cwd=tmp_path, env=env)
     assert b"[[ 4.  6.]\n [ 8. 10.]]" in printed
     assert b'"metadata": {"unit": "kPa"}' in printed
+    assert re.search(r"```text\n(.*?)```", manual, re.DOTALL)[1].encode() in printed
     assert np.array_equal(np.load(tmp_path / "corner.npy"), GRID[1:, ::2])
     assert store.list() == []
 

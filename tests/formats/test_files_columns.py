@@ -21,7 +21,6 @@ from support.files import FOUR, npy, zipped
 import tensorlib as tl
 from tensorlib._formats import files, rendering
 
-
 MANY = pa.Array.from_buffers(pa.null(), 2**27, [None])
 
 
@@ -51,7 +50,7 @@ def test_npy_of_strings_times_and_records_loads_and_saves(store, http, read, tmp
 
 def test_npz_mixes_them_with_tensors(store, read, tmp_path):
     # Longer than a chunk, whose size its rows do not divide.
-    arrays = NUMPY | {"x": np.arange(3), "long": np.arange(170_000).astype("U7")}
+    arrays = NUMPY | {"x": np.arange(3), "long": np.arange(17_000).astype("U70")}
     with warnings.catch_warnings(action="ignore"):
         np.savez_compressed(path := tmp_path / "t.npz", **arrays)
     expected = {key: exactly(array) for key, array in np.load(path).items()}
@@ -60,7 +59,7 @@ def test_npz_mixes_them_with_tensors(store, read, tmp_path):
     store.save("t", path)
     assert {key: exactly(array) for key, array in np.load(path).items()} == expected
     assert read(path.read_bytes(), ["text"])["text"] == NUMPY["text"].tolist()
-    store.save(bundle["long"][::-1], path := tmp_path / "part.npy")
+    files.save_file(bundle["long"][::-1], path := tmp_path / "part.npy", None)
     assert exactly(np.load(path)) == exactly(arrays["long"][::-1])
 
 
@@ -72,7 +71,7 @@ def test_text_is_loaded_and_saved_in_pieces(store, tmp_path, format):
     try:
         store.load("t", path)
         column = store.get("t") if format == "npy" else store.get("t")["a"]
-        store.save(column[::-1], path)
+        files.save_file(column[::-1], path, None)
         store.put("strided", array[::-1])
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -151,7 +150,7 @@ def test_every_arrow_type_is_json(store):
         (pa.array([np.nan, None, -np.inf]), ["NaN", None, "-Infinity"]),
         (pa.array([np.float16(0.5), None], pa.float16()), [0.5, None]),
         (pa.array([1], pa.timestamp("ns")), ["1970-01-01T00:00:00.000000001"]),
-        (pa.array([2**38], pa.timestamp("s", "+02:00")), ["10680-07-14T11:09:04Z"]),
+        (pa.array([2**38], pa.timestamp("s", "+02:00")), ["10680-07-14T06:09:04Z"]),
         (pa.array([-86_400_000], pa.date64()), ["1969-12-31"]),
         (pa.array([61_001], pa.time32("ms")), ["00:01:01.001"]),
         (pa.array([-5], pa.duration("ms")), ["-5 milliseconds"]),

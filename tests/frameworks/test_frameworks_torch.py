@@ -256,6 +256,35 @@ def test_torch_collates_tensors_and_bundles_as_it_does_arrays(store):
         torch.testing.assert_close(default_collate(ours), default_collate(theirs), rtol=0, atol=0)
 
 
+@apart
+def test_torch_loads_the_rows_of_a_table_as_they_are(store):
+    import torch
+    from torch.utils.data import DataLoader
+
+    names = [
+        "bool",
+        "uint8",
+        "uint16",
+        "uint32",
+        "uint64",
+        "int64",
+        "float16",
+        "bfloat16",
+        "float32",
+        "complex64",
+    ]
+    table = {name: torch.arange(4).to(getattr(torch, name)) for name in names}
+    table["inner"] = {"image": torch.arange(24.0).reshape(4, 2, 3)}
+    paths = ["a", "b", "c", "d"]
+    rows = store.share(table | {"path": tl.column(paths), "fixed": np.array(paths)}).rows
+    for method in (None, "fork", "spawn"):
+        workers = {"num_workers": 1, "multiprocessing_context": method} if method else {}
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of fork
+            (batch,) = DataLoader(rows, batch_size=4, **workers)
+        assert batch.pop("path") == batch.pop("fixed") == paths
+        assert repr(batch) == repr(table)
+
+
 LOADER = """
 import {}
 

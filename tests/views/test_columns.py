@@ -1,9 +1,14 @@
 """Columns, with pyarrow, NumPy and the rows that went in as the oracles."""
 
 import copy
+import enum
 import gc
+import heapq
 import pickle
 import random
+import signal
+import tracemalloc
+import weakref
 from pathlib import Path
 
 import ml_dtypes
@@ -12,11 +17,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import address, comparable, is_in_store, run_python
+from support import MIB, address, comparable, is_in_store, need, run_python
 from support.columns import ARROW, NOW, NUMPY, exactly
 
 import tensorlib as tl
 
+LOOP: list[object] = []
+LOOP += [LOOP, LOOP]
 SLICES = st.builds(
     slice, *[st.none() | st.integers(-14, 14)] * 2, st.sampled_from([None, 2, -1, -3])
 )
@@ -83,6 +90,7 @@ def test_ragged_arrays_keep_their_dtype_and_shape(store, dtype, trailing):
         assert comparable(found) == comparable(row.astype(row.dtype.newbyteorder("=")))
 
 
+KEYS = st.text() | st.integers(0, 2) | st.booleans() | st.none() | st.tuples(st.binary())
 JSON = st.recursive(
     st.none()
     | st.booleans()
@@ -90,7 +98,7 @@ JSON = st.recursive(
     | st.floats()
     | st.text()
     | st.binary(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
     max_leaves=6,
 )
 
@@ -101,6 +109,82 @@ def test_python_values_come_back_exactly_however_they_are_batched(rows, batch):
         patch.setattr("tensorlib._from_rows._BATCH", batch)
         column = pickle.loads(pickle.dumps(tl.column(iter(rows))))
     assert repr(column.tolist()) == repr(list(map(plain, column))) == repr(rows)
+    assert repr(tl.column(rows).tolist()) == repr(rows)
+
+
+def test_equal_values_of_other_types_stay_apart():
+    for rows in ([True, 1], [1, 1.0], [0.0, -0.0], [[1], [True]], [[1, 1.0]], ["a\0", b"a\0"]):
+        assert repr(tl.column(rows).tolist()) == repr(rows)
+    kind = enum.StrEnum("Kind", ["cat"])
+    assert (tl.column([kind.cat]).type, tl.column([kind.cat])[0]) == ("large_string", "cat")
+    for number in (1.5, np.float64(1.5)):  # the quick way, and value by value
+        assert repr(tl.column([{kind.cat: (number, signal.SIGINT)}])[0]) == "{'cat': [1.5, 2]}"
+    series = need("pandas").Series([0.5, np.nan])
+    assert repr(tl.column(series).tolist()) == "[0.5, nan]"
+
+
+@pytest.mark.parametrize("dtype", ["i4", "c8"])
+def test_empty_lists_go_with_any_arrays(dtype):
+    rows = [[], None] * 10 + [np.ones((1, 2), dtype), ()]
+    for column in (tl.column(rows), tl.column(iter(rows))):
+        assert (column[0].dtype, column[0].shape, column[-1].shape) == (dtype, (0, 2), (0, 2))
+        assert column == [*rows[:-1], []] and [[1, 1]] in column and [[1, 2]] not in column
+
+
+def test_an_iterator_of_large_rows_is_never_held_whole():
+    tl.column([np.zeros(1)])  # its imports
+    tracemalloc.start()
+    try:
+        column = tl.column(np.zeros(MIB, "u1") for _ in range(160))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert column.nbytes <= peak < 200 * MIB
+
+
+@pytest.mark.parametrize("shape", [(6,), (3, 2), (1, 2, 3), (0,), (2, 0)])
+def test_strings_of_any_width_keep_their_shape(store, shape):
+    text = np.array(["a\0", None, "", "é", "b" * 40, "c"], object)[: np.prod(shape)].reshape(shape)
+    arrays = [text] if text.size else []
+    if strings := getattr(np.dtypes, "StringDType", None):
+        arrays += [text.astype(strings(na_object=None)), text.astype(strings(na_object=None)).T]
+    for array in arrays:
+        column = store.share(array)
+        assert column.tolist() == column.numpy().tolist() == array.tolist()
+        assert column.numpy().shape == array.shape
+
+
+def test_numpy_times_reach_arrow_with_their_values():
+    for unit in ("M8[10s]", "M8[h]", "M8[M]", ">M8[2D]", "m8[W]", "m8[3ms]"):
+        times = np.array([3, "NaT"], unit)
+        found = tl.column(times).arrow().to_numpy()
+        assert np.array_equal(found, times, equal_nan=True), unit
+    for unit, number in (("m8[M]", 1), ("M8[ps]", 1), ("M8[D]", 2**40), ("M8[h]", 2**62)):
+        with pytest.raises(tl.UnsupportedType, match="Arrow cannot hold"):
+            tl.column(np.array([number], unit)).arrow()
+    assert tl.column(NUMPY["no fields"]).arrow().to_pylist() == [{}] * 3
+    rows = tl.column(NUMPY["records in two axes"]).arrow().to_pylist()
+    assert [row["s"] for row in rows[1]] == ["b"] * 3
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_some_rows_of_string_views_leave_the_others_behind(store, is_nested):
+    array = pa.array([f"{i:100}" for i in range(5000)], pa.string_view())
+    if is_nested:
+        array = pa.StructArray.from_arrays([pa.ListArray.from_arrays(range(5001), array)], ["a"])
+    column, rows = store.share(array), array.to_pylist()
+    assert 500_000 < column.nbytes < 1_500_000
+    for part, expected in ((column[7:27], rows[7:27]), (column[::250], rows[::250])):
+        store.put("part", part)
+        assert store.get("part") == expected and store.info("part").nbytes < 5000
+        assert store.get("part").arrow().type == array.type
+
+
+def test_a_private_copy_shares_nothing(store):
+    column = store.share(tl.column([[1], [2, 3]]))
+    assert is_in_store(address(column.numpy()[1]), store)
+    for row in (column.numpy(copy=True)[1], column.take([1])[0], copy.deepcopy(column)[1]):
+        assert row.tolist() == [2, 3] and not is_in_store(address(row), store)
 
 
 def test_lists_of_numbers_are_arrays_and_numpy_numbers_are_plain_in_records():
@@ -121,8 +205,16 @@ def test_lists_of_numbers_are_arrays_and_numpy_numbers_are_plain_in_records():
         ([{"a": {1, 2}}], "row 0: .* not a set"),
         ([1, {"a": NOW}], "row 1: .* not a datetime"),
         ([{"a": np.zeros(1)}], "row 0: .* column of their own"),
-        ([2**64], "row 0"),
-        (["ok", "\ud800"], "row 1"),
+        ([np.zeros(2), [1, 0.5]], "row 1: .* one type of number"),
+        ([np.zeros(2, "u1"), b"ab"], "row 1: .* this bytes is not"),
+        ([np.array(["a"])], "row 0: .*tolist"),
+        (iter([[1]] * 16 + [np.zeros(1)]), "from 0 on are large_list<item: int64>, .* from 16 on"),
+        ([{"a": NOW.astimezone()}], "row 0: .* not a datetime; .* pyarrow.array"),
+        ([LOOP], "row 0 .* contains itself"),
+        ([2**64], "row 0 .* 64 bits"),
+        (["ok", "\ud800"], "row 1 .*os.fsencode"),
+        (np.array(["ok", "\ud800"], object), "row 1 .*os.fsencode"),
+        (np.array(1), "one value"),
         ("text", "not from a str"),
         ({"a": [1]}, "not from a dict"),
     ],
@@ -171,9 +263,10 @@ def test_bad_indices_and_handles_are_refused(store):
     for index in (2, -3, [0], 0.0, None):
         with pytest.raises(IndexError):
             column[index]
-    for ids in ([2], [-3], [True], [0.0], [[0]], np.array([2**64 - 1], "u8")):
+    for ids in ([2], [-3], [True], [0.0], [[0]], [0, [1]], np.array([2**64 - 1], "u8")):
         with pytest.raises(IndexError):
             column.take(ids)
+    assert column[:: 10**30].take([0]) == ["a"]
     fields = pickle.loads(pickle.dumps(column.handle)).__reduce__()[1][:5]
     for view in (((3,), (1,), 0), ((2,), (0,), 0), ((2,), (-1,), 0), ((1, 1), (1, 1), 0)):
         with pytest.raises(tl.InvalidInput, match="do not fit"):
@@ -234,6 +327,19 @@ def test_a_long_list_is_built_once_and_is_still_the_callers_own(store):
     bundle["in"]["nested"][0].clear()
     assert (bundle["in"]["names"], bundle["in"]["nested"]) == (names, [names])
     assert type(pickle.loads(pickle.dumps(bundle["in"]["names"]))) is list
+
+
+def test_indexing_a_long_list_builds_it_no_more_than_twice(store):
+    names = [f"name {i}" for i in range(1000)]
+    bundle = store.share({"in": [{"names": names}], "square": [names[:40]] * 40})
+    for get in (lambda: bundle["in"][0]["names"], lambda: bundle["square"]):
+        seen = []
+        for _ in range(6):
+            held = get()  # while the last one is still held
+            seen.append(weakref.ref(held))
+        assert all(ref() for ref in seen) and len({id(ref()) for ref in seen}) == 2
+    heapq.heappop(bundle["in"][0]["names"])
+    assert bundle["in"][0]["names"] == names
 
 
 def test_only_what_release_1_could_not_write_has_format_2(serve, tmp_path):
