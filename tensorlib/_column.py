@@ -36,9 +36,10 @@ class Column(Sourced, Sequence[Any]):
         (3, 'a.png', ['b.png', None])
     """
 
-    __slots__ = ("_data", "_loaded", "_path", "_read", "_rows")
+    __slots__ = ("_data", "_direct", "_loaded", "_path", "_read", "_rows")
     _data: ColumnData | None  # the whole column; None if it could not be attached when unpickled
     _loaded: Column | None  # its stand-in then
+    _direct: int  # below this, an index can go to `_read` as it is
     _path: Path
     _read: Reader | None  # made by the first read of a row
     _rows: range
@@ -55,6 +56,7 @@ class Column(Sourced, Sequence[Any]):
             rows = rows_of_view(view_of_rows(rows))
         self._source, self._path, self._rows, self._data = source, path, rows, data
         self._read = self._loaded = None
+        self._direct = 0
         return self
 
     def __tensorlib_part__(self) -> tuple[Source, Place]:
@@ -92,6 +94,9 @@ class Column(Sourced, Sequence[Any]):
         Raises:
             IndexError: The index is out of range, or is neither an integer nor a slice.
         """
+        read = self._read
+        if type(index) is int and index >= 0 and index < self._direct:  # faster than a range
+            return read(index)  # type: ignore[misc]
         try:
             row = self._rows[index]
         except IndexError:
@@ -101,7 +106,7 @@ class Column(Sourced, Sequence[Any]):
                 f"a column's index is an integer or a slice, not {quoted(index)}; "
                 "for a list of rows, use .take()"
             ) from None
-        if (read := self._read) is not None and type(row) is int:
+        if read is not None and type(row) is int:
             return read(row)
         return self._slice_or_first_read(index)
 
@@ -112,6 +117,7 @@ class Column(Sourced, Sequence[Any]):
             return self._make(self._source, self._path, self._rows[index], self._data)
         if self._data is not None:
             self._read = self._data.read
+            self._direct = len(self._rows) if self._rows == range(len(self._rows)) else 0
         else:
             read, find = self._source.reader(self.__tensorlib_part__()[1]), self._rows.index
             self._read = lambda row: read(find(row))

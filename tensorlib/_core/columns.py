@@ -93,13 +93,19 @@ class ArrowData:
         starts, chunk = self._starts, self._chunk
         if len(starts) == 2 and starts[1]:
             return reader(*chunk(0))
-        ends, readers = starts[1:], list[Reader | None]([None]) * len(starts)
+        size, ends, readers = starts[1], starts[1:], list[Reader | None]([None]) * len(starts)
+
+        def opened(number: int) -> Reader:
+            found = readers[number] = reader(*chunk(number))
+            return found
+
+        # A search takes a tenth of a microsecond, and most columns have chunks of one length.
+        if size and starts == [min(number * size, starts[-1]) for number in range(len(starts))]:
+            return lambda row: (readers[row // size] or opened(row // size))(row % size)
 
         def read(row: int) -> Any:
             number = bisect_right(ends, row)
-            if (found := readers[number]) is None:
-                found = readers[number] = reader(*chunk(number))
-            return found(row - starts[number])
+            return (readers[number] or opened(number))(row - starts[number])
 
         return read
 

@@ -47,11 +47,13 @@ def reader(field: Any, chunk: Any) -> Reader:
     return lambda row: read(row) if valid[(row + shift) >> 3] >> ((row + shift) & 7) & 1 else None
 
 
-def _offsets(chunk: Any) -> memoryview:
+def _offsets(chunk: Any) -> tuple[memoryview, memoryview]:
+    """Where each row starts, and where it ends."""
     code = "q" if str(chunk.type).startswith("large_") else "i"
     size = 8 if code == "q" else 4
     raw = memoryview(chunk.buffers()[1])[chunk.offset * size :][: (len(chunk) + 1) * size]
-    return raw.cast("B").cast(code)  # type: ignore[call-overload,no-any-return]
+    offsets = raw.cast("B").cast(code)  # type: ignore[call-overload]
+    return offsets, offsets[1:]
 
 
 def _data(chunk: Any) -> memoryview:
@@ -59,21 +61,21 @@ def _data(chunk: Any) -> memoryview:
 
 
 def _strings(chunk: Any) -> Reader:
-    offsets, data = _offsets(chunk), _data(chunk)
-    return lambda row: str(data[offsets[row] : offsets[row + 1]], "utf-8")
+    (starts, ends), data = _offsets(chunk), _data(chunk)
+    return lambda row: data[starts[row] : ends[row]].tobytes().decode()
 
 
 def _binaries(chunk: Any) -> Reader:
-    offsets, data = _offsets(chunk), _data(chunk)
-    return lambda row: data[offsets[row] : offsets[row + 1]].tobytes()
+    (starts, ends), data = _offsets(chunk), _data(chunk)
+    return lambda row: data[starts[row] : ends[row]].tobytes()
 
 
 def _records(chunk: Any) -> Reader:
-    offsets, data, decode = _offsets(chunk), _data(chunk), msgspec.msgpack.Decoder().decode
+    (starts, ends), data, decode = _offsets(chunk), _data(chunk), msgspec.msgpack.Decoder().decode
 
     def read(row: int) -> Any:
         try:
-            return decode(data[offsets[row] : offsets[row + 1]])
+            return decode(data[starts[row] : ends[row]])
         except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
             raise Damaged(f"a row is marked as a record, but is none: {error}") from None
 
@@ -81,12 +83,12 @@ def _records(chunk: Any) -> Reader:
 
 
 def _arrays(chunk: Any, described: bytes) -> Reader:
-    offsets, data = _offsets(chunk), _data(chunk)
+    (starts, ends), data = _offsets(chunk), _data(chunk)
 
     def read(row: int) -> Array:
         try:
             dtype, shape = msgspec.json.decode(described, type=tuple[str, list[int]])
-            flat = np.frombuffer(data[offsets[row] : offsets[row + 1]], numpy_dtype(dtype))
+            flat = np.frombuffer(data[starts[row] : ends[row]], numpy_dtype(dtype))
             return flat.reshape(-1, *shape)
         except (ValueError, KeyError, msgspec.DecodeError) as error:
             raise Damaged(f"a row is marked as an array, but is none: {error}") from None
@@ -143,5 +145,5 @@ def _lists(chunk: Any) -> Reader:
     if pa.types.is_fixed_size_list(chunk.type):
         size, shift = chunk.type.list_size, chunk.offset
         return lambda row: dense[(row + shift) * size : (row + shift + 1) * size]
-    offsets = _offsets(chunk)
-    return lambda row: dense[offsets[row] : offsets[row + 1]]
+    starts, ends = _offsets(chunk)
+    return lambda row: dense[starts[row] : ends[row]]

@@ -356,3 +356,14 @@ def test_only_what_release_1_could_not_write_has_format_2(serve, tmp_path):
     assert (store.get("large") == long, store.get("object").unpickle()) == (True, 1)
     info = store.info("large")
     assert (info.dtype, info.shape, info.members) == ("column<large_string>", (1500,), None)
+
+
+@pytest.mark.parametrize("lengths", [(3, 3, 3), (3, 3, 1), (3, 3, 4), (3, 2, 3), (1, 5)])
+def test_each_row_is_found_in_chunks_of_even_and_uneven_lengths(store, lengths):
+    words = [str(number) for number in range(sum(lengths))]
+    column = store.share(pa.chunked_array(np.split(words, np.cumsum(lengths)[:-1])))
+    for part in (slice(None), slice(4), slice(2, None), slice(0, None, 2)):
+        found, count = column[part], len(words[part])
+        assert [found[i] for i in range(-count, count)] == words[part] * 2
+        with pytest.raises(IndexError, match=f"no row {count} "):
+            found[count]
