@@ -130,7 +130,7 @@ def test_every_request_of_every_operation_is_cut_at_every_moment(proxied):
         client.close()
         return found, proxy.seen
 
-    with scenarios.far_value("table") as origin:
+    with scenarios.far_rows() as origin:
         for name, script in SCENARIOS.items():
             expected, requests = outcome(script)
             for number, kind in enumerate(requests):

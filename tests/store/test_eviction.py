@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support import KIB, MIB, eventually, need_root, pattern
 from support.peers import LOOPBACK, node
-from support.scenarios import far_value
+from support.scenarios import far_rows
 
 import tensorlib as tl
 from tensorlib_service.store.lifecycle import Record
@@ -51,10 +51,9 @@ def test_a_tensor_that_is_read_outlasts_those_that_are_not(serve, how, read_only
 
 
 def test_a_copy_from_another_machine_that_is_read_stays():
-    with far_value("tensor") as handle, node("--capacity", "1MiB", "--peer", LOOPBACK) as service:
+    with far_rows() as handle, node("--capacity", "1MiB", "--peer", LOOPBACK) as service:
         store = service.connect()
-        store.attach(handle)
-        copy = Path(service.path, "objects", handle.id)
+        copy = Path(service.path, "objects", store.attach(handle).handle.id)
         for i in range(30):
             store.put(str(i), ITEM, evictable=True)
             assert copy.exists()

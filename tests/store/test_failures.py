@@ -64,7 +64,7 @@ def descriptors(pid):
 
 @pytest.fixture(scope="module")
 def origin():
-    with scenarios.far_value("table") as handle:
+    with scenarios.far_rows() as handle:
         yield handle
 
 

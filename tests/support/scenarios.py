@@ -163,8 +163,7 @@ def expire(store, attempt, origin):
 @scenario
 def copy_from_a_peer(store, attempt, origin):
     attempt(lambda: store.pull(origin.origin, "far", to="new", replace=False))
-    table = attempt(lambda: store.attach(origin))
-    same(attempt(lambda: array_in(table["row"][:1])), NEW[: len(NEW) // 5])
+    same(attempt(lambda: store.attach(origin)), NEW[: len(NEW) // 5 * 2])
 
 
 def prepare(store):
@@ -223,12 +222,14 @@ def assert_nothing_leaked(service, store):
 
 
 @contextmanager
-def far_value(kind):
-    """The handle of a value named "far" on another service."""
+def far_rows():
+    """The handle of some rows of a column, on another service that has a tensor named "far"."""
     relay = Relay()
     with node("--advertise", relay.url) as origin:
         relay.lead_to(origin)
-        yield origin.connect().put("far", as_kind(NEW, kind))
+        store = origin.connect()
+        store.put("far", NEW)
+        yield store.attach(store.put("column", as_kind(NEW, "column")))[:2].handle
     relay.close()
 
 
