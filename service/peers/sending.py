@@ -23,6 +23,7 @@ from tensorlib._core.nodes import (
     locate,
     root,
     row_count,
+    table_columns,
 )
 from tensorlib._core.objectfile import SMALL, Header
 from tensorlib._core.packing import Packed, pack_arrow
@@ -73,8 +74,11 @@ def contents(stored: MappedObject, wanted: Wanted | None) -> tuple[Head, bytes, 
 
 
 def _comes_in_parts(stored: MappedObject) -> bool:
+    """Whether the object is worth an outline. Of the older kinds, only a table of tensors is."""
     top = root(stored.manifest)
-    return stored.header.format > 1 or (isinstance(top, BundleNode) and bool(row_count(top)))
+    if stored.header.format > 1 or not isinstance(top, BundleNode):
+        return isinstance(top, (BundleNode, ColumnNode))
+    return all(isinstance(each, TensorNode) for each in table_columns(top)) and bool(row_count(top))
 
 
 def _part(stored: MappedObject, wanted: Wanted) -> _Part | None:

@@ -48,7 +48,9 @@ class Blocks:
             self._nbytes = node.entry.nbytes * self._length // max(node.spec.length, 1)
         else:
             self._length, self._nbytes = (*node.layout.shape, 1)[0], node.nbytes
-        self.are_worthwhile = self._nbytes > _LEAST_BYTES and self._length > 1
+        # A small view is better loaded as a whole, through the blocks of its member.
+        is_small_view = node.place.view is not None and self._nbytes <= _LEAST_BYTES
+        self.are_worthwhile = self._length > 1 and not is_small_view
         count = min(self._nbytes // _LEAST_BYTES, _MOST_BLOCKS) or 1
         if isinstance(node, TensorNode) and node.entry.column_major:
             count = 1  # its rows do not lie together
