@@ -102,13 +102,17 @@ class Blocks:
         offset = layout.offset - shift + block.layout.offset
         return source.load(place._replace(view=(layout.shape, layout.strides, offset)))
 
+    def let_go(self) -> None:
+        """So that the store can evict the blocks. They are fetched again if they are read."""
+        self._held, self._readers, self._fetched_bytes = {}, {}, 0
+
     def _goes_alone(self, numbers: list[int]) -> bool:
         """Whether to fetch just the rows of a read that touches these blocks."""
         missing = sum(number not in self._held for number in numbers)
         if self._is_wasteful() or self._exact_reads >= EXACT_READS * missing:
             return False
-        if all(map(self._find, numbers)):  # another process has fetched them
-            return False
+        if all(self._find(number) is not None for number in numbers):
+            return False  # another process has fetched them
         self._exact_reads += 1
         return True
 
@@ -123,24 +127,27 @@ class Blocks:
             return node.place
         return TensorNode(node.manifest, node.raw, node.path, node.layout[rows]).place
 
-    def _find(self, number: int) -> bool:
-        if number not in self._held:
-            if self._all is None:
-                self._all = self._look(self._node.place)
-            if self._all is None:
-                block = self._look(self._place(self._rows(number)))
-            else:
-                block = self._all[self._rows(number)] if self._length > 1 else self._all
-            if block is not None:
-                self._held[number] = block
-        return number in self._held
+    def _find(self, number: int) -> Any:
+        """A block, or None if it would have to be fetched."""
+        if (block := self._held.get(number)) is not None:
+            return block
+        if self._all is None:
+            self._all = self._look(self._node.place)
+        if self._all is None:
+            block = self._look(self._place(self._rows(number)))
+        else:
+            block = self._all[self._rows(number)] if self._length > 1 else self._all
+        if block is not None:
+            self._held[number] = block
+        return block
 
     def _block(self, number: int) -> Any:
         if self._all is None and number not in self._held and self._is_wasteful():
             self._all = self._fetch(self._node.place)
-        if not self._find(number):
-            self._held[number] = self._piece(self._place(self._rows(number)))
-        return self._held[number]
+        if (block := self._find(number)) is None:
+            block = self._piece(self._place(self._rows(number)))
+            self._held[number] = block
+        return block
 
     def _piece(self, place: Place, rows: tuple[int, ...] = ()) -> Any:
         piece = self._fetch(place, rows)

@@ -7,11 +7,12 @@ are.
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
+from weakref import WeakSet
 
 from .._bundle import make_bundle
 from .._column import make_column
 from .._core.dtype import Array, numpy_dtype
-from .._core.errors import Damaged, InvalidInput
+from .._core.errors import Damaged, InvalidInput, StoreFull
 from .._core.handle import Handle, Place, narrow
 from .._core.manifest import Manifest, decode_manifest, decode_metadata
 from .._core.nodes import (
@@ -128,6 +129,7 @@ class Deferred(Source):
     def _blocks_of(self, node: TensorNode | ColumnNode) -> Blocks:
         if (blocks := self._blocks.get(place := node.place)) is None:
             blocks = self._blocks[place] = Blocks(node, self._origin.look, self._origin.fetch)
+            self._origin.holders.add(blocks)
         return blocks
 
     def latest(self, value: Sourced) -> Any:
@@ -156,6 +158,7 @@ class Origin:
         self.whole = whole
         self.writable = writable
         self.has_outline = False
+        self.holders: WeakSet[Blocks] = WeakSet()  # which let go when the store is full
         self._link = link
 
     @cached_property
@@ -173,6 +176,13 @@ class Origin:
         if (value := self.look(place)) is not None:
             return value.take(rows) if rows else value
         wanted = Wanted(narrow(self.whole, place), rows)
+        try:
+            return part_of(fetch(self._here, wanted), wanted)
+        except StoreFull:
+            if not self.holders:
+                raise
+        for blocks in list(self.holders):
+            blocks.let_go()
         return part_of(fetch(self._here, wanted), wanted)
 
     def value_or_outline(self, place: Place) -> Any:
