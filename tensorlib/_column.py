@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, SupportsIndex, overload
 
@@ -131,12 +132,27 @@ class Column(Sourced, Sequence[Any]):
         return map(data.read, rows)
 
     def __contains__(self, value: object) -> bool:
-        return any(_is_same(row, value) for row in self)
+        return _comparable(value) in map(_comparable, self)
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        """The number of the first row that equals a value, as for a list.
+
+        Raises:
+            ValueError: There is none from `start` to `stop`.
+        """
+        found = operator.indexOf(map(_comparable, self[start:stop]), _comparable(value))
+        return range(len(self))[start:stop][found]
+
+    def count(self, value: Any) -> int:
+        """How many rows equal a value."""
+        return operator.countOf(map(_comparable, self), _comparable(value))
 
     def __eq__(self, other: object) -> bool:
         """By the rows, against a column or a list."""
         if isinstance(other, (Column, list)):
-            return len(self) == len(other) and all(map(_is_same, self, other))
+            if self is other or len(self) != len(other):
+                return self is other
+            return all(map(operator.eq, map(_comparable, self), map(_comparable, other)))
         if np.isscalar(other) or isinstance(other, np.ndarray):
             raise UnsupportedType("a column does not compare row by row; compare its .numpy()")
         return NotImplemented
@@ -256,10 +272,13 @@ class Column(Sourced, Sequence[Any]):
 make_column = Column._make
 
 
-def _is_same(row: Any, other: Any) -> bool:
-    if isinstance(row, np.ndarray) or isinstance(other, np.ndarray):
-        row, other = (x.tolist() if isinstance(x, np.ndarray) else x for x in (row, other))
-    return bool(row == other)
+def _comparable(row: Any) -> Any:
+    """Arrays and NumPy's records as Python's values, which compare as a whole."""
+    if isinstance(row, (np.ndarray, np.void)):
+        return row.tolist() if row.dtype.names is None else _comparable(row.tolist())
+    if type(row) in (list, tuple):
+        return type(row)(map(_comparable, row))
+    return row
 
 
 def local_column(data: ColumnData) -> Column:

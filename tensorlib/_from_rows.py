@@ -13,7 +13,7 @@ import numpy as np
 
 from ._convert import to_array
 from ._core import limits
-from ._core.columns import ArrowData
+from ._core.columns import ArrowData, is_column_dtype
 from ._core.dtype import Array, import_pyarrow, kind_of, native
 from ._core.errors import InvalidInput, LimitExceeded, TensorlibError, UnsupportedType
 from ._core.rowreaders import ARRAYS, RECORDS
@@ -230,9 +230,10 @@ def _checked_arrays(rows: Sequence[Any], start: int) -> Iterator[Array | None]:
 
 
 def _as_array(row: Any) -> Array:
-    if isinstance(row, np.ndarray) and row.dtype.kind in "USTO":
+    if isinstance(row, np.ndarray) and (is_column_dtype(row.dtype) or row.dtype.kind in "TO"):
         raise UnsupportedType(
-            f"an array of {row.dtype} is not numbers; give each such row as a list, with .tolist()"
+            f"an array of {row.dtype} is not numbers; give each such row as a list, with "
+            ".tolist(), or give all of them as a pyarrow.array"
         )
     kind = type(row)
     if not _is_array(kind) and not (kind in _SEQUENCES and _plain([row], {kind})):

@@ -68,9 +68,7 @@ def _is_text(values: Any) -> bool:
 
 
 def _from_pandas(values: Any) -> Any:
-    if not hasattr(values, "dtype"):
-        raise UnsupportedType("a data frame is a table, not a column; put it on its own")
-    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "Ofc":
+    if isinstance(getattr(values, "dtype", None), np.dtype) and values.dtype.kind in "Ofc":
         return values.to_numpy()  # pyarrow would guess at objects, and make NaN a null
     pa = import_pyarrow()
     try:
@@ -107,6 +105,8 @@ def column(values: Iterable[Any]) -> Column:
     """
     if isinstance(values, Column):
         return values
+    if hasattr(type(values), "columns"):
+        raise UnsupportedType("this is a table, not a column; put it on its own, or in a dict")
     is_one_value = isinstance(values, (str, bytes, bytearray, Mapping))
     if is_one_value or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         remedy = "make a column of each member" if isinstance(values, Mapping) else "wrap it in []"

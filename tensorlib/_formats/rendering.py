@@ -190,9 +190,19 @@ def _from_array(array: Any) -> Iterator[Iterable[bytes]]:
             yield from map(_from_scalar, batch)
 
 
+def _from_record(record: Any) -> Iterable[bytes]:
+    """The encoder is many times quicker, but it lacks some keys, and writes NaN as null."""
+    try:
+        encoded = _encode(record)
+    except TypeError:
+        return text(record)
+    return text(record) if b"null" in encoded else [encoded]
+
+
 def _items(data: ColumnData) -> Iterator[Iterable[bytes]]:
     if isinstance(data, NumpyData) or encoding_of(data.field):
-        return map(text, map(data.read, range(len(data))))
+        render = _from_record if data.type == "records" else text
+        return map(render, map(data.read, range(len(data))))
     return itertools.chain.from_iterable(map(_from_array, data.arrow().chunks))
 
 

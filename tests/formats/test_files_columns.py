@@ -159,6 +159,10 @@ def test_every_arrow_type_is_json(store):
             [{1: b"\xff", None: [np.nan], b"k": {"a": True}}, None],
             [{"1": "/w==", "null": ["NaN"], "aw==": {"a": True}}, None],
         ),
+        (
+            [{1: b"\xff", 0.5: [2]}, {b"k": 1}, {(1,): 1}, {True: 1}],
+            [{"1": "/w==", "0.5": [2]}, {"aw==": 1}, {"[1]": 1}, {"true": 1}],
+        ),
         ([np.array([1 + 2j]), None], [[[1, 2]], None]),
         ([np.ones((1, 2), ml_dtypes.bfloat16)], [[[1, 1]]]),
         (np.array(["2024-02", "NaT"], "M8[M]"), ["2024-02", None]),

@@ -180,6 +180,19 @@ def test_some_rows_of_string_views_leave_the_others_behind(store, is_nested):
         assert store.get("part").arrow().type == array.type
 
 
+def test_rows_that_are_arrays_or_records_compare_as_a_whole():
+    column = tl.column([[1], [1, 2], None, [1, 2]])
+    assert (column.index([1, 2]), column.index(np.array([1, 2]), 2), column.count([1, 1])) == (
+        1,
+        3,
+        0,
+    )
+    with pytest.raises(ValueError, match="not in"):
+        column.index([1], 1)
+    for array in (NUMPY["records"], NUMPY["records in two axes"]):
+        assert tl.column(array) == array.tolist() != tl.column(array[::-1])
+
+
 def test_a_private_copy_shares_nothing(store):
     column = store.share(tl.column([[1], [2, 3]]))
     assert is_in_store(address(column.numpy()[1]), store)
@@ -215,6 +228,7 @@ def test_lists_of_numbers_are_arrays_and_numpy_numbers_are_plain_in_records():
         (["ok", "\ud800"], "row 1 .*os.fsencode"),
         (np.array(["ok", "\ud800"], object), "row 1 .*os.fsencode"),
         (np.array(1), "one value"),
+        (pa.table({"a": [1]}), "a table, not a column"),
         ("text", "not from a str"),
         ({"a": [1]}, "not from a dict"),
     ],
