@@ -83,7 +83,7 @@ class ArrowData:
 
     @property
     def nbytes(self) -> int:
-        return sum(chunk.nbytes for chunk in self._chunks())
+        return sum(map(_nbytes, self._chunks()))
 
     def _chunks(self) -> Iterator[Any]:
         return (self._chunk(number)[1] for number in range(len(self._starts) - 1))
@@ -237,6 +237,13 @@ class NumpyData:
 
 
 ColumnData: TypeAlias = ArrowData | NumpyData
+
+
+def _nbytes(chunk: Any) -> int:
+    try:
+        return int(chunk.nbytes)
+    except import_pyarrow().ArrowTypeError:  # older releases cannot tell it for views
+        return int(chunk.get_total_buffer_size())
 
 
 def _without_views(kind: Any) -> Any:

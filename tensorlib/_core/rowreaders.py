@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from .dtype import Array, DType, numpy_dtype
+from .dtype import Array, numpy_dtype
 from .errors import Damaged
 
 Reader: TypeAlias = Callable[[int], Any]
@@ -37,7 +37,7 @@ def reader(field: Any, chunk: Any) -> Reader:
         read = _strings(chunk)
     elif kind in (pa.binary(), pa.large_binary()):
         read = _binaries(chunk)
-    elif _is_list(kind) and _element_dtype(kind.value_type):
+    elif _is_list(kind) and _element_type(kind.value_type) is not None:
         read = _lists(chunk)
     else:
         return lambda row: chunk[row].as_py()
@@ -103,16 +103,15 @@ def _is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
-def _element_dtype(kind: Any) -> DType | None:
-    """Of a number or a boolean, or of those in lists of a fixed size."""
+def _element_type(kind: Any) -> Any:
+    """That of the numbers or booleans in lists of a fixed size; None if they are neither."""
     import pyarrow as pa
 
-    while pa.types.is_fixed_size_list(kind):
+    types = pa.types
+    while types.is_fixed_size_list(kind):
         kind = kind.value_type
-    if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
-        dtype: DType = np.dtype(kind.to_pandas_dtype())
-        return dtype
-    return None
+    is_dense = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    return kind if is_dense else None
 
 
 def _dense(values: Any) -> Array | None:
@@ -133,7 +132,7 @@ def _dense(values: Any) -> Array | None:
 def _lists(chunk: Any) -> Reader:
     import pyarrow as pa
 
-    is_bits = _element_dtype(chunk.type.value_type) == np.bool_
+    is_bits = _element_type(chunk.type.value_type) == pa.bool_()
     dense = None if is_bits else _dense(chunk.values)
     if dense is None:
 

@@ -119,6 +119,9 @@ def test_equal_values_of_other_types_stay_apart():
     assert (tl.column([kind.cat]).type, tl.column([kind.cat])[0]) == ("large_string", "cat")
     for number in (1.5, np.float64(1.5)):  # the quick way, and value by value
         assert repr(tl.column([{kind.cat: (number, signal.SIGINT)}])[0]) == "{'cat': [1.5, 2]}"
+
+
+def test_nan_in_a_series_stays_a_number():
     series = need("pandas").Series([0.5, np.nan])
     assert repr(tl.column(series).tolist()) == "[0.5, nan]"
 
