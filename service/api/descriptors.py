@@ -1,23 +1,41 @@
 """Describing objects and views of them, from their headers alone."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from msgspec.json import encode
 from msgspec.structs import astuple
 
-from tensorlib._core import nodes
+from tensorlib._core import nodes, selection
 from tensorlib._core.directory import object_file
-from tensorlib._core.errors import Damaged
+from tensorlib._core.errors import Damaged, InvalidInput
 from tensorlib._core.handle import narrow
+from tensorlib._core.info import dtype_and_shape
 from tensorlib._core.layout import Order
 from tensorlib._core.manifest import Manifest, decode_metadata, dotted
-from tensorlib._core.nodes import Selected, TensorNode, ValueNode
+from tensorlib._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    PackedNode,
+    PickledNode,
+    Selected,
+    TensorNode,
+    ValueNode,
+)
 from tensorlib._core.objectfile import EVICTABLE, MUTABLE, Header, handle_of, read_header
-from tensorlib._formats.jsontext import plain
+from tensorlib._core.selection import Part
+from tensorlib._formats.rendering import plain
 
-from .schemas import Descriptor, Member, Summary
+from .schemas import ColumnMember, Descriptor, Member, PackedMember, Storage, Summary
+
+_KINDS: dict[type, Any] = {
+    TensorNode: "tensor",
+    BundleNode: "bundle",
+    ColumnNode: "column",
+    PickledNode: "pickled",
+}
+_PACKED: tuple[type[PackedNode], ...] = ColumnNode, PickledNode
 
 
 class View(NamedTuple):
@@ -27,6 +45,7 @@ class View(NamedTuple):
     origin: str | None
     member: str | None = None
     slice: str | None = None
+    take: str | None = None
 
 
 def header_in(fd: int) -> Header:
@@ -37,26 +56,41 @@ def header_in(fd: int) -> Header:
 
 
 def select(header: Header, view: View, manifest: Manifest | None = None) -> Selected:
-    """The tensor, view or bundle that is wanted. ``manifest`` spares decoding it again."""
-    name = header.name.decode(errors="replace")
-    return nodes.select(manifest or header.decode(), name, view.member, view.slice, "member=")
+    """What a descriptor is wanted of. ``manifest`` spares decoding it again."""
+    node, rows = choose(header, view, manifest)
+    if not isinstance(rows, range):
+        return node
+    if isinstance(node, ColumnNode):
+        return node.with_rows(rows)
+    raise InvalidInput(
+        "the rows of a table have no one descriptor; choose a column with member=, "
+        "or get the rows from /v1/data"
+    )
+
+
+def choose(header: Header, view: View, manifest: Manifest | None = None) -> Part:
+    """What values are wanted of, which may be rows that no handle can name."""
+    name, text = header.name.decode(errors="replace"), (view.member, view.slice, view.take)
+    return selection.choose(manifest or header.decode(), name, *text, "member=")
 
 
 def summary(header: Header, view: View, node: Selected) -> Summary:
     handle = narrow(handle_of(view.store, header, view.origin), node.place)
-    tensor = node if isinstance(node, TensorNode) else None
+    dtype, shape = dtype_and_shape(node)
     return Summary(
         name=handle.name or "",
         version=header.version,
-        kind="tensor" if tensor else "bundle",
-        dtype=tensor.entry.dtype if tensor else None,
-        shape=tensor.layout.shape if tensor else None,
+        kind=_KINDS[type(node)],
+        dtype=dtype,
+        shape=shape,
         nbytes=node.nbytes,
         handle=str(handle),
         created=header.created,
         expires=header.expires or None,
         evictable=bool(header.flags & EVICTABLE),
         mutable=bool(header.flags & MUTABLE),
+        type=node.spec.type if isinstance(node, PackedNode) else None,
+        rows=None if isinstance(node, TensorNode) else nodes.row_count(node),
     )
 
 
@@ -77,27 +111,62 @@ def _member(header: Header, tensor: TensorNode) -> Member:
     return Member(name, entry.dtype, entry.shape, entry.nbytes, *_placement(header, tensor))
 
 
+def _storage(header: Header, column: ColumnNode) -> Storage:
+    spec, data, rows = column.spec, column.entry, column.rows
+    common = header.data_start + data.offset, data.nbytes, rows.start, rows.step
+    if spec.descr:
+        order: Order = "column-major" if spec.column_major else "row-major"
+        return Storage("numpy", *common, None, None, spec.descr, spec.shape, order)
+    index = column.manifest.entries[spec.index]
+    chunks = index.shape[0] - 1, header.data_start + index.offset
+    return Storage("arrow", *common, *chunks, None, None, None)
+
+
+def _packed_member(header: Header, node: PackedNode, position: int) -> PackedMember:
+    common = dotted(node.path), position, node.spec.type, node.entry.nbytes
+    if isinstance(node, ColumnNode):
+        return ColumnMember(*common, len(node.rows), _storage(header, node))
+    return PackedMember(*common)
+
+
+def _joined(items: Iterable[bytes], brackets: bytes = b"[]") -> Iterator[bytes]:
+    yield brackets[:1]
+    for i, item in enumerate(items):
+        yield b"," + item if i else item
+    yield brackets[1:]
+
+
 def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     """The JSON in pieces: a bundle's can be many times the size of its header."""
     metadata, file = decode_metadata(node.manifest.metadata), object_file(header.id)
-    common: tuple[Any, ...] = *astuple(summary(header, view, node)), metadata, view.store, file
-    if isinstance(node, TensorNode):
-        yield encode(Descriptor(*common + _placement(header, node) + (None, None)))
+    fields: tuple[Any, ...] = *astuple(summary(header, view, node)), node.path
+    fields += metadata, view.store, file
+    fields += _placement(header, node) if isinstance(node, TensorNode) else (None,) * 3
+    fields += (_storage(header, node) if isinstance(node, ColumnNode) else None, *(None,) * 4)
+    text = encode(Descriptor(*fields))
+    if not isinstance(node, BundleNode):
+        yield text
         return
-    # A bundle has no placement. The last two nulls mark where its members and values go.
-    start, middle, end = encode(Descriptor(*common + (None,) * 5)).rsplit(b"null", 2)
-    yield start + b"["
-    separator, has_values = b"", False
-    for member in node.walk():
-        if isinstance(member, TensorNode):
-            yield separator + encode(_member(header, member))
-            separator = b","
-        else:
-            has_values = True
-    yield b"]" + middle + b"{"
-    separator = b""
-    for member in node.walk() if has_values else ():
-        if isinstance(member, ValueNode):
-            yield separator + encode({dotted(member.path): plain(member.value)})[1:-1]
-            separator = b","
-    yield b"}" + end
+    # The last four nulls mark where a bundle's tensors, columns, pickled objects and values go.
+    start, *between, end = text.rsplit(b"null", 4)
+    kinds: set[type] = set()  # found in the first pass, which spares most bundles the others
+
+    def tensors() -> Iterator[bytes]:
+        for each in node.walk():
+            kinds.add(type(each))
+            if isinstance(each, TensorNode):
+                yield encode(_member(header, each))
+
+    yield start
+    yield from _joined(tensors())
+    for key, kind in zip(between, _PACKED, strict=False):
+        members = enumerate(node.members() if kind in kinds else ())
+        yield key
+        yield from _joined(
+            encode(_packed_member(header, each, i)) for i, each in members if isinstance(each, kind)
+        )
+    leaves = node.walk() if ValueNode in kinds else ()
+    values = ({dotted(v.path): plain(v.value)} for v in leaves if isinstance(v, ValueNode))
+    yield between[-1]
+    yield from _joined((encode(pair)[1:-1] for pair in values), b"{}")
+    yield end

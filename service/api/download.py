@@ -1,5 +1,6 @@
 """Replies that are made from a stored object: here if the work is light, else in a helper."""
 
+import math
 import os
 from contextlib import ExitStack
 from io import FileIO
@@ -8,17 +9,28 @@ from typing import Any
 from fastapi import Request, Response
 
 from tensorlib._core.directory import Directory
+from tensorlib._core.dtype import Array
 from tensorlib._core.limits import KIB, MIB
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
-from tensorlib._core.nodes import Selected, TensorNode, has_at_most
-from tensorlib._core.objectfile import Header, read_manifest_size
-from tensorlib._formats.jsontext import node_count
+from tensorlib._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    Node,
+    Selected,
+    TensorNode,
+    has_at_most,
+    table_columns,
+)
+from tensorlib._core.objectfile import Header, read_format, read_manifest_size
+from tensorlib._core.selection import Part
+from tensorlib._core.specs import spec_of
+from tensorlib._formats.rendering import node_count
 
 from ..store.engine import Engine, Record
 from ..work import workers
 from . import contents, streaming
-from .descriptors import View, header_in, select
+from .descriptors import View, choose, header_in
 from .exchange import engine_of
 from .relay import Relay
 
@@ -28,13 +40,15 @@ _LIGHT_MANIFEST_NODES = 300
 # In numbers and lists to encode: the most that is light, and the most that is a brief job.
 _LIGHT_VALUES = 16 * KIB
 _BRIEF_VALUES = MIB
+_LIGHT_COPY = 256 * KIB  # numbers that are only copied, for a list of rows
 _VALUES_PER_TENSOR = 512  # about what a member of a zip costs
 # These are a header and then the values as they are, so their work does not grow with the data.
 _PLAIN_FORMATS = (None, "npy", "raw", "safetensors")
 
 
-def view_of(engine: Engine, member: str | None = None, index: str | None = None) -> View:
-    return View(engine.path, engine.settings.advertise, member, index)
+def view_of(engine: Engine, *part: str | None) -> View:
+    """``part`` is a member, a slice and a list of rows, as far as the request has them."""
+    return View(engine.path, engine.settings.advertise, *part)
 
 
 def light_header(engine: Engine, record: Record) -> Header | None:
@@ -47,31 +61,61 @@ def light_header(engine: Engine, record: Record) -> Header | None:
     return header if is_tiny or has_at_most(header.decode(), _LIGHT_MANIFEST_NODES) else None
 
 
-def _value_count(node: Selected) -> int:
+def has_columns(node: Selected) -> bool:
+    """Reading one may load pyarrow, which alone would hold up every request."""
+    beside = (raw for parts in (node.manifest.tables or {}).values() for raw in parts)
+    hidden = beside if isinstance(node, BundleNode) else ()  # such as a frame's index
+    return any(isinstance(each, ColumnNode) for each in node.members()) or any(map(spec_of, hidden))
+
+
+def _value_count(part: Part) -> int:
+    """An estimate for a column, where each few bytes count as a value."""
+    node = part.node
     if isinstance(node, TensorNode):
-        return node_count(node.layout.shape)
-    return sum(_VALUES_PER_TENSOR + node_count(each.entry.shape) for each in node.tensors())
+        return math.ceil(node_count(node.layout.shape) * part.share)
+    members = list(node.members())
+    values = sum(
+        node_count(each.entry.shape) if isinstance(each, TensorNode) else each.nbytes // 8
+        for each in members
+    )
+    return _VALUES_PER_TENSOR * len(members) + math.ceil(values * part.share)
 
 
-def is_light(node: Selected, most: int) -> bool:
-    """Whether the event loop may go through all of its values."""
-    if _value_count(node) > most:
-        return False
+def _pages(node: Node, rows: range | Array | None) -> float:
+    """How many it takes to read some rows of a tensor. Nothing so simple bounds a plain list."""
     if not isinstance(node, TensorNode):
+        return math.inf
+    shape, strides = node.layout.shape, [step * node.entry.itemsize for step in node.layout.strides]
+    if rows is None:
+        return streaming.pages_touched(shape, strides)
+    return len(rows) * (streaming.pages_touched(shape[1:], strides[1:]) + 1)
+
+
+def is_light(part: Part, most: int) -> bool:
+    """Whether the event loop may go through all of its values."""
+    node, rows = part
+    if _value_count(part) > most or has_columns(node):
+        return False
+    if rows is None and not isinstance(node, TensorNode):
         return True
-    strides = [stride * node.entry.itemsize for stride in node.layout.strides]
-    return streaming.touches_few_pages(node.layout.shape, strides, node.layout.size)
+    return sum(_pages(each, rows) for each in table_columns(node)) <= streaming.FEW_PAGES
 
 
 async def values(request: Request, record: Record, view: View, format: str | None) -> Response:
     # Without the header nothing bounds the work: tied tensors make even a small object long.
-    header, brief = light_header(engine_of(request), record), format in _PLAIN_FORMATS
-    if header and not brief:
-        node = select(header, view)
-        brief = _value_count(node) <= _BRIEF_VALUES
-        # Tables always go to a helper: loading pyarrow alone would hold up every request.
-        if format not in ("json", "npz") or not is_light(node, _LIGHT_VALUES):
-            header = None
+    engine = engine_of(request)
+    header, brief = light_header(engine, record), format in _PLAIN_FORMATS
+    if header is None:
+        with FileIO(engine.open_as_is(record)) as file:  # a later format may default to Arrow
+            brief = brief and (format is not None or read_format(file.fileno()) == 1)
+    else:
+        part = choose(header, view)
+        if format in _PLAIN_FORMATS and not has_columns(part.node):
+            is_here = view.take is None or is_light(part, _LIGHT_COPY)
+        else:
+            brief = _value_count(part) <= _BRIEF_VALUES
+            is_here = format in ("json", "npz") and is_light(part, _LIGHT_VALUES)
+        header = header if is_here else None
     return await respond(request, record, header, contents.values, view, format, brief=brief)
 
 

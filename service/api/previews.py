@@ -1,13 +1,15 @@
-"""The routes for looking into one tensor: a sampled preview, and who holds it."""
+"""The routes for looking into one value: a sampled preview, and who holds it."""
 
 import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from tensorlib._core.nodes import TensorNode, row_count
+
 from . import contents, queries, schemas
 from .conditions import Condition, check_read
-from .descriptors import select
+from .descriptors import choose
 from .download import is_light, light_header, respond, view_of
 from .exchange import Name, engine_of, json_reply, name_in, readable
 from .openapi import json_body, responses
@@ -27,12 +29,14 @@ async def get_preview(
     query: Annotated[queries.Preview, Query()],
     if_match: Condition = None,
 ) -> Response:
-    """A picture and a histogram of a view, from a sample whose size is bounded."""
+    """A picture and a histogram of a view, or a page of a table's rows. Both are bounded."""
     engine, record = engine_of(request), await readable(request)
-    view, header = view_of(engine, query.member, query.slice), light_header(engine, record)
-    if header and not is_light(select(header, view), _LIGHT_ELEMENTS):
-        header = None
-    return await respond(request, record, header, contents.preview, view, query.side)
+    view = view_of(engine, query.member, query.slice, query.take)
+    if header := light_header(engine, record):
+        part = choose(header, view)
+        is_grid = not isinstance(part.node, TensorNode) and row_count(part.node) is not None
+        header = None if is_grid or not is_light(part, _LIGHT_ELEMENTS) else header
+    return await respond(request, record, header, contents.preview, view, query.side, query.start)
 
 
 @router.get("/holders/{name:path}", responses=responses(json_body(schemas.Holders), 404, 412))

@@ -43,27 +43,40 @@ class Parameters(BaseModel, extra="forbid"):
                 remedy = f"it takes {', '.join(known) or 'none'}"
                 if key in _HEADERS:
                     remedy = f"send the header {_HEADERS[key]}"
+                if key == "take" and "slice" in known:
+                    remedy = "a list of rows is a copy, so get it from /v1/data"
                 raise _refusal(key, f"this route has no such parameter; {remedy}")
         return given
 
 
 class Part(Parameters):
-    slice: str | None = Field(None, description="A basic index, such as `1:10:2, ..., None`")
-    member: str | None = Field(None, description="A bundle's tensor or dict: its keys, dotted")
+    slice: str | None = Field(
+        None,
+        description="A basic index, such as `1:10:2, ..., None`. `[0,2]` is one element; "
+        "for a list of rows, use `take` on /v1/data",
+    )
+    member: str | None = Field(None, description="A part of a bundle: its keys, dotted")
+
+
+class Rows(Part):
+    take: str | None = Field(None, description="Rows by number, such as `7,0,3`, within any slice")
 
 
 class Read(Part):
     wait: float = Field(0, ge=0, le=3600, description="Seconds to wait for the name")
 
 
-class Download(Read):
+class Download(Rows, Read):
     format: Literal[*FORMATS] | None = Field(  # type: ignore[valid-type]
-        None, description="npy; safetensors for a bundle"
+        None, description="npy; safetensors for a bundle; arrow for a column or a table with one"
     )
 
 
-class Preview(Part):
-    side: int = Field(256, ge=1, le=512, description="The most rows and columns")
+class Preview(Rows):
+    side: int = Field(
+        256, ge=1, le=512, description="The most rows and columns of a picture, or rows of a grid"
+    )
+    start: int = Field(0, ge=0, description="How many of the chosen rows a grid passes over")
 
 
 class Put(Parameters):

@@ -23,8 +23,10 @@ class Problem(Struct):
 class Summary(Struct):
     name: str
     version: int
-    kind: Annotated[Literal["tensor", "bundle"], _TEXT]
-    dtype: Annotated[str | None, Meta(description="Null for a bundle")]
+    kind: Annotated[Literal["tensor", "bundle", "column", "pickled"], _TEXT]
+    dtype: Annotated[
+        str | None, Meta(description="A tensor's, `column<TYPE>` or `pickled<TYPE>`; else null")
+    ]
     shape: Shape | None
     nbytes: int
     handle: Annotated[str, Meta(description="For tensorlib.attach")]
@@ -32,6 +34,10 @@ class Summary(Struct):
     expires: float | None
     evictable: bool
     mutable: bool
+    type: Annotated[
+        str | None, Meta(description="A column's type or a pickled object's class, for people")
+    ]
+    rows: Annotated[int | None, Meta(description="Of a column, or of a bundle that is a table")]
 
 
 class Listed(Summary):
@@ -56,14 +62,50 @@ class Member(Struct):
     byte_strides: list[int]
 
 
+class Storage(Struct):
+    """Where the bytes of a whole column are in the file, and which of its rows are meant."""
+
+    encoding: Annotated[Literal["arrow", "numpy"], _TEXT]
+    byte_offset: int
+    nbytes: int
+    first_row: int
+    row_step: int
+    chunks: Annotated[int | None, Meta(description="arrow: how many IPC streams the bytes are")]
+    index_offset: Annotated[
+        int | None,
+        Meta(description="arrow: of chunks + 1 pairs of int64, a first row and a first byte each"),
+    ]
+    descr: Annotated[str | None, Meta(description="numpy: the dtype, as in a .npy header")]
+    shape: Annotated[Shape | None, Meta(description="numpy: of the array")]
+    order: Annotated[Order, _TEXT] | None
+
+
+class PackedMember(Struct):
+    """A column or a pickled object in a bundle."""
+
+    name: Annotated[str, Meta(description="Its keys, joined with dots; pass as `member`")]
+    position: Annotated[int, Meta(description="Among the tensors, columns and pickled objects")]
+    type: str
+    nbytes: int
+
+
+class ColumnMember(PackedMember):
+    rows: int
+    storage: Storage
+
+
 class Descriptor(Summary):
+    keys: Annotated[tuple[str | int, ...], Meta(description="That lead to it in its bundle")]
     metadata: dict[str, Any]
     store: Annotated[str, Meta(description="The store's directory, as the service sees it")]
     file: Annotated[str, Meta(description="The file to map, relative to the store")]
     order: Annotated[Order, _TEXT] | None
     byte_offset: Annotated[int | None, Meta(description="Of the view's first element, in the file")]
     byte_strides: list[int] | None
+    storage: Annotated[Storage | None, Meta(description="A column's")]
     members: Annotated[list[Member] | None, Meta(description="A bundle's tensors")]
+    columns: Annotated[list[ColumnMember] | None, Meta(description="A bundle's columns")]
+    pickled: Annotated[list[PackedMember] | None, Meta(description="A bundle's pickled objects")]
     values: Annotated[
         dict[str, Any] | None, Meta(description="A bundle's plain values, by dotted path")
     ]
@@ -96,16 +138,32 @@ class Statistics(Struct):
     histogram: Annotated[list[int], Meta(description="Counts in equal bins from min to max")]
 
 
+class GridColumn(Struct):
+    name: str
+    type: str
+    cells: Annotated[
+        list[str | None], Meta(description="Each is null, or JSON text that may be cut with `...`")
+    ]
+
+
+class Grid(Struct):
+    count: Annotated[int, Meta(description="How many rows were chosen, on this page or not")]
+    rows: Annotated[list[int], Meta(description="The numbers of the rows on this page")]
+    columns: list[GridColumn]
+    more_columns: Annotated[int, Meta(description="How many columns are left out")]
+
+
 class Preview(Struct):
     name: str
     version: int
     keys: Annotated[
-        tuple[str | int, ...], Meta(description="That lead to the tensor in its bundle")
+        tuple[str | int, ...], Meta(description="That lead to the member in its bundle")
     ]
-    dtype: str
+    dtype: Annotated[str, Meta(description="A tensor's, `column<TYPE>` or `table`")]
     shape: Shape
-    picture: Annotated[Picture | None, Meta(description="Null if the view is empty")]
+    picture: Annotated[Picture | None, Meta(description="Of a tensor that is not empty")]
     statistics: Statistics | None
+    grid: Annotated[Grid | None, Meta(description="Of a column or a table")] = None
 
 
 class Holder(Struct):

@@ -5,8 +5,9 @@ that lasts until the client has read it, so those pieces shrink as clients fall 
 """
 
 import asyncio
+import math
 import mmap
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import TypeAlias
 
@@ -31,7 +32,7 @@ _LEAST = 8 * KIB
 _SHARED_WRITE = 128 * KIB
 _MAPPED_PIECE = 4 * MIB
 _RESIDENT = 16 * MIB
-_FEW_PAGES = 2048
+FEW_PAGES = 2048  # whose faults the event loop can afford
 
 _copied = 0  # bytes in copies that clients have yet to read
 
@@ -51,10 +52,10 @@ def _counted(size: int) -> Iterator[None]:
         _copied -= size
 
 
-def touches_few_pages(shape: Iterable[int], strides: Iterable[int], size: int) -> bool:
-    """Whether a view's page faults are few enough for the event loop. Strides are in bytes."""
+def pages_touched(shape: Sequence[int], strides: Iterable[int]) -> int:
+    """About the most page faults that reading a view takes. Strides are in bytes."""
     span = sum(abs(stride) * (length - 1) for length, stride in zip(shape, strides, strict=True))
-    return min(size, span // mapping.PAGE) <= _FEW_PAGES
+    return min(math.prod(shape), max(span, 0) // mapping.PAGE)
 
 
 async def each(segments: Iterable[Segment]) -> AsyncGenerator[Segment]:
@@ -105,7 +106,7 @@ def _is_small(segment: Segment, most: int) -> bool:
     if not isinstance(segment, np.ndarray):
         return len(segment) <= most
     return segment.nbytes <= most and (
-        segment.flags.forc or touches_few_pages(segment.shape, segment.strides, segment.size)
+        segment.flags.forc or pages_touched(segment.shape, segment.strides) <= FEW_PAGES
     )
 
 

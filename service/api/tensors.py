@@ -74,7 +74,7 @@ async def get_descriptor(
     query: Annotated[queries.Read, Query()],
     if_match: Condition = None,
 ) -> Response:
-    """Describe a tensor or a view of it, with all that is needed to map it."""
+    """Describe a stored value or a view of it, with all that is needed to map it."""
     record = await readable(request, query.wait)
     return await _described(request, record, 200, query.member, query.slice)
 
@@ -150,7 +150,7 @@ async def get_data(
     query: Annotated[queries.Download, Query()],
     if_match: Condition = None,
 ) -> Response:
-    """Stream the values of a tensor, a view of it, or a bundle."""
+    """Stream the values of a tensor, a column or a bundle, or some rows of one."""
     record = await readable(request, query.wait)
-    view = view_of(engine_of(request), query.member, query.slice)
+    view = view_of(engine_of(request), query.member, query.slice, query.take)
     return await download.values(request, record, view, query.format)

@@ -161,8 +161,10 @@ class Upload:
         size = self._body.size
         jsontext.check_size(size or 0)
         size = len(await self._body.peek(_LIGHT_BYTES + 1)) if size is None else size
-        if (text := await self._light_text(size, 1, options)) is not None:
-            payload = ingest.plan_json(jsontext.parse(text), options)
+        text = await self._light_text(size, 1, options)
+        # Making a column would load pyarrow here.
+        if text is not None and not jsontext.is_column(document := jsontext.parse(text)):
+            payload = ingest.plan_json(document, options)
             ingest.fill_draft(await self._create_for(payload), payload, self._name_size)
             return
         with closing(self._scratch(or_memory=True)) as file:

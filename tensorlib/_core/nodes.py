@@ -8,18 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 from typing import Any, TypeAlias
 
 import msgspec
 
-from .errors import InvalidInput, NotFound, TensorlibError
+from .errors import InvalidInput, NotFound
 from .handle import Path, Place, View
-from .index import parse_index
 from .layout import Layout, fields
-from .manifest import Entry, Manifest, dotted, leaves, unpack_tree
+from .manifest import Entry, Manifest, leaves, unpack_tree
 from .specs import ColumnSpec, PickleSpec, Spec, spec_of
-from .text import quoted
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -261,7 +258,7 @@ def table_columns(node: Node) -> Iterator[Node]:
         yield node
 
 
-def _length(node: Node) -> int | None:
+def length_of(node: Node) -> int | None:
     if isinstance(node, TensorNode):
         return next(iter(node.layout.shape), None)
     if isinstance(node, ColumnNode):
@@ -271,85 +268,9 @@ def _length(node: Node) -> int | None:
 
 def row_count(node: Node) -> int | None:
     """The rows of a column or a tensor, or of a table: a bundle whose members have one length."""
-    lengths = map(_length, table_columns(node))
+    lengths = map(length_of, table_columns(node))
     first = next(lengths, None)
     return first if first is not None and all(length == first for length in lengths) else None
-
-
-def why_no_rows(node: Node) -> str:
-    """For a node whose `row_count` is None."""
-    if not isinstance(node, BundleNode):
-        return "is a pickled object" if isinstance(node, PickledNode) else "has no axes"
-    found: dict[int, str] = {}
-    for column in table_columns(node):
-        name = quoted(dotted(column.path))
-        if (length := _length(column)) is None:
-            return f"is a bundle but not a table, as {name} has no rows"
-        found.setdefault(length, f"{name} has {length}")
-        if len(found) > 1:
-            return f"is a bundle but not a table, as {' rows and '.join(found.values())}"
-    return "is an empty bundle"
-
-
-def label_of(name: str | None, node: Node) -> str:
-    """What a message calls a part of the object that has this name."""
-    return f"{quoted(dotted(node.path))} of {quoted(name)}" if node.path else quoted(name)
-
-
-def rows_in_text(rows: range, index: str, option: str) -> range:
-    """Some rows of a column or a table. A number gives a range too, of that one row."""
-    parts = [part for part in parse_index(index) if part is not ...] or [slice(None)]
-    if len(parts) > 1 or parts[0] is None:
-        raise InvalidInput(
-            f"rows are chosen by one number or one start:stop:step, not {quoted(index)}; for a "
-            f"list of rows use {option.replace('member', 'take')}"
-        )
-    if isinstance(parts[0], slice):
-        if parts[0].step == 0:
-            raise InvalidInput(f"cannot take {quoted(index)}: a slice's step cannot be zero")
-        rows = rows[parts[0]]
-        return rows if len(rows) > 1 else range(rows[0], rows[0] + 1) if rows else range(0)
-    try:
-        return range(row := rows[parts[0]], row + 1)
-    except IndexError:
-        raise InvalidInput(f"there is no row {parts[0]} among {len(rows)} rows") from None
-
-
-def select(
-    manifest: Manifest, name: str | None, member: str | None, index: str | None, option: str
-) -> Selected:
-    """The view that a user asks for in text. `option` is how that user gives a member."""
-    whole = root(manifest)
-    node = whole if member is None else whole.find(member)
-    if not isinstance(node, Selected):
-        known = "it is not a bundle"
-        if isinstance(whole, BundleNode):
-            known = f"its keys begin {quoted(list(islice(whole.raw, 10)))}"
-        raise NotFound(
-            f"{quoted(name)} has no tensor or dict named {quoted(member)}, and no such column; "
-            f"{known}"
-        )
-    if not index:
-        return node
-    if isinstance(node, ColumnNode):
-        return node.with_rows(rows_in_text(node.rows, index, option))
-    if isinstance(node, PickledNode):
-        raise InvalidInput(f"{label_of(name, node)} is a pickled object, which has no slices")
-    if isinstance(node, BundleNode):
-        raise InvalidInput(
-            f"{label_of(name, node)} is a bundle; choose a member to slice with {option}"
-        )
-    parts = parse_index(index)
-    try:
-        return TensorNode(manifest, node.raw, node.path, node.layout[parts])
-    except TensorlibError:
-        raise
-    except (IndexError, ValueError) as error:
-        is_like_list = len(parts) > 1 and all(type(part) is int for part in parts)
-        hint = f"; for a list of rows use {option.replace('member', 'take')}" * is_like_list
-        raise InvalidInput(
-            f"cannot take {quoted(index)} of the shape {node.layout.shape}: {error}{hint}"
-        ) from None
 
 
 def counterpart(node: Selected, newer: Manifest) -> Selected | None:

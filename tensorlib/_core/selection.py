@@ -3,8 +3,11 @@
 Choosing needs only the manifest, so the service can do it without loading pyarrow.
 """
 
+import operator
 import sys
 from collections import Counter
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +15,14 @@ import numpy as np
 from . import limits, nodes, tables
 from .columns import ArrowData, NumpyData
 from .dtype import Array, import_pyarrow
-from .errors import InvalidInput, LimitExceeded
-from .index import parse_take, positions
-from .manifest import Manifest, leaves
+from .errors import InvalidInput, LimitExceeded, NotFound, TensorlibError
+from .index import parse_index, parse_take, positions
+from .manifest import Manifest, dotted, leaves
 from .mapped import MappedObject
-from .nodes import BundleNode, ColumnNode, Selected
-from .text import format_size
+from .nodes import BundleNode, PickledNode, Selected, TensorNode
+from .text import format_size, quoted
 
-_SHARING_ROW_BYTES = 16  # of a row that only points to its value, as those of a dictionary do
+_VIEW_BYTES = 16  # of one of Arrow's string views, which begins with its length
 
 
 class Part(NamedTuple):
@@ -42,26 +45,95 @@ def choose(
     take: str | None,
     option: str,
 ) -> Part:
-    """As `nodes.select`, with the rows of a table and lists of rows. `take` follows the slice."""
-    node = nodes.select(manifest, name, member, None, option)
-    if index and not isinstance(node, (BundleNode, ColumnNode)):
-        node, index = nodes.select(manifest, name, member, index, option), None
+    """The part that a user asks for. `take` counts within the slice.
+
+    `option` is how that user gives a member, such as `--member`.
+    """
+    node = _member(manifest, name, member)
+    list_hint = f"for a list of rows use {option.replace('member', 'take')}"
+    if index and isinstance(node, TensorNode):
+        node, index = _view(node, index, list_hint), None
     if take is None and not index:
         return Part(node)
-    if (count := nodes.row_count(node)) is None:
-        remedy = f"; choose a tensor or a column with {option}" * isinstance(node, BundleNode)
-        raise InvalidInput(
-            f"cannot take rows: {nodes.label_of(name, node)} {nodes.why_no_rows(node)}{remedy}"
-        )
-    rows = nodes.rows_in_text(range(count), index, option) if index else range(count)
+    rows = range(checked_row_count(node, name, option))
+    rows = _sliced(rows, index, list_hint) if index else rows
     return Part(node, rows if take is None else _among(rows, parse_take(take)))
+
+
+def checked_row_count(node: Selected, name: str | None, option: str) -> int:
+    """As `nodes.row_count`, but it says why a node has no rows."""
+    if (count := nodes.row_count(node)) is not None:
+        return count
+    what = f"{quoted(dotted(node.path))} of {quoted(name)}" if node.path else quoted(name)
+    if isinstance(node, PickledNode):
+        raise InvalidInput(f"{what} is a pickled object, which only Python's .unpickle() can open")
+    if isinstance(node, TensorNode):
+        raise InvalidInput(f"this view of {what} has no axes, so it has no rows")
+    reason, found = "it is empty", dict[int | None, str]()
+    for column in nodes.table_columns(node):
+        length = nodes.length_of(column)
+        words = "no" if length is None else length
+        found.setdefault(length, f"{quoted(dotted(column.path))} has {words}")
+        if length is None or len(found) > 1:
+            reason = f"{found.get(None) or ' rows and '.join(found.values())} rows"
+            break
+    raise InvalidInput(
+        f"{what} is a bundle but not a table, as {reason}; "
+        f"choose a tensor or a column with {option}"
+    )
+
+
+def _member(manifest: Manifest, name: str | None, member: str | None) -> Selected:
+    whole = nodes.root(manifest)
+    node = whole if member is None else whole.find(member)
+    if isinstance(node, Selected):
+        return node
+    known = "it is not a bundle"
+    if isinstance(whole, BundleNode):
+        known = f"its keys begin {quoted(list(islice(whole.raw, 10)))}"
+    raise NotFound(
+        f"{quoted(name)} has no tensor or dict named {quoted(member)}, and no such column; {known}"
+    )
+
+
+def _view(node: TensorNode, index: str, list_hint: str) -> TensorNode:
+    parts = parse_index(index)
+    try:
+        return TensorNode(node.manifest, node.raw, node.path, node.layout[parts])
+    except TensorlibError:
+        raise
+    except (IndexError, ValueError) as error:
+        is_like_list = len(parts) > 1 and all(type(part) is int for part in parts)
+        raise InvalidInput(
+            f"cannot take {quoted(index)} of the shape {node.layout.shape}: {error}"
+            + f"; {list_hint}" * is_like_list
+        ) from None
+
+
+def _sliced(rows: range, index: str, list_hint: str) -> range:
+    """Of a column or a table. A number gives a range too, so that one row is still a table."""
+    part, *more = [part for part in parse_index(index) if part is not ...] or [slice(None)]
+    if more or part is None:
+        raise InvalidInput(
+            f"rows are chosen by one number or one start:stop:step, not {quoted(index)}; "
+            + list_hint
+        )
+    if not isinstance(part, slice):
+        (row,) = _among(rows, [operator.index(part)]).tolist()
+        return range(row, row + 1)
+    if part.step == 0:
+        raise InvalidInput(f"cannot take {quoted(index)}: a slice's step cannot be zero")
+    rows = rows[part]
+    # A step that is never taken may be too large for NumPy.
+    return rows if len(rows) > 1 else range(rows[0], rows[0] + 1) if rows else range(0)
 
 
 def _among(rows: range, wanted: list[int]) -> Array:
     for extreme in (min(wanted), max(wanted)) if wanted else ():
         if not -len(rows) <= extreme < len(rows):
             raise InvalidInput(f"there is no row {str(extreme)[:40]} among {len(rows)} rows")
-    return rows.start + rows.step * positions(wanted, len(rows))
+    found: Array = rows.start + rows.step * positions(wanted, len(rows))
+    return found
 
 
 def values_of(stored: MappedObject, part: Part) -> Any:
@@ -117,5 +189,15 @@ def _arrow_bytes(array: Any, starts: Array, stops: Array) -> int:
         starts, stops = offsets[starts].astype(np.int64), offsets[stops].astype(np.int64)
         below = _arrow_bytes(array.values, starts, stops) if is_list else (stops - starts).sum()
         return count * width + int(below)
-    is_fixed = pa.types.is_primitive(kind) or isinstance(kind, pa.FixedSizeBinaryType)
-    return count * (kind.bit_width // 8 if is_fixed and kind != pa.null() else _SHARING_ROW_BYTES)
+    if kind in (pa.string_view(), pa.binary_view()):
+        if count * _VIEW_BYTES > limits.TAKE_BYTES:
+            return count * _VIEW_BYTES
+        runs = stops - starts
+        rows = np.arange(count) + np.repeat(stops - np.cumsum(runs), runs) + array.offset
+        lengths = np.ndarray(array.offset + len(array), "i4", array.buffers()[1], 0, _VIEW_BYTES)
+        return count * _VIEW_BYTES + int(lengths[rows].sum(dtype=np.int64))
+    with suppress(ValueError):  # a dictionary has a width too, that of its indices
+        return int(count * kind.bit_width // 8)
+    # A rarer type: an average share for each row, and at worst all of it for each repeat.
+    repeats = int(np.unique(starts, return_counts=True)[1].max()) - 1
+    return int(array.get_total_buffer_size() * (count / len(array) + repeats))

@@ -21,8 +21,6 @@ from .._core.layout import Layout
 from .._core.manifest import leaves
 from .._core.text import format_size, quoted
 from . import rendering
-from .rendering import node_count as node_count
-from .rendering import plain as plain
 from .shards import is_index
 from .structure import Encoded, Loaded, Metadata, ReadOptions, refuse_columns
 

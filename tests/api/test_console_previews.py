@@ -130,7 +130,7 @@ def test_a_preview_leaves_nothing_mapped(store, http, shared_service):
 
 
 def test_refusals(store, http, shared_service):
-    store.put("model", {"w": np.ones(3)})
+    store.put("model", {"w": np.ones(3), "b": np.ones(2)})
     for path, status in {
         "preview/model": 400,
         "preview/model?member=w&slice=7": 400,

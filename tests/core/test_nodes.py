@@ -10,6 +10,7 @@ from tensorlib._core import fill, nodes
 from tensorlib._core.handle import Place
 from tensorlib._core.manifest import decode_manifest
 from tensorlib._core.payload import Stream
+from tensorlib._core.selection import choose
 from tensorlib._ingest import plan
 
 TIED = np.zeros((2, 3), "f4")
@@ -45,7 +46,7 @@ def test_a_walk_gives_each_leaf_with_its_kind():
 )
 def test_a_selected_member_is_found_again_from_its_place(member, path):
     manifest = manifest_of(VALUE)
-    node = nodes.select(manifest, "name", member, None, "member=")
+    node = choose(manifest, "name", member, None, None, "member=").node
     assert node.path == path
     assert nodes.locate(manifest, node.place).raw == node.raw
 
@@ -53,7 +54,7 @@ def test_a_selected_member_is_found_again_from_its_place(member, path):
 @pytest.mark.parametrize("member", ["", "b", "a.c", "a.b.0", "7", "7.0", "7.2", "7.-1", "7.1.x"])
 def test_only_tensors_and_dicts_can_be_selected(member):
     with pytest.raises(tl.NotFound, match="no tensor or dict"):
-        nodes.select(manifest_of(VALUE), "name", member, None, "member=")
+        choose(manifest_of(VALUE), "name", member, None, None, "member=")
 
 
 @pytest.mark.parametrize(
