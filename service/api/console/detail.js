@@ -1,7 +1,8 @@
-// The panel for one tensor or bundle.
+// The panel for one tensor, bundle, column or pickled object.
 
 import { get, ignoreProblem } from "./api.js";
 import { $, count, el, oneAtATime, setFacts, setText, shape, size } from "./dom.js";
+import { drawGrid, PAGE_ROWS } from "./grid.js";
 import { linkTo, place } from "./place.js";
 import { drawPreview } from "./plot.js";
 import { setSnippets } from "./snippets.js";
@@ -11,7 +12,9 @@ const MOST_CHARACTERS = 2000;
 
 let shown = null; // the place and version that are drawn
 let whole = null; // the descriptor of the open name
+let members = []; // its tensors, columns and pickled objects
 let member = null;
+let hasRows = false; // whether the box takes rows, rather than a tensor's slice
 let restore = false;
 
 const isOpen = (at) => linkTo(at) === linkTo(place());
@@ -26,9 +29,9 @@ function say(text, canRestore = false) {
 }
 
 export function openDetail() {
-  const { name, slice } = place();
+  const { name, slice, take } = place();
   $("heading").hidden = name === null;
-  $("slice").value = slice ?? "";
+  $("slice").value = take ?? slice ?? "";
   document.title = name === null ? "tensorlib" : `${name} · tensorlib`;
   if (name === null) {
     say("Choose a tensor to see its values, layout and holders.");
@@ -52,6 +55,44 @@ export const refreshDetail = oneAtATime(async () => {
   }
 });
 
+// Two images of one height also have rows, but only a column or a vector makes them data.
+const isTable = ({ kind, rows, columns, members }) =>
+  kind === "bundle" &&
+  rows !== null &&
+  (columns.length > 0 || members.some((one) => one.shape.length === 1));
+
+function membersOf(bundle) {
+  if (!bundle.members) return [];
+  const packed = new Map();
+  for (const one of bundle.columns) {
+    packed.set(one.position, { ...one, shape: [one.rows], dtype: `column<${one.type}>` });
+  }
+  for (const one of bundle.pickled) {
+    packed.set(one.position, { ...one, dtype: `pickled<${one.type}>` });
+  }
+  const tensors = bundle.members.values();
+  const length = bundle.members.length + packed.size;
+  return Array.from({ length }, (_, i) => packed.get(i) ?? tensors.next().value);
+}
+
+// The descriptor and the preview of a place, or what is wrong with it.
+async function look({ name, member, slice, take, start }) {
+  let view = whole;
+  try {
+    if (member !== null) view = await get("tensors", name, { member });
+    if (view.kind === "tensor") {
+      const sliced = slice ? await get("tensors", name, { member, slice }) : view;
+      return { view: sliced, preview: await get("preview", name, { member, slice, side: 320 }) };
+    }
+    if (view.rows === null) return { view };
+    const query = { member, slice, take, start, side: PAGE_ROWS };
+    return { view, preview: await get("preview", name, query) };
+  } catch (error) {
+    if (![400, 404, 413, 422].includes(error.status)) throw error;
+    return { view, fault: error.message };
+  }
+}
+
 async function load(at) {
   // The listing comes first, as a descriptor would bring a spilled tensor back unasked.
   const [listed] = (await get("tensors", null, { prefix: at.name, limit: 1 })).tensors;
@@ -67,25 +108,21 @@ async function load(at) {
   restore = false;
   const wanted = `${listed.handle} ${linkTo(at)}`;
   if (wanted !== shown || listed.mutable) {
-    if (whole?.handle !== listed.handle || listed.spilled) whole = await get("tensors", at.name);
-    const chosen = at.member ?? whole.members?.[0]?.name ?? null;
-    let [view, preview, fault] = [whole, null, ""];
-    try {
-      const query = { member: chosen, slice: at.slice };
-      if (chosen !== null || at.slice) view = await get("tensors", at.name, query);
-      if (view.kind === "tensor") preview = await get("preview", at.name, { ...query, side: 320 });
-    } catch (error) {
-      if (![400, 404, 413, 422].includes(error.status)) throw error;
-      [view, fault] = [whole, error.message];
+    if (whole?.handle !== listed.handle || listed.spilled) {
+      whole = await get("tensors", at.name);
+      members = membersOf(whole);
     }
+    const chosen = at.member ?? (isTable(whole) ? null : (members[0]?.name ?? null));
+    const { view, preview, fault } = await look({ ...at, member: chosen });
     if (!isOpen(at)) return;
     member = chosen;
-    draw(view, preview, fault);
+    draw({ ...at, member }, view, preview, fault);
     // Until a member is chosen, what one wants of a bundle is all of it.
-    if (fault || (whole.members && at.member === null && !at.slice)) {
-      setSnippets({ name: at.name, member: null, slice: null }, whole, []);
+    if (fault || (at.member === null && !at.slice && at.take === null)) {
+      setSnippets({ name: at.name, member: null, slice: null, take: null }, whole, isTable(whole));
     } else {
-      setSnippets({ ...at, member }, view, preview?.keys ?? []);
+      const take = hasRows ? at.take : null;
+      setSnippets({ ...at, member, take }, view, Boolean(preview?.grid));
     }
     if (!shown) setFacts($("holders"), []);
     shown = wanted;
@@ -95,7 +132,7 @@ async function load(at) {
   if (isOpen(at)) drawHolders(found);
 }
 
-function draw(view, preview, fault) {
+function draw(at, view, preview, fault) {
   $("absent").hidden = true;
   $("present").hidden = false;
   const tags = [
@@ -103,30 +140,54 @@ function draw(view, preview, fault) {
     ...["mutable", "evictable"].filter((flag) => whole[flag]),
   ];
   $("tags").replaceChildren(...tags.map((text) => el("span", "tag", text)));
-  $("bundle").hidden = !whole.members;
+  hasRows = view.rows !== null;
+  // The headings of a whole table are its list of members, unless they leave some out.
+  const isListed = member === null && isTable(whole) && !preview?.grid.more_columns;
+  $("bundle").hidden = !whole.members || isListed;
   if (whole.members) drawMembers();
-  $("slicer").hidden = whole.members?.length === 0;
+  $("whole-table").hidden = member === null || !isTable(whole);
+  $("whole-table").href = linkTo({ name: whole.name });
+  $("slicer").hidden = !hasRows && view.kind !== "tensor";
+  setText($("slice-label"), hasRows ? "Rows" : "Slice");
+  $("slice").placeholder = hasRows ? "5   or   100:200   or   7, 0, 3" : "0:100, ::2";
   $("slice").setAttribute("aria-invalid", Boolean(fault));
-  setText($("slice-error"), fault);
-  $("preview").hidden = !preview;
-  if (preview) drawPreview(preview);
+  setText($("slice-error"), fault ?? "");
+  $("preview").hidden = !preview || hasRows;
+  $("grid").hidden = !preview?.grid;
+  if (preview?.grid) drawGrid(preview.grid, at, view);
+  else if (preview) drawPreview(preview);
+  $("unopened").hidden = view.kind !== "pickled";
+  setText($("pickled-type"), view.kind === "pickled" ? view.type : "");
+  setText($("pickled-size"), size(view.nbytes));
   const when = (time) =>
     new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
-  const layout = view.shape && [
-    ["shape", shape(view.shape)],
-    ["dtype", view.dtype],
-    ["order", view.order],
-    ["byte strides", shape(view.byte_strides)],
-    ["byte offset", String(view.byte_offset)],
-  ];
   setFacts($("layout"), [
-    ...(layout ?? []),
+    ...layoutOf(view),
     ["size", size(view.nbytes)],
     ["created", when(view.created)],
     ...(view.expires ? [["expires", when(view.expires)]] : []),
   ]);
   drawEntries("metadata", whole.metadata);
   drawEntries("values", whole.values ?? {});
+}
+
+function layoutOf(view) {
+  if (view.kind === "tensor") {
+    return [
+      ["shape", shape(view.shape)],
+      ["dtype", view.dtype],
+      ["order", view.order],
+      ["byte strides", shape(view.byte_strides)],
+      ["byte offset", String(view.byte_offset)],
+    ];
+  }
+  const facts = [
+    ["rows", view.rows?.toLocaleString("en")],
+    ["columns", isTable(view) && (view.members.length + view.columns.length).toLocaleString("en")],
+    ["type", view.type],
+    ["chunks", view.storage?.chunks?.toLocaleString("en")],
+  ];
+  return facts.filter(([, text]) => text);
 }
 
 function drawEntries(id, object) {
@@ -146,7 +207,7 @@ function drawEntries(id, object) {
 
 function drawMembers() {
   const wanted = $("member-search").value.trim().toLowerCase();
-  const found = whole.members.filter(({ name }) => name.toLowerCase().includes(wanted));
+  const found = members.filter(({ name }) => name.toLowerCase().includes(wanted));
   const focused = $("members").contains(document.activeElement) && document.activeElement.href;
   const rows = found.slice(0, MOST_LISTED).map((one) => {
     const link = el("a", "", one.name);
@@ -154,7 +215,7 @@ function drawMembers() {
     link.title = one.name;
     const cells = [
       ["name", link],
-      ["shape", shape(one.shape)],
+      ["shape", one.shape ? shape(one.shape) : ""],
       ["dtype", one.dtype],
       ["number", size(one.nbytes)],
     ];
@@ -168,10 +229,10 @@ function drawMembers() {
   });
   $("members").replaceChildren(...rows);
   [...$("members").querySelectorAll("a")].find((link) => link.href === focused)?.focus();
-  const part = rows.length < whole.members.length ? `${rows.length} of ` : "";
+  const part = rows.length < members.length ? `${rows.length} of ` : "";
   setText(
     $("member-count"),
-    `${part}${count(whole.members.length, "member")}, ${size(whole.nbytes)}`,
+    `${part}${count(members.length, "member")}, ${size(whole.nbytes)}`,
   );
 }
 
@@ -188,7 +249,9 @@ function drawHolders({ held, holders }) {
 
 $("slicer").addEventListener("submit", (event) => {
   event.preventDefault();
-  location.hash = linkTo({ name: place().name, member, slice: $("slice").value.trim() || null });
+  const text = $("slice").value.trim();
+  const key = hasRows && /[,[]/.test(text) && !text.includes(":") ? "take" : "slice";
+  location.hash = linkTo({ name: place().name, member, [key]: text || null });
 });
 $("member-search").addEventListener("input", drawMembers);
 $("close").addEventListener("click", () => (location.hash = ""));

@@ -1,7 +1,7 @@
 // The table of names.
 
 import { get, ignoreProblem } from "./api.js";
-import { $, duration, el, oneAtATime, setText, shape, size } from "./dom.js";
+import { $, count, duration, el, oneAtATime, setText, shape, size } from "./dom.js";
 import { linkTo, place } from "./place.js";
 
 const PAGE = 20;
@@ -41,13 +41,14 @@ function draw(tensors, search) {
     const row = rows.get(tensor.name);
     if ($("rows").children[at] !== row) $("rows").insertBefore(row, $("rows").children[at] ?? null);
     const texts = [
-      tensor.shape ? shape(tensor.shape) : "",
+      tensor.rows === null ? (tensor.shape ? shape(tensor.shape) : "") : count(tensor.rows, "row"),
       tensor.dtype ?? "bundle",
       size(tensor.nbytes),
       String(tensor.version),
       duration(Date.now() / 1000 - tensor.created),
     ];
     texts.forEach((text, i) => setText(row.cells[i + 1], text));
+    row.cells[2].title = texts[1];
     const state = tensor.spilled ? "spilled" : { true: "held", false: "", null: "?" }[tensor.held];
     setText(row.lastChild.firstChild, state);
     row.lastChild.firstChild.className = state.length > 1 ? `tag ${state}` : "muted";

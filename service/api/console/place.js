@@ -2,7 +2,9 @@
 
 export function place() {
   const found = new URLSearchParams(location.hash.slice(1));
-  return { name: found.get("name"), member: found.get("member"), slice: found.get("slice") };
+  const keys = ["name", "member", "slice", "take", "start"];
+  const at = Object.fromEntries(keys.map((key) => [key, found.get(key)]));
+  return at.take === null ? at : { ...at, slice: null }; // the page has one box for both
 }
 
 export function linkTo(parts) {
