@@ -185,6 +185,8 @@ class Column(Sourced, Sequence[Any]):
     def take(self, indices: Any) -> Column:
         """A copy of some rows, in this process's own memory.
 
+        The values of a dictionary or of a list view may still be shared, and keep their memory.
+
         Args:
             indices: A sequence or array of row numbers, in any order. Negative ones count from
                 the end.

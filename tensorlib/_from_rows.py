@@ -2,10 +2,11 @@
 
 import array as array_module
 import datetime as dt
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
@@ -84,7 +85,7 @@ def _batches(values: Iterable[Any]) -> Iterator[_Batch]:
         batch = _batch(taken, start)
         start += len(taken)
         fitting = _BATCH_BYTES * len(taken) // (batch.chunk.get_total_buffer_size() + 1)
-        count = max(1, min(fitting, _BATCH, count * _FIRST_BATCH))
+        count = max(1, min(fitting, _BATCH, start * (_FIRST_BATCH - 1)))
         del taken
         yield batch
 
@@ -97,7 +98,7 @@ def from_rows(values: Iterable[Any]) -> ArrowData:
     model = min(batches, key=lambda b: (not b.has_arrays, vagueness.get(b.field.type, 0)))
     odd = next((batch for batch in batches if not _fits(batch.field, model.field)), None)
     if odd is None:
-        return ArrowData.of(model.field, [_converted(b.chunk, model.field) for b in batches])
+        return _joined(model.field, [_converted(b.chunk, model.field) for b in batches])
     if model.has_arrays:
         found, wanted = (ArrowData.of(b.field, []).type for b in (odd, model))
         raise InvalidInput(
@@ -108,7 +109,15 @@ def from_rows(values: Iterable[Any]) -> ArrowData:
         batch.chunk if batch.field.metadata else _records(batch.chunk.to_pylist(), batch.start)[1]
         for batch in batches
     ]
-    return ArrowData.of(_records([], 0)[0], chunks)
+    return _joined(_records([], 0)[0], chunks)
+
+
+def _joined(field: Any, chunks: list[Any]) -> ArrowData:
+    """An iterator's first few batches make up one whole one. Even chunks are quicker to read."""
+    count = bisect_right(list(accumulate(map(len, chunks))), _BATCH)
+    if count > 1 and sum(c.get_total_buffer_size() for c in chunks[:count]) <= _BATCH_BYTES:
+        chunks = [import_pyarrow().concat_arrays(chunks[:count]), *chunks[count:]]
+    return ArrowData.of(field, chunks)
 
 
 def _fits(field: Any, wanted: Any) -> bool:

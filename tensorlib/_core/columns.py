@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .descr import dtype_of
 from .dtype import Array, DType, import_pyarrow
 from .errors import CopyRequired, Damaged, UnsupportedType
 from .fill import pieces
@@ -319,7 +320,7 @@ def column_data(spec: ColumnSpec, data: Array, index: Array) -> ColumnData:
     """The rows in a column's bytes, which must be read-only."""
     try:
         if spec.descr:
-            dtype = np.lib.format.descr_to_dtype(ast.literal_eval(spec.descr))
+            dtype = dtype_of(ast.literal_eval(spec.descr))
             if dtype.hasobject:
                 raise ValueError("its dtype has objects")
             order: Any = "F" if spec.column_major else "C"

@@ -116,7 +116,8 @@ def resolve(spec: object) -> DType:
     if isinstance(spec, str) and spec in KINDS:
         return numpy_dtype(spec)
     try:
-        if spec is None:  # NumPy would read it as float64
+        # NumPy would read None as float64, and end the process for "M8[s/0]".
+        if spec is None or (isinstance(spec, str) and "/" in spec):
             raise TypeError
         dtype: DType = np.dtype(spec)  # type: ignore[call-overload]
     except (TypeError, ValueError, SyntaxError):

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from .descr import dtype_of
 from .dtype import Array, DType
 from .errors import InvalidInput, UnsupportedType
 from .limits import MIB
@@ -77,7 +78,11 @@ def pack_array(dtype: DType, shape: tuple[int, ...], data: Part, column_major: b
             f"the fields of the dtype {quoted(str(dtype))} overlap or are out of order; pack them "
             "with numpy.lib.recfunctions.repack_fields"
         ) from None
-    if dtype.hasobject or np.lib.format.descr_to_dtype(descr) != dtype:
+    try:
+        comes_back = not dtype.hasobject and dtype_of(descr) == dtype
+    except ValueError:
+        comes_back = False
+    if not comes_back:
         raise UnsupportedType(
             f"the dtype {quoted(str(dtype))} has fields that are not plain NumPy values; "
             "put a dict with a member for each field"

@@ -1,5 +1,6 @@
 """NumPy's .npy, and raw bytes, which are the same without a header."""
 
+import ast
 import io
 import math
 import os
@@ -11,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from .._core.columns import ArrowData, ColumnData, NumpyData, is_column_dtype
+from .._core.descr import dtype_of
 from .._core.dtype import KINDS, Array, DType, kind_of
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._core.layout import checked_shape
@@ -69,25 +71,26 @@ def _parse(text: bytes, is_utf8: bool) -> tuple[tuple[int, ...], bool, DType]:
             f"the dtype {quoted(lost[1].decode())} is what numpy.save leaves of bfloat16 and "
             "float8, and the type is lost; use safetensors for those"
         )
-    # NumPy would warn of Python 2's integers, such as 2L.
+    # Python 2 wrote integers such as 2L.
     text = _STRING_OR_LONG.sub(lambda found: found[1] or b"", text).strip()
+    shown = quoted(text.decode("latin-1"), 100)
     try:
-        # The versions differ only in the length's size and in the encoding of field names.
-        latin = text.decode().encode("latin-1", "backslashreplace") if is_utf8 else text
-        if b"\\" in _ESCAPE.sub(b"", latin):  # Python would warn of it
+        if b"\\" in _ESCAPE.sub(b"", text):  # Python would warn of it
             raise ValueError
-        header = io.BytesIO(len(latin).to_bytes(4, "little") + latin)
-        shape, column_major, dtype = np.lib.format.read_array_header_2_0(header, len(latin))
-        if bool in map(type, shape):
+        fields = ast.literal_eval(text.decode("utf-8" if is_utf8 else "latin-1"))
+        descr, column_major, shape = map(fields.pop, ("descr", "fortran_order", "shape"))
+        kinds = type(column_major), type(shape), {int, *map(type, shape)}
+        if fields or kinds != (bool, tuple, {int}):
             raise ValueError
-    except Exception as error:  # NumPy lets the errors of Python's own parser through
-        shown = quoted(text.decode("latin-1"), 100)
-        if str(error).startswith("descr is not"):
-            raise UnsupportedType(
-                f"the .npy header names no known dtype: {shown}; use one of {', '.join(KINDS)}"
-            ) from None
+    except Exception:  # Python's parser raises errors of many kinds
         raise InvalidInput(f"the .npy header is malformed: {shown}") from None
-    return shape, column_major, dtype
+    try:
+        return shape, column_major, dtype_of(descr)
+    except ValueError:
+        raise UnsupportedType(
+            f"the .npy header names no known dtype: {shown}; use one of {', '.join(KINDS)}, or "
+            "NumPy's strings, times or records"
+        ) from None
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:

@@ -63,9 +63,33 @@ def test_npz_mixes_them_with_tensors(store, read, tmp_path):
     assert exactly(np.load(path)) == exactly(arrays["long"][::-1])
 
 
+@pytest.mark.parametrize(
+    "descr",
+    [
+        "'M8[s/0]'",
+        "[('a', 'M8[s' '\\x2f0]')]",
+        "('u8', 'M8[s/0]')",
+        "[('a', 'm8[0s]', (1,))]",
+        "[('a', 'S2000000000'), ('b', 'S2000000000'), ('c', 'S294967304')]",  # 2**32 + 8
+        "[('a', 'U-1'), ('b', 'S12')]",
+        "[((1e999, 'a'), 'u8')]",
+        "[('a',)]",
+        "{'a': 'u8'}",
+    ],
+)
+def test_a_dtype_that_would_harm_numpy_is_refused(read, descr):
+    text = f"{{'descr': {descr}, 'fortran_order': False, 'shape': (1,)}}".encode()
+    read.refuses(b"\x93NUMPY\1\0" + bytes([len(text), 0]) + text + bytes(8), "no known dtype")
+
+
+def test_such_a_dtype_is_refused_by_name_too(read, http):
+    read.refuses(b'{"dtype": "M8[s/0]", "data": [1]}', "not a dtype")
+    assert "not a dtype" in http.put("/v1/tensors/t?dtype=M8[s/0]", content=bytes(8)).text
+
+
 @pytest.mark.parametrize("format", ["npy", "npz"])
 def test_text_is_loaded_and_saved_in_pieces(store, tmp_path, format):
-    array, path = np.zeros(48 * MIB // 12, "U3"), tmp_path / f"t.{format}"
+    array, path = np.zeros(48 * MIB // 120, "U30"), tmp_path / f"t.{format}"
     path.write_bytes(npy(array) if format == "npy" else zipped({"a.npy": npy(array)}, 0))
     tracemalloc.start()
     try:

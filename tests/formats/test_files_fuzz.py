@@ -49,6 +49,8 @@ def sharded(index=INDEX):
 SEEDS = {
     "npy": (npy(np.arange(6.0).reshape(2, 3)), bytes),
     "npy header": (EMPTY, lambda text: b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little") + text),
+    "npy records": (npy(np.zeros(2, [("a", "U2", (2,)), ("t", "M8[5s]")])), bytes),
+    "json text": (b'{"dtype": "column<|S2>", "shape": [2], "data": ["YQ==", ""]}', bytes),
     "npz": (encoded("npz"), bytes),
     "npz member": (npy(np.arange(6.0)), lambda data: zipped({"a.npy": data})),
     "deflated": (zipped({"a.npy": npy(np.arange(99)), "é.npy": npy(np.ones(0))}), bytes),

@@ -143,6 +143,8 @@ def test_an_iterator_of_large_rows_is_never_held_whole():
     finally:
         tracemalloc.stop()
     assert column.nbytes <= peak < 200 * MIB
+    chunks = tl.column(map(str, range(140_000))).arrow().chunks
+    assert list(map(len, chunks)) == [65_536, 65_536, 8_928]
 
 
 @pytest.mark.parametrize("shape", [(6,), (3, 2), (1, 2, 3), (0,), (2, 0)])
