@@ -1,7 +1,6 @@
 """Datasets for worker processes, and one array filled by many."""
 
 import gc
-import importlib.util
 import json
 import multiprocessing
 import os
@@ -14,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, MIB, address, eventually, memory_of, pattern, run_python, unavailable
+from support import KIB, MIB, address, eventually, memory_of, pattern, run_python
+from support.frameworks import installed
 
 import tensorlib as tl
 
@@ -115,12 +115,14 @@ EPOCHS = """
 """
 
 
-def test_dataloader_workers_stay_flat_over_an_epoch_of_256_mib(store):
-    if importlib.util.find_spec("torch") is None:
-        unavailable("torch is not installed")
+def with_this_module():
     here = Path(__file__).parent
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [here, *sys.path]))}
-    lines = run_python(EPOCHS, store.path, env=env).splitlines()
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [here, *sys.path]))}
+
+
+def test_dataloader_workers_stay_flat_over_an_epoch_of_256_mib(store):
+    installed("torch")
+    lines = run_python(EPOCHS, store.path, env=with_this_module()).splitlines()
     for method, line in zip(METHODS, lines, strict=True):
         found, workers, memory = map(np.array, json.loads(line))
         assert sorted(found) == sorted(np.arange(8192) % 251)
@@ -129,6 +131,44 @@ def test_dataloader_workers_stay_flat_over_an_epoch_of_256_mib(store):
             private = memory[(workers == worker) & (memory > 0)]
             print(method, private.min() // KIB, private.max() // KIB)
             assert np.ptp(private) < 8 * MIB, method
+
+
+def lengths_and_memory(batch):
+    """Pss_Anon also grows when a forked worker touches one of its parent's objects."""
+    total = sum(len(row["path"]) + int(row["tokens"][-1]) + row["tags"]["n"] for row in batch)
+    return total, os.getpid(), memory_of("self", "Pss_Anon", "smaps_rollup")
+
+
+COLUMN_EPOCHS = """
+    import gc, json, torch
+    from test_workloads_workers import lengths_and_memory
+    rows = tl.connect(sys.argv[1]).get("data").rows
+    gc.freeze()  # a collection would write to every object that the imports made
+    for dataset, method in ((rows, "fork"), (rows, "spawn"), (list(rows), "fork")):
+        loader = torch.utils.data.DataLoader(
+            dataset, 500, shuffle=True, num_workers=2, multiprocessing_context=method,
+            collate_fn=lengths_and_memory,
+        )
+        print(json.dumps(list(loader)))
+"""
+
+
+def test_dataloader_workers_keep_one_copy_of_columns_but_not_of_a_list(store):
+    installed("torch")
+    count = 70_000  # more than one chunk
+    columns = {
+        "path": tl.column(f"{i:0500}" for i in range(count)),
+        "tokens": tl.column(np.full(1 + i % 100, i) for i in range(count)),
+        "tags": tl.column({"n": i} for i in range(count)),
+    }
+    store.put("data", columns)
+    one_copy, growth = store.get("data").nbytes, []
+    for line in run_python(COLUMN_EPOCHS, store.path, env=with_this_module()).splitlines():
+        totals, workers, memory = np.array(json.loads(line)).T
+        assert totals.sum() == count * (500 + count - 1) and len(set(workers)) == 2
+        # From its second batch on, when it has imported what it needs and opened each chunk.
+        growth.append(sum(np.ptp(memory[workers == pid][1:]) for pid in set(workers)))
+    assert max(growth[:2]) < 0.1 * one_copy and growth[2] > 0.5 * one_copy
 
 
 def fill(part, value):

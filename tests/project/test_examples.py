@@ -40,8 +40,11 @@ def test_frame_pipeline():
 def test_dataloader():
     installed("torch")
     output = run(EXAMPLES / "dataloader.py", "fork")
-    assert int(re.search(r"117 MiB of images reach each worker as (\d+) bytes", output)[1]) < KIB
-    assert "10000 of 10000 images match" in output
+    rows, _, pickled = map(int, re.findall(r"\d+", output.splitlines()[0]))
+    assert rows > 1000 and pickled < KIB
+    epochs = re.findall(r"epoch \d: (\d+) of (\d+) wrong, most of all in \w+/.*\.py", output)
+    assert [int(seen) for _, seen in epochs] == [rows, rows]
+    assert int(epochs[1][0]) < rows / 4  # which it learns only if the tokens go with their labels
 
 
 def mapped_from(folder, pid):
