@@ -13,8 +13,9 @@ from ._core.errors import CopyRequired, NotFound, TensorlibError, UnsupportedTyp
 from ._core.handle import Path, Place
 from ._core.manifest import decode_metadata, dotted, path_key
 from ._core.nodes import BundleNode, ListNode, Node, PackedNode, node_of
+from ._core.tables import Table
 from ._core.text import format_size, quoted
-from ._interop import arrow, dlpack, jax, tensorflow, torch
+from ._interop import arrow, dlpack, jax, tables, tensorflow, torch
 from ._lists import Lists, is_long
 from ._rows import Rows
 from ._source import Source, Sourced
@@ -238,8 +239,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
     def arrow(self, copy: bool | None = None) -> dict[Any, Any]:
         """New, plain nested dicts with `Tensor.arrow()` of each tensor.
 
-        `pyarrow.table` takes the result if the members are columns of one length. The arrays keep
-        the bundle's memory alive, and cannot be written to.
+        A column gives its own `arrow()`. For one table with its schema, use `table`. The arrays
+        keep the bundle's memory alive, and cannot be written to.
 
         Args:
             copy: `None` copies only boolean and column-major members, `False` never, and `True`
@@ -250,6 +251,50 @@ class Bundle(Sourced, Mapping[Any, Any]):
             UnsupportedType: Arrow cannot hold the dtype or the shape of a member.
         """
         return self._convert(arrow.export, copy, Column.arrow)
+
+    def table(self) -> Any:
+        """The bundle as a `pyarrow.Table`, over the same memory.
+
+        One that was put or loaded as a table has its original schema, with the metadata and any
+        columns of a frame's index. Any other needs tensors and columns of one length. Only what
+        Arrow lays out differently is made anew: booleans, the offsets and validity bitmaps of
+        tensors, tensors that are not row-major, and NumPy's strings and records.
+
+        The table keeps the bundle's memory alive, and cannot be written to.
+
+        Raises:
+            UnsupportedType: The bundle is not a table, or Arrow lacks the dtype of a tensor.
+
+        Example:
+            >>> _ = store.put("pets", {"name": tl.column(["Rex", None]), "age": np.array([3, 5])})
+            >>> store.get("pets").table().to_pylist()
+            [{'name': 'Rex', 'age': 3}, {'name': None, 'age': 5}]
+        """
+        stored, node = self._open()
+        return tables.to_table(stored.numpy(node))
+
+    def pandas(self) -> Any:
+        """The bundle as a `pandas.DataFrame`.
+
+        A frame that was put comes back with its index, labels and dtypes. A file or an Arrow table
+        gives what pandas would read from it. Any other bundle needs tensors and columns of one
+        length. The frame is your own to change: it is a copy, except for the columns that pandas
+        keeps as Arrow arrays, which keep the bundle's memory alive.
+
+        Raises:
+            UnsupportedType: The bundle is not a table, or pandas lacks the type of a column.
+            ModuleNotFoundError: pandas is not installed.
+        """
+        from ._interop.frames import to_frame
+
+        stored, node = self._open()
+        return to_frame(stored.numpy(node))
+
+    def __tensorlib_table__(self) -> Table | None:
+        """Its members with their schema, so that storing this bundle keeps that."""
+        stored, node = self._open()
+        is_table = path_key(node.path) in (node.manifest.tables or ())
+        return stored.numpy(node) if is_table else None
 
     def _convert(
         self,

@@ -14,7 +14,7 @@ from ._core.errors import CopyRequired, InvalidInput, LimitExceeded, TensorlibEr
 from ._core.layout import Integers, Layout
 from ._core.text import format_size, warn
 from ._interop import arrow, dlpack, jax, pandas, tensorflow, torch
-from ._source import Source, Sourced
+from ._source import Source
 from ._tensor import Tensor, make_tensor, wrap
 
 _FLAT = (str, bytes, bytearray, memoryview, range, array_module.array)  # of one dtype each
@@ -38,19 +38,6 @@ def framework_of(kind: type) -> str | None:
         if package in _IMPORTERS and (package != "torch" or base.__name__ == "Tensor"):
             return package
     return None
-
-
-def unpack_table(value: Any) -> Any:
-    """A table or a data frame as the dict of its columns, and anything else with its values."""
-    if isinstance(value, (dict, Sourced)):  # some dicts answer to any attribute, or raise KeyError
-        return value
-    framework = framework_of(type(value))  # type: ignore[arg-type]
-    if framework is None and hasattr(value, "__arrow_c_stream__"):
-        value, framework = arrow.from_stream(value), "pyarrow"
-    if framework not in ("pandas", "pyarrow"):
-        return value
-    columns = (pandas if framework == "pandas" else arrow).columns(value)
-    return value if columns is None else columns
 
 
 def to_array(value: Any, may_copy: bool = True) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ._convert import large_rows, unpack_table
+from ._convert import large_rows
 from ._core import limits
 from ._core.dtype import kind_of
 from ._core.errors import InvalidInput, LimitExceeded, UnsupportedType
@@ -27,7 +27,7 @@ from ._core.payload import Part, Payload, Stream
 from ._core.specs import encode_spec
 from ._core.tables import Table
 from ._core.text import format_size, quoted, warn
-from ._members import to_member
+from ._members import to_member, unpack_table
 
 _encode = msgspec.msgpack.Encoder().encode
 

@@ -1,19 +1,36 @@
 """Deciding whether a user's value is stored as a tensor, a column or a pickled object."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ._bundle import Bundle
 from ._column import Column, local_column
 from ._convert import framework_of, to_array
 from ._core.columns import ArrowData, ColumnData, NumpyData, bytes_of, is_column_dtype
 from ._core.dtype import import_pyarrow
-from ._core.errors import InvalidInput, UnsupportedType
+from ._core.errors import UnsupportedType
 from ._core.packing import Packed, pack_array
 from ._core.payload import Part, Region, Stream
+from ._from_frame import from_frame, from_series, is_pandas_column
 from ._from_rows import from_rows, from_strings, is_text
+from ._from_table import checked_column, from_arrow, from_table
 from ._pickled import Pickled
+from ._source import Sourced
+
+
+def unpack_table(value: Any) -> Any:
+    """A table of any library as a `Table`, and anything else with its values."""
+    if isinstance(value, Bundle):
+        return value if (table := value.__tensorlib_table__()) is None else table
+    if isinstance(value, (dict, Sourced)):  # some dicts answer to any attribute, or raise KeyError
+        return value
+    framework = framework_of(type(value))  # type: ignore[arg-type]
+    if framework == "pandas":
+        return from_frame(value) if isinstance(value, sys.modules["pandas"].DataFrame) else value
+    return value if framework not in (None, "pyarrow") else from_table(value)
 
 
 def to_member(value: Any) -> Part | Packed:
@@ -27,10 +44,9 @@ def to_member(value: Any) -> Part | Packed:
     if isinstance(value, (Column, Pickled)):
         return value.__tensorlib_packed__()
     if _is_arrow(value):
-        try:
-            return to_array(value)
-        except (InvalidInput, UnsupportedType):
-            return _from_arrow(value).pack()
+        return to_member(from_arrow(import_pyarrow().field("", value.type), value))
+    if is_pandas_column(value):
+        return to_member(from_series(value))
     data = _unless_numbers(value)
     return to_array(value) if data is None else data.pack()
 
@@ -43,8 +59,7 @@ def _is_arrow(value: Any) -> bool:
 
 
 def _from_arrow(value: Any) -> ArrowData:
-    chunks = getattr(value, "chunks", [value])
-    return ArrowData.of(import_pyarrow().field("", value.type), chunks)
+    return checked_column(import_pyarrow().field("", value.type), value)
 
 
 def _unless_numbers(value: Any) -> ColumnData | None:

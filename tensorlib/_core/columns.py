@@ -46,6 +46,13 @@ def as_slice(rows: range) -> slice:
     return slice(rows.start, rows.stop if rows.stop >= 0 else None, rows.step)
 
 
+def type_name(field: Any) -> str:
+    if encoding := encoding_of(field):
+        described = field.metadata[encoding].decode(errors="replace")
+        return "records" if encoding == RECORDS else f"arrays{described}"
+    return str(field.type)
+
+
 class ArrowData:
     """Arrow arrays of one field. `chunk` gives each one with that field, when it is needed."""
 
@@ -58,7 +65,7 @@ class ArrowData:
 
     @classmethod
     def of(cls, field: Any, chunks: list[Any], is_part: bool = False) -> ArrowData:
-        chunks = list(filter(len, chunks)) or [import_pyarrow().nulls(0, field.type)]
+        chunks = list(filter(len, chunks)) or chunks[:1] or [import_pyarrow().nulls(0, field.type)]
         starts = [0, *accumulate(map(len, chunks))]
         return cls(starts, lambda number: (field, chunks[number]), is_part)
 
@@ -77,10 +84,7 @@ class ArrowData:
 
     @property
     def type(self) -> str:
-        if encoding := encoding_of(self.field):
-            described = self.field.metadata[encoding].decode(errors="replace")
-            return "records" if encoding == RECORDS else f"arrays{described}"
-        return str(self.field.type)
+        return type_name(self.field)
 
     @property
     def nbytes(self) -> int:
@@ -202,7 +206,7 @@ class NumpyData:
 
     @property
     def field(self) -> Any:
-        return import_pyarrow().field("", _to_arrow(self._rows[:0]).type)
+        return import_pyarrow().field("", numpy_to_arrow(self._rows[:0]).type)
 
     def slice(self, rows: range) -> NumpyData:
         return self if rows == range(len(self)) else NumpyData(self._rows[as_slice(rows)])
@@ -211,7 +215,7 @@ class NumpyData:
         return NumpyData(self._rows[rows])
 
     def arrow(self) -> Any:
-        return import_pyarrow().chunked_array([_to_arrow(self._rows)])
+        return import_pyarrow().chunked_array([numpy_to_arrow(self._rows)])
 
     def tolist(self) -> list[Any]:
         rows: list[Any] = self._rows.tolist()
@@ -296,12 +300,12 @@ def _in_arrow_units(times: Array) -> Array:
     return converted
 
 
-def _to_arrow(array: Array) -> Any:
+def numpy_to_arrow(array: Array) -> Any:
     pa = import_pyarrow()
     if array.ndim > 1:
-        return _nested(_to_arrow(array.reshape(array.size)), array.shape)
+        return _nested(numpy_to_arrow(array.reshape(array.size)), array.shape)
     if (names := array.dtype.names) is not None:
-        fields = [_to_arrow(array[name]) for name in names]
+        fields = [numpy_to_arrow(array[name]) for name in names]
         kind = pa.struct(zip(names, (field.type for field in fields), strict=True))
         return pa.Array.from_buffers(kind, len(array), [None], children=fields)
     try:

@@ -1,11 +1,13 @@
 """Laying out columns and pickled objects as bytes and an index."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from .chunks import has_dictionary, size_of, trimmed
 from .descr import dtype_of
 from .dtype import Array, DType
 from .errors import InvalidInput, UnsupportedType
@@ -17,7 +19,8 @@ from .text import quoted
 _BYTE = np.dtype(np.uint8)
 _ALIGNMENT = 64
 _JOIN_BELOW = MIB  # so that small pieces do not take a system call each
-_JOINED_ROWS = 1 << 22
+_CHUNK_HEADER = 256  # about what a stored chunk takes beyond its values
+_OUTWEIGH = 4
 
 
 class Packed(msgspec.Struct, frozen=True):
@@ -108,45 +111,106 @@ def _serialized(field: Any, chunk: Any) -> tuple[list[Any], int]:
     return [*pieces, bytes(-size % _ALIGNMENT)], size + -size % _ALIGNMENT
 
 
-def _worth_storing(field: Any, chunks: Iterable[Any]) -> Iterator[Any]:
-    """No empty chunks, but at least one, as it carries the type.
+class _Joiner:
+    """Makes chunks that are worth storing: none that is empty, and few that are small.
 
-    Each chunk stores its own dictionary, so neighbours that share one are joined.
+    There is at least one, as it carries the type. Each stores its own dictionary, so neighbours
+    that share one are joined until they outweigh it.
     """
-    import pyarrow as pa
 
-    run: list[Any] = []
-    rows, is_dictionary = 0, pa.types.is_dictionary(field.type)
-    for chunk in filter(len, chunks):
-        if run and not (
-            is_dictionary and rows < _JOINED_ROWS and chunk.dictionary.equals(run[0].dictionary)
-        ):
-            yield run[0] if len(run) == 1 else pa.concat_arrays(run)
-            run, rows = [], 0
-        run.append(chunk)
-        rows += len(chunk)
-    yield pa.concat_arrays(run) if len(run) > 1 else run[0] if run else pa.nulls(0, field.type)
+    def __init__(self, kind: Any, least: int) -> None:
+        import pyarrow as pa
+
+        self._kind, self._is_dictionary = kind, pa.types.is_dictionary(kind)
+        self._least = 0 if has_dictionary(kind) and not self._is_dictionary else least
+        self._run: list[Any] = []
+        self._size = 0
+        self._empty: Any = None
+        self._has_rows = False
+
+    def add(self, chunk: Any) -> Iterator[Any]:
+        if not len(chunk):
+            self._empty = chunk if self._is_dictionary else None  # it may have categories
+            return
+        self._has_rows, chunk, least = True, trimmed(chunk), self._least
+        size, differs = size_of(chunk) + _CHUNK_HEADER, False
+        if self._is_dictionary:
+            least = max(least, _OUTWEIGH * size_of(chunk.dictionary))
+            differs = bool(self._run) and not chunk.dictionary.equals(self._run[0].dictionary)
+        if differs or size >= least:
+            yield from self._flush()
+        self._run.append(chunk)
+        self._size += size
+        if self._size >= least:
+            yield from self._flush()
+
+    def finish(self) -> Iterator[Any]:
+        import pyarrow as pa
+
+        yield from self._flush()
+        if not self._has_rows:
+            yield pa.nulls(0, self._kind) if self._empty is None else self._empty
+
+    def _flush(self) -> list[Any]:
+        import pyarrow as pa
+
+        run, self._run, self._size = self._run, [], 0
+        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):  # such as too narrow run ends
+            return [pa.concat_arrays(run)] if len(run) > 1 else run
+        return run
 
 
-def pack_arrow(field: Any, chunks: Callable[[], Iterable[Any]], kind: str = "") -> Packed:
-    """A column of pyarrow arrays. `chunks` is called once to measure them, and once to write.
+class Measure:
+    """Takes the chunks of a column in turn, to lay it out before they are read again."""
 
-    So a file can be read twice, a chunk at a time, and is never in memory whole.
-    """
-    field, index = field.with_name(""), [(0, 0)]
-    for chunk in _worth_storing(field, chunks()):
-        rows, size = index[-1]
-        index.append((rows + len(chunk), size + _serialized(field, chunk)[1]))
+    def __init__(self, field: Any, join_below: int = _JOIN_BELOW) -> None:
+        self._field, self._join_below = field.with_name(""), join_below
+        self._joiner = _Joiner(field.type, join_below)
+        self._index = [(0, 0)]
 
-    def pieces() -> Iterator[Any]:
+    @property
+    def nbytes(self) -> int:
+        return self._index[-1][1]
+
+    def add(self, chunk: Any) -> None:
+        self._count(self._joiner.add(chunk))
+
+    def _count(self, chunks: Iterable[Any]) -> None:
+        for chunk in chunks:
+            rows, size = self._index[-1]
+            self._index.append((rows + len(chunk), size + _serialized(self._field, chunk)[1]))
+
+    def _joined_again(self, chunks: Iterable[Any]) -> Iterator[Any]:
+        joiner = _Joiner(self._field.type, self._join_below)
+        for chunk in chunks:
+            yield from joiner.add(chunk)
+            del chunk  # before the next is decoded
+        yield from joiner.finish()
+
+    def _pieces(self, chunks: Iterable[Any]) -> Iterator[Any]:
         rows = size = 0
-        expected = iter(index[1:])
-        for chunk in _worth_storing(field, chunks()):
-            found, count = _serialized(field, chunk)
+        expected = iter(self._index[1:])
+        for chunk in self._joined_again(chunks):
+            found, count = _serialized(self._field, chunk)
             rows, size = rows + len(chunk), size + count
             if (rows, size) != next(expected, None):
                 raise InvalidInput("the column changed while it was being read; try again")
             yield from found
+            del chunk, found
 
-    spec = ColumnSpec(label(kind or str(field.type)), index[-1][:1])
-    return Packed(spec, _bytes(index[-1][1], pieces), np.array(index, np.int64))
+    def pack(self, chunks: Callable[[], Iterable[Any]], kind: str, order: int = 0) -> Packed:
+        """`chunks` gives the same ones again. It is not called until the bytes are stored."""
+        self._count(self._joiner.finish())
+        spec = ColumnSpec(label(kind), self._index[-1][:1])
+        data = Stream(_BYTE, (self.nbytes,), lambda: _joined(self._pieces(chunks())), False, order)
+        return Packed(spec, data, np.array(self._index, np.int64))
+
+
+def pack_arrow(field: Any, chunks: Callable[[], Iterable[Any]], kind: str = "") -> Packed:
+    """A column of pyarrow arrays. `chunks` is called once to measure them, and once to write."""
+    measure = Measure(field)
+    for chunk in chunks():
+        measure.add(chunk)
+    packed = measure.pack(chunks, kind or str(field.type))
+    # A small one becomes an array, which can travel in one control message.
+    return Packed(*in_memory(packed)) if measure.nbytes < _JOIN_BELOW else packed

@@ -12,6 +12,8 @@ from .errors import Damaged, NotFound
 from .specs import Length
 from .text import quoted
 
+_FLOATS = ("float16", "float32", "float64")
+
 
 class Field(msgspec.Struct, frozen=True, array_like=True):
     """Where the values of one field of the schema are."""
@@ -20,14 +22,26 @@ class Field(msgspec.Struct, frozen=True, array_like=True):
     hidden: bool = False  # whether they are in a hidden member, even if there is a key too
     nan_is_null: bool = False
     in_table: bool = True  # or only in the frame, like the index of some chosen columns
-    dtype: Any = None  # how to give a frame's column its dtype, where Arrow would not
+    recipe: Any = None  # how to make a frame's column again; see _interop/frames.py
+    label: Length | None = None  # its position among the frame's labels; None for the index
+
+
+class Axis(msgspec.Struct, frozen=True, array_like=True):
+    """A frame's index, or its labels."""
+
+    # For each level: the start, stop and step of a range, or else None for the next field of the
+    # index. Those of the labels are a recipe, and an Arrow IPC stream of the values.
+    levels: list[Any]
+    names: list[Any]
+    is_multi: bool
+    frequency: str | None
 
 
 class Description(msgspec.Struct, frozen=True, array_like=True):
     schema: bytes  # an Arrow IPC message
     fields: list[Field]
     rows: Length
-    frame: Any = None  # what Arrow does not keep of a frame's labels and index
+    frame: tuple[Axis, Axis] | None = None  # unless pyarrow gives the frame back as it was
 
     def arrow_schema(self) -> Any:
         pa = import_pyarrow()
@@ -107,7 +121,7 @@ def _with_keys(value: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
     fields, sources = value.description.fields, value.sources()
     schema, places = value.description.arrow_schema(), {f.key: i for i, f in enumerate(fields)}
     kept = {places[key]: fields[places[key]] for key in keys}
-    index = index_names(schema)
+    index = set(index_names(schema))
     for i, name in enumerate(schema.names):
         if name in index and i not in kept:
             kept[i] = msgspec.structs.replace(fields[i], key=None, hidden=True, in_table=False)
@@ -118,14 +132,43 @@ def _with_keys(value: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
     return Table(members, description, [sources[i] for i, field in kept.items() if field.hidden])
 
 
+class _PandasColumn(msgspec.Struct):
+    name: Any = None
+    field_name: Any = None
+    numpy_type: Any = None
+
+
 class _Pandas(msgspec.Struct):
     index_columns: list[str | dict[str, Any]] = []  # a dict stands for a range
+    columns: list[_PandasColumn] = []
+
+
+def _pandas_note(schema: Any) -> _Pandas:
+    try:
+        # Not msgspec's parser, as a label that is NaN is written bare.
+        return msgspec.convert(schema.pandas_metadata or {}, _Pandas)
+    except (ValueError, msgspec.ValidationError, RecursionError):
+        return _Pandas()
 
 
 def index_names(schema: Any) -> list[str]:
     """The fields in which pandas wrote a frame's index."""
-    try:
-        noted = msgspec.json.decode((schema.metadata or {}).get(b"pandas", b"{}"), type=_Pandas)
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return []
-    return [name for name in noted.index_columns if isinstance(name, str)]
+    return [name for name in _pandas_note(schema).index_columns if isinstance(name, str)]
+
+
+def has_own_index(table: Table) -> bool:
+    """Whether it has an index that is neither a member nor just the numbers of its rows."""
+    if any(field.key is None for field in table.description.fields):
+        return True
+    levels = _pandas_note(table.description.arrow_schema()).index_columns
+    ranges = (level for level in levels if isinstance(level, dict))
+    return any([*map(level.get, ("name", "start", "step"))] != [None, 0, 1] for level in ranges)
+
+
+def nulls_are_nan(schema: Any) -> list[bool]:
+    """For each field, whether pandas wrote it from NumPy's floats, whose NaN it turns into null."""
+    dtypes = {str(c.field_name or c.name): c.numpy_type for c in _pandas_note(schema).columns}
+    return [
+        dtypes.get(field.name) in (("object",) if field.type.num_fields else _FLOATS)
+        for field in schema
+    ]

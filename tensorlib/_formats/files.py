@@ -63,15 +63,16 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
     return stack.enter_context(path.open("rb"))
 
 
-def _weights_in(folder: Path) -> Path:
-    found = shards.weights_among([name for name in os.listdir(folder) if name[0] != "."])
-    if len(found) != 1:
-        raise InvalidInput("it is a folder without one safetensors file or index; name a file")
-    return folder / found[0]
-
-
 def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
-    path = _weights_in(path) if path.is_dir() else path
+    if path.is_dir():
+        found = shards.weights_among([name for name in os.listdir(path) if name[0] != "."])
+        if not found:
+            from . import folders  # which imports pyarrow
+
+            return folders.read(path, ReadOptions(columns))
+        if len(found) > 1:
+            raise InvalidInput("it is a folder without one safetensors file or index; name a file")
+        path /= found[0]
     file = _open(path, stack)
     if _detect(file) != "json":
         return describe(file, ReadOptions(columns))
@@ -96,7 +97,7 @@ def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
 
 @contextmanager
 def open_file(path: str | os.PathLike[str], columns: Columns) -> Iterator[Loaded]:
-    """The contents of a file or a model's folder, which must be copied within the block."""
+    """The contents of a file or a folder, which must be copied within the block."""
     if columns is not None:
         columns = [columns] if isinstance(columns, str) else [*columns]
     with ExitStack() as stack:

@@ -4,41 +4,43 @@ pyarrow reads a mapping of the file, so an uncompressed batch takes no memory, h
 compressed one is decompressed whole, apart from the columns that are not wanted.
 """
 
-import math
 import mmap
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
-from .._core.dtype import Array, check_axes
-from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from .._core.chunks import has_dictionary
+from .._core.dtype import import_pyarrow
+from .._core.errors import LimitExceeded, UnsupportedType
 from .._core.limits import KIB, MIB
 from .._core.text import format_size
-from .._interop import arrow
 from . import batches, tables
 from .structure import CHUNK, Encoded, Loaded, Metadata, ReadOptions
-from .tables import Column
+from .table_writing import Output
 
-pa = arrow.import_pyarrow()
+pa = import_pyarrow()
 
 _SMALL = 16 * MIB  # memory that may be taken without asking the kernel whether it has any
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:
-    open_table = partial(_Arrow, file, options.memory_limit)
-    return tables.read(open_table, "the Arrow file", options.columns)
+    source = partial(Arrow, partial(nullcontext, file), options)
+    return tables.read(source, "the Arrow file", options)
 
 
 def write_file(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
-    return tables.write(value, metadata, pa.ipc.new_file)
+    output = Output(value, metadata)
+    for position, field in enumerate(output.schema):
+        if has_dictionary(field.type):  # unlike a stream, a file cannot replace one
+            output.unify(position)
+    return output.encode(pa.ipc.new_file)
 
 
 def write_stream(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
-    return tables.write(value, metadata, pa.ipc.new_stream)
+    return Output(value, metadata).encode(pa.ipc.new_stream)
 
 
 def _available_memory() -> int:
@@ -92,116 +94,78 @@ class _Messages:
         return data
 
 
-class _Arrow:
-    """An open file or stream, as a `tables.Table`."""
+class Arrow:
+    """A file or stream, as a `tables.Source`."""
 
-    def __init__(self, file: IO[bytes], memory_limit: int | None) -> None:
-        self._mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    adds_index = False
+
+    def __init__(self, opener: tables.Opener, options: ReadOptions) -> None:
+        self._opener, self._memory_limit = opener, options.memory_limit
+        self._mapping: mmap.mmap | None = None
         self._resident = 0
-        self._data = pa.py_buffer(self._mapping)
-        is_file = self._mapping[:6] == b"ARROW1"
-        opener = pa.ipc.open_file if is_file else pa.ipc.open_stream
-        options = pa.ipc.IpcReadOptions(ensure_native_endian=False)
-        self.schema = opener(self._data, options=options).schema
-        if not self.schema.equals(pa.schema(list(self.schema))):  # they can differ in nothing else
-            raise UnsupportedType("the Arrow file is big-endian; rewrite it with pyarrow")
-        self._batches: list[batches.Batch] = []
-        for batch in (batches.in_file if is_file else batches.in_stream)(self._data):
-            self._batches.append(batch)
-            self._touched(batch.end - batch.start)
-        self.rows = sum(batch.rows for batch in self._batches)
-        self._largest = max((batch.decompressed for batch in self._batches), default=0)
-        _check_memory(self._largest, memory_limit)
-        # No dictionary is a tensor, and pyarrow would decode them all, wanted or not.
+        with self._mapped() as data:
+            self._is_file = data[:6].to_pybytes() == b"ARROW1"
+            new = pa.ipc.open_file if self._is_file else pa.ipc.open_stream
+            self.schema = new(
+                data, options=pa.ipc.IpcReadOptions(ensure_native_endian=False)
+            ).schema
+            if not self.schema.equals(pa.schema(list(self.schema))):  # nothing else can differ
+                raise UnsupportedType("the Arrow file is big-endian; rewrite it with pyarrow")
+            self._batches: list[batches.Batch] = []
+            for batch in (batches.in_file if self._is_file else batches.in_stream)(data):
+                self._batches.append(batch)
+                self.touched(batch.end - batch.start)
+        self.rows = sum(batch.rows for batch in self._batches if not batch.is_dictionary)
+        _check_memory(self._largest(False), self._memory_limit)
         kinds = map(_without_dictionaries, self.schema.types)
-        self._schema_message = pa.schema(zip(self.schema.names, kinds, strict=True)).serialize()
+        self._plain_schema = pa.schema(zip(self.schema.names, kinds, strict=True)).serialize()
 
-    def _touched(self, nbytes: int) -> None:
+    @contextmanager
+    def _mapped(self) -> Iterator[Any]:
+        with self._opener() as file:
+            self._mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+        try:
+            yield pa.py_buffer(self._mapping)
+        finally:
+            self._mapping = None  # which has a descriptor of its own
+
+    def _largest(self, with_dictionaries: bool) -> int:
+        sizes = [b.decompressed for b in self._batches if not b.is_dictionary]
+        held = [b.decompressed for b in self._batches if b.is_dictionary and with_dictionaries]
+        # A stream may replace its dictionaries, or add to them.
+        return max(sizes, default=0) + sum(held)
+
+    def touched(self, nbytes: int) -> None:
         """Unmap the pages that have been read, now and then, or they count as this process's."""
         self._resident += nbytes
-        if self._resident >= CHUNK:
+        if self._resident >= CHUNK and self._mapping:
             self._mapping.madvise(mmap.MADV_DONTNEED)
             self._resident = 0
 
-    def record_batches(self, names: list[str]) -> Iterator[Any]:
-        """These columns of each batch that has rows, checked against the sizes of their buffers.
+    def chunks(self, wanted: set[int]) -> Iterator[tuple[int, Any]]:
+        """A file is read as a stream too.
 
-        A file is read as a stream too. To leave columns out, pyarrow's reader of files copies the
-        others, and in files from before Arrow 0.15 it can give wrong values for them.
+        To leave columns out, pyarrow's reader of files copies the others, and in files from before
+        Arrow 0.15 it can give wrong values for them.
         """
-        fields = sorted(map(self.schema.get_field_index, names))
-        messages = (self._data[batch.start : batch.end] for batch in self._batches)
-        reader = pa.ipc.open_stream(
-            pa.PythonFile(_Messages(chain([self._schema_message], messages)), "r"),
-            options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False),
-            memory_pool=pa.system_memory_pool(),  # the default one keeps what has been freed
-        )
-        for place in self._batches:
-            batch = reader.read_next_batch()
-            batch.validate()
-            if batch.num_rows:
-                yield batch
-            del batch  # before the next is decompressed
-            self._touched(place.end - place.start)
-
-    def list_widths(self, names: list[str]) -> list[int]:
-        for batch in self.record_batches(names):
-            return [max(0, int(np.diff(_offsets(batch[name])[:2])[0])) for name in names]
-        return [0] * len(names)
-
-    def chunks(self, columns: list[Column]) -> Iterator[tuple[Column, Array]]:
-        # Again, as the stored copy has been given its memory since the file was opened.
-        row_bytes = sum(column.row_bytes for column in columns)
-        sizes = (min(b.decompressed, b.rows * row_bytes) for b in self._batches)
-        _check_memory(max(sizes, default=0))
-        for batch in self.record_batches([column.name for column in columns]):
-            for column in columns:
-                with tables.explained("column", column.name):
-                    for chunk in self._values(column, batch[column.name]):
-                        # A view would keep this batch in memory beside the next.
-                        yield column, chunk.copy() if self._largest > _SMALL else chunk
-                        self._touched(chunk.nbytes)
-                        del chunk
-            del batch
-
-    def _values(self, column: Column, array: Any) -> Iterator[Array]:
-        dtype, total, start = column.dtype, len(array) * column.width, 0
-        levels = [array]
-        while levels[-1].type.num_fields:
-            levels.append(levels[-1].values)
-        if any(level.null_count for level in levels):
-            raise InvalidInput(arrow.NULLS)
-        if len(levels) > 1 and arrow.is_plain_list(array.type):
-            offsets = _offsets(array)
-            start, step = int(offsets[0]), max(1, CHUNK // 8)
-            for first in range(0, len(array), step):
-                if (np.diff(offsets[first : first + step + 1]) != column.width).any():
-                    raise InvalidInput(arrow.RAGGED)
-                self._touched(min(CHUNK, offsets.nbytes))
-        elif math.prod(level.type.list_size for level in levels[:-1]) != column.width:
-            raise ValueError("its rows do not have the shape that it says")  # pyarrow 18 allows it
-        if len(levels[-1]) < start + total:
-            raise ValueError("a batch has fewer values than it says")
-        if not total:
-            return
-        permuted = list(column.axes) != sorted(column.axes)
-        if permuted:
-            check_axes(len(column.axes))
-        unit = column.width if permuted else 1  # only whole rows can be put in their logical order
-        step, data = max(1, CHUNK // dtype.itemsize // unit) * unit, levels[-1].buffers()[1]
-        for first in range(start, start + total, step):
-            flat = _elements(data, dtype, first, min(step, start + total - first))
-            yield flat.reshape(-1, *column.row_shape).transpose(column.axes) if permuted else flat
-
-
-def _offsets(lists: Any) -> Array:
-    dtype = np.int64 if pa.types.is_large_list(lists.type) else np.int32
-    return np.frombuffer(lists.buffers()[1], dtype, len(lists) + 1)
-
-
-def _elements(data: Any, dtype: np.dtype[Any], first: int, count: int) -> Array:
-    if dtype != np.bool_:
-        return np.frombuffer(data, dtype, count, first * dtype.itemsize)
-    byte, bit = divmod(first, 8)
-    packed = np.frombuffer(data, np.uint8, math.ceil((bit + count) / 8), byte)
-    return np.unpackbits(packed, bitorder="little")[bit : bit + count].view(dtype)
+        fields = sorted(wanted)
+        # pyarrow decodes all dictionaries, so it is told of none unless one is wanted.
+        is_coded = any(has_dictionary(self.schema.field(i).type) for i in fields)
+        # Each time, as the stored copy may have been given its memory since the file was opened.
+        _check_memory(self._largest(is_coded), self._memory_limit)
+        places = [batch for batch in self._batches if is_coded or not batch.is_dictionary]
+        with self._mapped() as data:
+            first = batches.schema_message(data, self._is_file) if is_coded else self._plain_schema
+            messages = chain([first], (data[place.start : place.end] for place in places))
+            reader = pa.ipc.open_stream(
+                pa.PythonFile(_Messages(messages), "r"),
+                options=pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False),
+                memory_pool=pa.system_memory_pool(),  # the default one keeps what has been freed
+            )
+            for place in (place for place in places if not place.is_dictionary):
+                if (batch := next(reader, None)) is None or len(batch) != place.rows:
+                    raise ValueError("a batch has other rows than it says")
+                batch.validate()
+                yield from zip(fields, batch.columns, strict=True)
+                del batch  # before the next is decompressed
+                self.touched(place.end - place.start)

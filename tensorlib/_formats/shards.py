@@ -35,14 +35,19 @@ def missing(shard: str) -> InvalidInput:
     return InvalidInput(f"its shard {quoted(shard)} is missing; put it beside the index")
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether it can only be that of a file in the same folder."""
+    is_short = name.isprintable() and len(name.encode()) <= 255
+    return is_short and "/" not in name and name not in ("", ".", "..")
+
+
 def parse_index(document: object) -> Index:
     try:
         index = msgspec.convert(document, Index)
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidInput(f"the safetensors index is malformed: {quoted(str(error))}") from None
     for shard in set(index.weight_map.values()):
-        plain = shard.isprintable() and len(shard.encode()) <= 255
-        if not plain or "/" in shard or shard in ("", ".", ".."):
+        if not is_plain_name(shard):
             raise InvalidInput(f"the index names {quoted(shard)}, which is not a file beside it")
     return index
 

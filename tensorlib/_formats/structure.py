@@ -60,6 +60,8 @@ class ReadOptions(NamedTuple):
     dtype: str | None = None  # this and the shape are for a file that does not say, as JSON may not
     shape: Shape | None = None
     memory_limit: int | None = None  # the most that decompressing one part of a file may take
+    # Told the least that a table is known to take, as that grows. It may raise to stop the reading.
+    on_growth: Callable[[int], object] | None = None
 
 
 # Takes a seekable file, which must stay open until the tensors have been copied. It gives a column

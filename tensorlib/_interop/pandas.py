@@ -13,7 +13,7 @@ def to_array(value: Any, may_copy: bool) -> Array:
 
     if isinstance(value, pd.DataFrame):
         raise UnsupportedType(
-            "a data frame is not one array; put it on its own, or pass dict(frame) or "
+            "a data frame is not one array; put it on its own or in a dict, or pass "
             "frame.to_numpy()"
         )
     if not may_copy:
@@ -25,14 +25,3 @@ def to_array(value: Any, may_copy: bool) -> Array:
     if not has_nan and np.any(pd.isna(value)):
         raise InvalidInput("the column has missing values; fill or drop them first")
     return np.asarray(value, dtype)
-
-
-def columns(value: Any) -> dict[Any, Any] | None:
-    """The columns of a data frame; None for any other pandas value."""
-    import pandas as pd
-
-    if not isinstance(value, pd.DataFrame):
-        return None
-    if not value.columns.is_unique:
-        raise InvalidInput("the data frame has two columns of one name; rename one")
-    return {key: value[key] for key in value.columns.tolist()}

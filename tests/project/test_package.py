@@ -35,6 +35,7 @@ LAYERS = [
     "tensorlib._formats",
     "tensorlib._collate tensorlib._ingest tensorlib._value",
     "tensorlib._members",
+    "tensorlib._from_frame tensorlib._from_table",
     "tensorlib._convert tensorlib._from_rows",
     "tensorlib._stored tensorlib._bundle",
     "tensorlib._lists tensorlib._rows",
