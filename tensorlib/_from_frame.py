@@ -23,6 +23,7 @@ from ._from_table import checked_column
 from ._interop.dense import Dense
 from ._interop.tables import to_column
 
+_OBJECT = np.dtype(object)
 _SIMPLE = {str, bytes, bool, int, float, type(None)}
 _MISSING = ("NoneType", "float", "NAType", "NaTType")  # in the order of frames.py's markers
 
@@ -99,7 +100,7 @@ def _encode(series: Any, tensor: Array | None) -> _Column:
         values = to_column(inner.member, inner.field).combine_chunks()
         array = pa.DictionaryArray.from_arrays(codes, values, codes < 0, dtype.ordered)
         return _of_arrow(array, ["category", inner.recipe], inner.is_native)
-    if dtype == object:
+    if dtype == _OBJECT:
         return _objects(series.to_numpy(), tensor)
     if isinstance(dtype, np.dtype) and dtype.kind not in "MmS":
         return _of_tensor(to_array(series), ["numpy"])
@@ -232,7 +233,7 @@ def _is_ordinary(frame: Any, columns: list[_Column]) -> bool:
         and (frame.index.name, *frame.columns.names, frame.columns.dtype) == (None, None, text)
         and frame.columns.inferred_type == "string"
         and all(
-            column.is_native and (column.recipe == ["numpy"] or dtype == text != object)
+            column.is_native and (column.recipe == ["numpy"] or dtype == text != _OBJECT)
             for dtype, column in plain
         )
     )

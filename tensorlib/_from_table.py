@@ -93,10 +93,10 @@ def _rows_of_dataset(dataset: Any) -> Any:
 
     Its own way to do that makes a table of each row first, which takes many times as long.
     """
-    table = dataset.data.table
-    if dataset._indices is None:
+    table, order = dataset.data.table, dataset._indices  # noqa: SLF001
+    if order is None:
         return table
-    pa, rows = import_pyarrow(), dataset._indices.column(0).to_numpy().astype(np.int64)
+    pa, rows = import_pyarrow(), order.column(0).to_numpy().astype(np.int64)
     blocks = np.split(rows, range(_TAKEN_ROWS, len(rows), _TAKEN_ROWS))
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):

@@ -1,23 +1,34 @@
 """Parsing an upload: on the event loop if it is small, and else in a helper process."""
 
 import os
+import signal
 import struct
 from typing import Any, NamedTuple
 
+from tensorlib._core.errors import InvalidInput, LimitExceeded, StoreFull
 from tensorlib._core.fill import fill, write_all, write_frame
 from tensorlib._core.index import Shape
 from tensorlib._core.limits import MIB
 from tensorlib._core.manifest import decode_metadata
+from tensorlib._core.memory import kernel_figure
 from tensorlib._core.payload import Payload, Region
+from tensorlib._core.text import format_size
 from tensorlib._formats import files, jsontext, npy, safetensors
 from tensorlib._formats.structure import Loaded, ReadOptions, unflatten
 
-from ..work import workers
+from ..work import bounds, workers
 
 # One tensor: its position in the body and in the draft, its bytes, and the size of the units
 # whose bytes must be reversed, which is 1 if it is little-endian.
 COPY = struct.Struct("<QQQI")
+FILE_TO_CAPACITY = 4  # a file may hold more than the columns that are wanted, but not without bound
 _LEAST_MEMORY_LIMIT = 256 * MIB
+_SPARE_MEMORY = 256 * MIB  # for libraries, headers and the chunks that are on their way
+_PARQUET_MEMORY, _PARQUET_EXPANSION = 512 * MIB, 16
+_UNDECODED = (
+    "the file is damaged, or decoding it takes far more memory than its size accounts for; write "
+    "it again"
+)
 
 
 class Options(NamedTuple):
@@ -26,7 +37,7 @@ class Options(NamedTuple):
     columns: list[str] | None
     metadata: bytes  # JSON
     is_json: bool
-    size_limit: int = 0  # the most bytes that the service takes in a file
+    capacity: int = 0  # of the store
 
 
 def _plan(loaded: Loaded, options: Options) -> Payload:
@@ -47,12 +58,54 @@ def _draft_for(payload: Payload) -> int:
 
 def load(fd: int, options: Options, name_size: int) -> None:
     """A job: copy a whole file into a draft."""
-    # A compressed batch may be as large as the same batch could be sent uncompressed.
-    limit = max(options.size_limit, _LEAST_MEMORY_LIMIT)
+    _load(fd, options, name_size, ReadOptions(options.columns, options.dtype, options.shape))
+
+
+def _load(fd: int, options: Options, name_size: int, wanted: ReadOptions) -> None:
     with open(fd, "rb", closefd=False) as file:
-        wanted = ReadOptions(options.columns, options.dtype, options.shape, limit)
         payload = _plan(files.describe(file, wanted), options)
+        if wanted.on_growth:
+            wanted.on_growth(payload.data_size)
         fill_draft(_draft_for(payload), payload, name_size)
+
+
+def load_compressed(fd: int, options: Options, name_size: int) -> None:
+    """A job: as `load`, for a file that can expand to any size, however small it is."""
+    size = os.fstat(fd).st_size
+    # A compressed batch may be as large as the same batch could be sent uncompressed.
+    limit = max(FILE_TO_CAPACITY * options.capacity, _LEAST_MEMORY_LIMIT)
+    memory = min(limit, kernel_figure("/proc/meminfo", "MemAvailable"))
+    if os.pread(fd, 4, 0) == b"PAR1":  # which needs only a few rows at a time
+        memory = min(memory, _PARQUET_MEMORY + _PARQUET_EXPANSION * size)
+    with bounds.bounded(memory + _SPARE_MEMORY) as allow:
+
+        def on_growth(nbytes: int) -> None:
+            if nbytes > options.capacity:
+                raise StoreFull(
+                    f"the file expands to {format_size(nbytes)} or more, and the store holds "
+                    f"{format_size(options.capacity)}; choose some columns with columns=, or "
+                    "raise --capacity"
+                )
+            allow(size + nbytes)
+
+        allow(size)
+        wanted = ReadOptions(options.columns, memory_limit=limit, on_growth=on_growth)
+        try:
+            _load(fd, options, name_size, wanted)
+        except MemoryError as error:
+            raise (error if isinstance(error, StoreFull) else InvalidInput(_UNDECODED)) from None
+
+
+def refusal(ending: int) -> InvalidInput | None:
+    """Why the file is to blame, if this signal ended the helper in `load_compressed`."""
+    if ending == bounds.OUT_OF_TIME:
+        return LimitExceeded(
+            "decoding the file takes far longer than its size accounts for; it may be damaged, so "
+            "write it again, or else use store.load on the service's machine"
+        )
+    if ending in (signal.SIGABRT, signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE):
+        return InvalidInput(_UNDECODED)
+    return None
 
 
 def plan_stream(

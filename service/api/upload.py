@@ -174,17 +174,18 @@ class Upload:
 
     async def _from_file(self, options: Options) -> None:
         """These must be read from their end, or twice, so they go to disk first."""
-        # A file may hold more than the columns that are wanted, but not without bound.
-        limit, refusal = 4 * self._engine.capacity, self._engine.refusal
+        limit, refusal = ingest.FILE_TO_CAPACITY * self._engine.capacity, self._engine.refusal
         if (self._body.size or 0) > limit:
             raise refusal(self._body.size or 0)
         with closing(self._scratch(or_memory=False)) as file:
             await self._spool(file, limit + 1)
             if file.size > limit:
                 raise refusal(file.size)
-            options = options._replace(size_limit=limit)
-            # However small, such a file can expand to any size.
-            await self._job(file, ingest.load, options, may_be_brief=False)
+            options = options._replace(capacity=self._engine.capacity)
+            try:
+                await self._job(file, ingest.load_compressed, options, may_be_brief=False)
+            except workers.Ended as error:
+                raise ingest.refusal(error.signal) or error from None
 
     async def _from_stream(self, kind: str | Region, header_size: int, options: Options) -> None:
         body = self._body

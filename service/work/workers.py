@@ -33,6 +33,12 @@ IDLE_SECONDS = 30.0
 _PR_SET_PDEATHSIG = 1
 
 
+class Ended(ServiceUnavailable):
+    """The helper ended in the middle of a job."""
+
+    signal = 0  # the one that ended it, if any
+
+
 class _Worker:
     """One process, started when it is needed, and the queue of jobs for it."""
 
@@ -76,6 +82,8 @@ class _Worker:
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 process_group=0,  # Ctrl-C is for the service
+                # Arrow's own allocator reserves gigabytes ahead, which a limit takes for use.
+                env=os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system"},
             )
 
     def stop(self) -> None:
@@ -104,10 +112,12 @@ class _Worker:
         except (EOFError, ConnectionError):
             status = self._process.wait()
         how = f"signal {-status}" if status < 0 else f"status {status}"
-        raise ServiceUnavailable(
+        error = Ended(
             f"the service's helper process ended with {how}; try again, and if it ran out of "
             "memory, give the service more beyond its --capacity"
         )
+        error.signal = max(0, -status)
+        raise error
 
 
 def _reap(process: "subprocess.Popen[bytes] | None", connection: Connection | None) -> None:

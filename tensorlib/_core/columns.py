@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .chunks import trimmed
 from .descr import dtype_of
 from .dtype import Array, DType, import_pyarrow
 from .errors import CopyRequired, Damaged, UnsupportedType
@@ -56,18 +57,15 @@ def type_name(field: Any) -> str:
 class ArrowData:
     """Arrow arrays of one field. `chunk` gives each one with that field, when it is needed."""
 
-    def __init__(
-        self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]], is_part: bool = False
-    ) -> None:
+    def __init__(self, starts: list[int], chunk: Callable[[int], tuple[Any, Any]]) -> None:
         self._starts = starts  # the first row of each chunk, and last the length
         self._chunk = chunk
-        self._is_part = is_part  # of another column, whose buffers it may keep whole
 
     @classmethod
-    def of(cls, field: Any, chunks: list[Any], is_part: bool = False) -> ArrowData:
+    def of(cls, field: Any, chunks: list[Any]) -> ArrowData:
         chunks = list(filter(len, chunks)) or chunks[:1] or [import_pyarrow().nulls(0, field.type)]
         starts = [0, *accumulate(map(len, chunks))]
-        return cls(starts, lambda number: (field, chunks[number]), is_part)
+        return cls(starts, lambda number: (field, chunks[number]))
 
     @classmethod
     def of_shape(cls, values: Any, shape: Shape) -> ArrowData:
@@ -126,7 +124,7 @@ class ArrowData:
             count = min(stop, self._starts[number + 1]) - row
             parts.append(self._chunk(number)[1].slice(row - self._starts[number], count))
             row += count
-        return self.of(self.field, parts, is_part=True)
+        return self.of(self.field, parts)
 
     def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
         """Each chunk that has some of the rows, their numbers in it, and their places in `rows`."""
@@ -150,7 +148,7 @@ class ArrowData:
             taken = [self.slice(range(row, row + 1)).arrow().chunk(0) for row in rows.tolist()]
             with suppress(pa.ArrowException):
                 taken = [pa.concat_arrays(taken)]
-        return self.of(self.field, list(map(_compact, taken)))
+        return self.of(self.field, list(map(trimmed, taken)))
 
     def arrow(self) -> Any:
         return import_pyarrow().chunked_array(list(self._chunks()), self.field.type)
@@ -185,8 +183,7 @@ class ArrowData:
         return np.fromiter(rows, object, len(self))
 
     def pack(self) -> Packed:
-        chunks = list(map(_compact, self._chunks())).__iter__ if self._is_part else self._chunks
-        return pack_arrow(self.field, chunks, self.type)
+        return pack_arrow(self.field, self._chunks, self.type)
 
 
 class NumpyData:
@@ -249,32 +246,6 @@ def _nbytes(chunk: Any) -> int:
         return int(chunk.nbytes)
     except import_pyarrow().ArrowTypeError:  # older releases cannot tell it for views
         return int(chunk.get_total_buffer_size())
-
-
-def _without_views(kind: Any) -> Any:
-    pa = import_pyarrow()
-
-    def inner(field: Any) -> Any:
-        return field.with_type(_without_views(field.type))
-
-    if pa.types.is_struct(kind):
-        return pa.struct(map(inner, kind))
-    if pa.types.is_fixed_size_list(kind):
-        return pa.list_(inner(kind.value_field), kind.list_size)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(inner(kind.value_field))
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
-
-
-def _compact(chunk: Any) -> Any:
-    """Some rows of string views, as Polars makes them, keep the text of all the others."""
-    pa = import_pyarrow()
-    if (plain := _without_views(chunk.type)) != chunk.type:
-        with suppress(pa.ArrowException):  # as for more than one buffer of views can hold
-            return pa.concat_arrays([chunk]).cast(plain).cast(chunk.type)
-    return chunk
 
 
 def _nested(values: Any, shape: Shape) -> Any:

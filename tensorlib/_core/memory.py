@@ -51,3 +51,9 @@ def array_at(memory: Array, start: int, dtype: DType, layout: Layout) -> Array:
 def address_of(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def kernel_figure(path: str, field: str) -> int:
+    """The bytes that a file such as /proc/meminfo gives in KiB."""
+    with open(path) as file:
+        return int(file.read().partition(f"{field}:")[2].split()[0]) * 1024

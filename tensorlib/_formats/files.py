@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.manifest import dotted
 from .._core.payload import Payload
-from .._core.text import quoted
+from .._core.tables import Table, has_own_index
+from .._core.text import quoted, warn
 from .._ingest import plan
 from .._stored import to_arrays
 from . import jsontext, safetensors, shards
@@ -143,18 +145,30 @@ def save_file(
     ``advance`` is called with the size of each chunk once that has been written.
     """
     metadata = value.metadata if metadata is None else metadata
+    value = to_arrays(value)
     if format in (None, "safetensors") and os.fspath(path).endswith(shards.SUFFIX):
         _save_sharded(value, metadata, Path(path), shard_size, advance)
     else:
-        encoded = encode(value, metadata, format or format_of(os.fspath(path)))
-        _replace(Path(path), encoded.chunks, advance)
+        format = format or format_of(os.fspath(path))
+        _replace(Path(path), encode(value, metadata, format).chunks, advance)
+    _warn_of_indexes(value, format in ("arrow", "arrows", "parquet"))
+
+
+def _warn_of_indexes(value: Any, keeps_own: bool, path: tuple[Any, ...] = ()) -> None:
+    if isinstance(value, Table):
+        if (path or not keeps_own) and has_own_index(value):
+            owner = f"member {quoted(dotted(path))}" if path else "the table"
+            warn(f"the index of {owner} is not saved; save a table on its own, as Arrow or Parquet")
+    elif isinstance(value, (dict, list)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _warn_of_indexes(item, keeps_own, (*path, key))
 
 
 def _save_sharded(
     value: Any, metadata: Metadata, path: Path, shard_size: int, advance: Progress
 ) -> None:
     """The shards get new names, so that replacing the index is the one step that commits."""
-    arrays, texts = flatten(to_arrays(value), metadata)
+    arrays, texts = flatten(value, metadata)
     for name, member in arrays.items():
         refuse_column(member, "safetensors", name)
     note = texts.pop(NOTE, None)

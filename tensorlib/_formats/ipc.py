@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import IO, Any
 
 from .._core.chunks import has_dictionary
 from .._core.dtype import import_pyarrow
 from .._core.errors import LimitExceeded, UnsupportedType
-from .._core.limits import KIB, MIB
+from .._core.limits import MIB
+from .._core.memory import kernel_figure
 from .._core.text import format_size
 from . import batches, tables
 from .structure import CHUNK, Encoded, Loaded, Metadata, ReadOptions
@@ -44,7 +44,7 @@ def write_stream(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
 
 
 def _available_memory() -> int:
-    return int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) * KIB
+    return kernel_figure("/proc/meminfo", "MemAvailable")
 
 
 def _check_memory(needed: int, limit: int | None = None) -> None:
@@ -117,8 +117,10 @@ class Arrow:
                 self.touched(batch.end - batch.start)
         self.rows = sum(batch.rows for batch in self._batches if not batch.is_dictionary)
         _check_memory(self._largest(False), self._memory_limit)
-        kinds = map(_without_dictionaries, self.schema.types)
-        self._plain_schema = pa.schema(zip(self.schema.names, kinds, strict=True)).serialize()
+        self._plain_schema = pa.schema(
+            (field.name, _without_dictionaries(field.type)) if has_dictionary(field.type) else field
+            for field in self.schema
+        ).serialize()
 
     @contextmanager
     def _mapped(self) -> Iterator[Any]:

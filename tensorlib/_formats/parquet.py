@@ -127,19 +127,38 @@ def _read_back(field: Any, column: Any) -> Any:
     return pq.ParquetFile(pa.BufferReader(file.getvalue())).read(use_threads=False)
 
 
-def _try_column(output: Output, position: int, sample: Any) -> Any:
+def _without_views(field: Any) -> Any:
+    """Polars has all its text in views, which pyarrow cannot write from within a list."""
+    kind, types = field.type, pa.types
+    inner = [_without_views(kind.field(i)) for i in range(kind.num_fields)]
+    if types.is_string_view(kind) or types.is_binary_view(kind):
+        kind = pa.large_string() if types.is_string_view(kind) else pa.large_binary()
+    elif types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif types.is_list(kind) or types.is_fixed_size_list(kind):
+        kind = pa.list_(*inner, getattr(kind, "list_size", -1))
+    elif types.is_large_list(kind):
+        kind = pa.large_list(*inner)
+    elif types.is_map(kind):
+        kind = pa.map_(*inner[0].type, kind.keys_sorted)
+    return field.with_type(kind)
+
+
+def _try_column(output: Output, position: int) -> Any:
     """The field that a reader will find. What Parquet holds depends on the version of pyarrow."""
     field, member = output.schema.field(position), output.members[position]
+    given = output.given[position] = _without_views(field)
+    sample = output.sample(position)
     if isinstance(member, ArrowData):
         column = member.arrow()
         if column.null_count and not pa.types.is_union(field.type):
-            sample = pa.chunked_array([*sample.chunks, pa.nulls(1, field.type)], field.type)
+            sample = pa.chunked_array([*sample.chunks, pa.nulls(1, given.type)], given.type)
         if contains(field.type, pa.types.is_fixed_size_list):
             found = (level for chunk in column.chunks for level in levels(chunk))
             if any(level.null_count and hasattr(level.type, "list_size") for level in found):
                 nulls = pa.nulls(1, pa.list_(pa.int8(), 1))
                 _read_back(pa.field("lists", nulls.type), nulls)
-    back = _read_back(field, sample)
+    back = _read_back(given, sample)
     if pa.types.is_dictionary(field.type) and not pa.types.is_dictionary(back.field(0).type):
         output.dictionaries[position] = output.unify(position).chunk(0).dictionary
     for chunk in back.column(0).chunks:
@@ -154,7 +173,7 @@ def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
         if is_tensor and pa.types.is_primitive(field.type):
             continue
         try:
-            output.written[position] = _try_column(output, position, output.sample(position))
+            output.written[position] = _try_column(output, position)
         except (pa.ArrowException, OSError) as error:
             raise UnsupportedType(
                 f"column {quoted(field.name)}: Parquet cannot hold these {quoted(str(field.type))} "

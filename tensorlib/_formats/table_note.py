@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from .._core.chunks import Checker
-from .._core.columns import numpy_to_arrow
+from .._core.columns import is_column_dtype, numpy_to_arrow
 from .._core.dtype import Array, DType, import_pyarrow
 from .._core.index import Shape
 from .._core.manifest import is_key
@@ -119,7 +119,7 @@ class AsNumpy:
             dtype = np.lib.format.descr_to_dtype(ast.literal_eval(column.descr))
         except (*_ERRORS, SyntaxError, MemoryError):
             return None
-        is_column = not dtype.hasobject and (dtype.kind in "USMm" or dtype.names)
+        is_column = not dtype.hasobject and is_column_dtype(dtype)
         has_its_rows = column.row_shape is not None or rows == 1
         return cls(dtype, column.row_shape) if is_column and has_its_rows else None
 

@@ -36,7 +36,8 @@ class Output:
         self.rows = count_rows(self._value, "use safetensors or npz")
         if len(set(self.schema.names)) < len(self.members):
             raise UnsupportedType("two columns would be saved under one name; rename one")
-        self.written = list(self.schema)  # as a reader will find them
+        self.given = list(self.schema)  # the fields as the writer gets them
+        self.written = list(self.schema)  # and as a reader will find them
         self.dictionaries: dict[int, Any] = {}  # those that a reader will not find
 
     def _column(self, position: int, rows: range, copy: bool = False) -> Any:
@@ -45,7 +46,8 @@ class Output:
         is_table = isinstance(self._value, Table)
         nan_is_null = is_table and self._value.description.fields[position].nan_is_null
         chunks = to_column(member, field, nan_is_null).chunks
-        return pa.chunked_array(list(map(trimmed, chunks)), field.type)
+        column = pa.chunked_array(list(map(trimmed, chunks)), field.type)
+        return column.cast(self.given[position].type)
 
     def sample(self, position: int) -> Any:
         """The first row of a column, or none of a tensor, whose rows may be of any size."""
@@ -122,7 +124,7 @@ class Output:
         if (note := self._note()) != Note():
             note.written = table_note.serialized(self.written)
             metadata[table_note.KEY] = note.encode()
-        schema, step = self.schema.with_metadata(metadata), self._step()
+        schema, step = pa.schema(self.given, metadata), self._step()
 
         def segments() -> Iterator[Segment]:
             sink = structure.Sink()

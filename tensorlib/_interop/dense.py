@@ -124,9 +124,9 @@ class Dense:
         values.flags.writeable = False
         return values, valid
 
-    def pieces(self, chunk: Any, most: int = _STEP) -> Iterator[Array]:
+    def pieces(self, chunk: Any, most: int = 0) -> Iterator[Array]:
         """The values of a chunk in their logical order, about so many at a time."""
-        elements = self._elements(chunk)
+        elements, most = self._elements(chunk), most or _STEP
         if elements is None or (elements.null_count and not self.has_nulls):
             raise InvalidInput("the column changed while it was being read; try again")
         if self._axes:  # only whole rows can be put in their logical order

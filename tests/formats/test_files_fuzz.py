@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from support import MIB, comparable
 from support.files import NESTED, npy, safetensors, zipped
-from test_files_tables import cut, numeric, others, written
+from support.tables import others
+from test_files_tables import cut, numeric, written
 
 import tensorlib as tl
 from tensorlib._core.fill import fill

@@ -1,6 +1,5 @@
 """Arrow IPC, Feather and Parquet as pyarrow writes them."""
 
-import decimal
 import io
 import itertools
 import struct
@@ -11,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 from support import MIB, comparable, need, pattern
 from support.files import flipped, tensors
+from support.tables import ROWS, others, same_table
 
 import tensorlib as tl
 from tensorlib._formats import ipc, parquet, tables
-
-ROWS = 21
+from tensorlib._interop import dense
 
 
 def written(batches, kind, compression=None, **options):
@@ -30,6 +29,12 @@ def written(batches, kind, compression=None, **options):
         for batch in batches:
             writer.write_batch(batch)
     return file.getvalue()
+
+
+def read_by_pyarrow(data):
+    if data.startswith(b"PAR1"):
+        return pq.ParquetFile(pa.BufferReader(data)).read()
+    return (pa.ipc.open_file if data.startswith(b"ARROW1") else pa.ipc.open_stream)(data).read_all()
 
 
 def cut(columns):
@@ -54,37 +59,6 @@ def numeric():
         yield tensors(physical, order), physical.transpose(0, *(axis + 1 for axis in order))
 
 
-def others():
-    """A column of each layout that the reader must step over."""
-    numbers = pa.array([None, *range(1, ROWS)], pa.int32())
-    texts = [None, *(f"longer than the twelve bytes that fit a view {i}" for i in range(1, ROWS))]
-    lists = [None, *([i] * (i % 3) for i in range(1, ROWS))]
-    codes = pa.array([i % 2 for i in range(ROWS)], pa.int8())
-    views = pa.concat_arrays([pa.array([text], pa.string_view()) for text in texts])
-    return [
-        numbers,
-        pa.nulls(ROWS),
-        views,
-        pa.StructArray.from_arrays([views, pa.nulls(ROWS), numbers], ["v", "n", "i"]),
-        *(pa.array(texts, kind) for kind in (pa.string(), pa.large_binary(), pa.binary_view())),
-        *(pa.array(lists, of(pa.int8())) for of in (pa.list_, pa.large_list, pa.list_view)),
-        pa.array(lists, pa.large_list_view(pa.int8())),
-        pa.array([[text] for text in texts], pa.list_(pa.string_view(), 1)),
-        pa.array(texts).dictionary_encode(),
-        pa.DictionaryArray.from_arrays(codes, views),
-        pa.FixedSizeListArray.from_arrays(pa.array(texts).dictionary_encode(), 1),
-        pa.StructArray.from_arrays([pa.array(texts).dictionary_encode(), numbers], ["d", "i"]),
-        pa.array([[("k", 1)]] * ROWS, pa.map_(pa.string(), pa.int8())),
-        pa.UnionArray.from_sparse(codes, [numbers, views]),
-        pa.UnionArray.from_dense(codes, pa.array(range(ROWS), pa.int32()), [numbers, views]),
-        pa.RunEndEncodedArray.from_arrays([5, ROWS], ["a", None]),
-        pa.array([decimal.Decimal(1)] * ROWS),
-        pa.array([b"x" * 16] * ROWS, pa.uuid()),
-        pa.array([{}] * ROWS, pa.struct([])),
-        numbers.cast(pa.date32()),
-    ]
-
-
 WRITERS = [
     *itertools.product(["file", "stream"], [None, "lz4", "zstd"]),
     ("parquet", None),
@@ -101,13 +75,14 @@ def test_numeric_columns_are_read_among_all_others(read, kind, compression):
         expected[f"c.{i}"] = array
     data = written(cut(columns), kind, compression)
     assert comparable(read(data, columns=list(expected))) == comparable(expected)
-    read.refuses(data, r"column 'other 1'.*not a tensor.*columns=")
+    same_table(read.store.attach(read.store.load("t", read.path)).table(), read_by_pyarrow(data))
 
 
 @pytest.mark.parametrize(("kind", "compression"), WRITERS)
 def test_columns_are_read_in_pieces_smaller_than_a_row(
     store, tmp_path, monkeypatch, kind, compression
 ):
+    monkeypatch.setattr(dense, "_STEP", 3)
     monkeypatch.setattr(ipc, "CHUNK", 8)
     monkeypatch.setattr(parquet, "CHUNK", 8)
     monkeypatch.setattr(tables, "_GROUP_BYTES", 400)  # some columns in groups, and some alone
@@ -127,30 +102,24 @@ def test_files_in_the_format_from_before_arrow_1(read, kind):
 
 
 @pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
-@pytest.mark.parametrize(
-    "column",
-    [
+def test_a_late_null_or_a_list_of_another_length_makes_a_column(read, kind):
+    columns = [
         pa.array([1, 2, None]),
-        pa.array([[1, 2], [3, 4], None], pa.list_(pa.int8(), 2)),
+        pa.array([1.0, 2, None]),  # which pandas did not write
         pa.array([[1, 2], [3, 4], [5, None]], pa.list_(pa.int8(), 2)),
         tensors(np.empty((3, 1)), values=pa.array([1.0, 2, None])),
         pa.array([[1], [3], None]),
         pa.array([[1, 2], [3, 4], [5, None]]),
-    ],
-    ids=["number", "row", "element", "tensor", "plain row", "plain element"],
-)
-def test_nulls_are_refused_by_column(read, kind, column):
-    batch = pa.record_batch({"good": [1, 2, 3], "bad": column})
-    data = written([batch[:2], batch[2:]], kind)
-    read.refuses(data, "column 'bad'.*nulls")
-    assert read(data, ["good"])["good"].tolist() == [1, 2, 3]
-
-
-@pytest.mark.parametrize("kind", ["file", "stream", "parquet"])
-@pytest.mark.parametrize("lengths", [(2, 1, 3), (2, 2, 1), (0, 0, 3), (1, 1, 4), (1, 0, 1)])
-def test_lists_of_different_lengths_are_refused(read, kind, lengths):
-    batch = pa.record_batch({"good": [1, 2, 3], "bad": [[0.5] * n for n in lengths]})
-    read.refuses(written([batch[:2], batch[2:]], kind), "column 'bad'.*differ in length")
+        pa.array([[[1], [2]], [[3], [4]], [[5, 6], []]]),
+        *([[0.5] * n for n in sizes] for sizes in [(2, 1, 3), (2, 2, 1), (0, 0, 3), (1, 0, 1)]),
+        *([pa.array([[1], [3], None], pa.list_(pa.int8(), 1))] if kind != "parquet" else []),
+    ]
+    nested = [[[1, 2]], [[3, 4]], [[5, 6]]]
+    batch = pa.record_batch({"good": nested} | {str(i): c for i, c in enumerate(columns)})
+    bundle = read(data := written([batch[:2], batch[2:]], kind))
+    assert [type(member) for member in bundle.values()] == [tl.Tensor] + [tl.Column] * len(columns)
+    assert bundle["good"].tolist() == nested
+    same_table(bundle.table(), read_by_pyarrow(data))
 
 
 @pytest.mark.parametrize("method", ["to_parquet", "to_feather"])
@@ -205,7 +174,6 @@ def test_columns_of_unequal_length_are_not_a_table(store, http):
 def test_a_zeroed_byte_never_loses_rows_that_pyarrow_would_find(store, tmp_path, kind, rows):
     batch, path, refusals = pa.record_batch({"c": rows.tolist()}), tmp_path / "t", 0
     data = written([batch], kind, "none" if kind == "parquet" else None)
-    reader = {"file": pa.ipc.open_file, "stream": pa.ipc.open_stream, "parquet": pq.ParquetFile}
     for at in np.flatnonzero(np.frombuffer(data, "u1")):
         path.write_bytes(data[:at] + b"\0" + data[at + 1 :])
         try:
@@ -213,10 +181,8 @@ def test_a_zeroed_byte_never_loses_rows_that_pyarrow_would_find(store, tmp_path,
         except tl.TensorlibError:
             refusals += 1
             continue
-        if found.shape != rows.shape:  # some damage leaves a sound file of other contents
-            opened = reader[kind](path)
-            table = opened.read() if kind == "parquet" else opened.read_all()
-            assert found.tolist() == table["c"].to_pylist(), at
+        if getattr(found, "shape", None) != rows.shape:  # a sound file of other contents
+            assert found.tolist() == read_by_pyarrow(path.read_bytes())["c"].to_pylist(), at
     assert refusals > 20
 
 
@@ -256,6 +222,7 @@ def test_a_compressed_batch_larger_than_memory_is_refused(read, kind, column):
 def test_a_dictionary_that_is_not_wanted_is_never_decompressed(read, kind):
     column = pa.DictionaryArray.from_arrays([0], np.zeros(1000))
     assert read(claiming(1 << 50, column, kind), ["b"])["b"].tolist() == [1]
+    read.refuses(claiming(1 << 50, column, kind), "decompressing one batch")
 
 
 def test_compression_that_is_named_as_in_arrow_0_17_is_bounded_too(read):
@@ -300,4 +267,4 @@ def test_the_narrow_columns_of_a_wide_table_are_read_together(store, tmp_path, m
     )
     store.load("t", tmp_path / "t")
     assert comparable(store.get("t")) == comparable(columns | lists)
-    assert len(passes) == 2  # one for the lengths of the lists
+    assert len(passes) == 2  # one to find that they are tensors

@@ -115,9 +115,10 @@ def test_values_with_an_offset_of_their_own(store):
         pa.chunked_array([[1], [None, 2]], pa.int8()),
     ],
 )
-def test_nulls_are_refused_unless_sliced_away(store, column):
+def test_nulls_make_a_column_unless_sliced_away(store, column):
+    assert store.share(column).arrow().to_pylist() == column.to_pylist()
     with pytest.raises(tl.InvalidInput, match="nulls"):
-        store.put("t", column)
+        tl.from_dlpack(column)
     assert np.ravel(store.share(column[:1]).numpy())[0] == 1
 
 
@@ -126,15 +127,19 @@ def test_nulls_are_refused_unless_sliced_away(store, column):
     [
         pa.array(["text"]),
         pa.array([1], pa.timestamp("s")),
-        pa.array([[[1]], [[2]]]),
         pa.array([1, 2]).dictionary_encode(),
         pa.array([{"a": 1}]),
-        pa.scalar(1),
     ],
 )
-def test_other_types_are_refused(store, value):
-    with pytest.raises(tl.UnsupportedType):
-        store.put("t", value)
+def test_other_types_are_columns(store, value):
+    assert store.share(value).arrow().equals(pa.chunked_array([value]))
+    with pytest.raises(tl.UnsupportedType, match="not a tensor"):
+        tl.from_dlpack(value)
+
+
+def test_a_scalar_is_refused(store):
+    with pytest.raises(tl.UnsupportedType, match="not an array"):
+        store.put("t", pa.scalar(1))
 
 
 def test_chunks_nested_lists_and_ipc_tensors_are_put(store):
@@ -155,8 +160,8 @@ def test_a_table_is_a_bundle_of_columns(store):
     assert back.equals(table)
     assert pointer(back["image"].chunk(0)) == address(bundle["image"].numpy())
     assert list(store.share(table.to_batches()[0])) == ["id", "image"]
-    with pytest.raises(tl.UnsupportedType, match="dict of columns"):
-        store.share({"train": table})
+    with pytest.raises(tl.UnsupportedType, match="not one array"):
+        store.share([table])
     with pytest.raises(tl.InvalidInput, match="two columns"):
         store.share(pa.table([[1], [2]], names=["a", "a"]))
 
