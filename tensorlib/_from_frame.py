@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from ._convert import framework_of, to_array
+from ._core.chunks import unwrapped
 from ._core.columns import ArrowData
 from ._core.dtype import Array, import_pyarrow, kind_of, native
 from ._core.errors import InvalidInput, TensorlibError, UnsupportedType
@@ -49,7 +50,7 @@ def is_pandas_column(value: Any) -> bool:
 
 def from_series(value: Any) -> Array | ArrowData:
     """The values of a series, an index or an array."""
-    index = getattr(value, "index", None)
+    index: Any = getattr(value, "index", None)
     if hasattr(index, "dtype") and (index.dtype.kind not in "iu" or index.name is not None):
         warn("a series is stored without its index; to keep that, put series.to_frame()")
     series = _as_series(value)
@@ -97,7 +98,7 @@ def _encode(series: Any, tensor: Array | None) -> _Column:
         return dense._replace(recipe=["sparse", dense.recipe, fill], is_native=False)
     if isinstance(dtype, pd.CategoricalDtype):
         inner, codes = _encode(_as_series(dtype.categories), None), series.array.codes
-        values = to_column(inner.member, inner.field).combine_chunks()
+        values = unwrapped(to_column(inner.member, inner.field).combine_chunks())
         array = pa.DictionaryArray.from_arrays(codes, values, codes < 0, dtype.ordered)
         return _of_arrow(array, ["category", inner.recipe], inner.is_native)
     if dtype == _OBJECT:
@@ -131,7 +132,7 @@ def _objects(values: Array, tensor: Array | None) -> _Column:
     names = (type(value).__name__ for value in values[is_missing])
     markers = bytes(_MISSING.index(name if name in _MISSING else "float") for name in names)
     markers = markers[:1] if len(set(markers)) == 1 else markers
-    rows = np.where(is_missing, None, values)
+    rows = np.where(is_missing, np.array(None), values)
     with suppress(pa.ArrowException, TypeError, ValueError, OverflowError):
         array = pa.array(rows, from_pandas=True)
         if len(kinds) < 2 and kinds <= _SIMPLE:

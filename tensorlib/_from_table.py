@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._core.chunks import Checker
+from ._core.chunks import Checker, contains
 from ._core.columns import ArrowData
 from ._core.dtype import Array, import_pyarrow
 from ._core.errors import InvalidInput, TensorlibError, UnsupportedType
@@ -20,7 +20,17 @@ from ._interop.dense import Dense
 _TAKEN_ROWS = 1 << 16  # at a time, so that 32-bit offsets are enough for them
 
 
+def _is_coded_extension(kind: Any) -> bool:
+    pa = import_pyarrow()
+    return pa.types.is_dictionary(kind) and isinstance(kind.value_type, pa.BaseExtensionType)
+
+
 def checked_column(field: Any, column: Any) -> ArrowData:
+    if contains(field.type, _is_coded_extension):
+        raise UnsupportedType(
+            "Arrow cannot store a dictionary of an extension type; decode it, or if it came from "
+            "pandas, put the frame itself"
+        )
     chunks, checker = getattr(column, "chunks", [column]), Checker()
     for chunk in chunks:
         checker.check(chunk)

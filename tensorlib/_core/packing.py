@@ -105,7 +105,8 @@ def _serialized(field: Any, chunk: Any) -> tuple[list[Any], int]:
     import pyarrow as pa
 
     pieces, schema = _Pieces(), pa.schema([field])
-    with pa.ipc.new_stream(pa.PythonFile(pieces, "w"), schema) as writer:
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True)  # for lists of very many tokens
+    with pa.ipc.new_stream(pa.PythonFile(pieces, "w"), schema, options=options) as writer:
         writer.write_batch(pa.RecordBatch.from_arrays([chunk], schema=schema))
     size = sum(map(len, pieces))
     return [*pieces, bytes(-size % _ALIGNMENT)], size + -size % _ALIGNMENT

@@ -22,7 +22,7 @@ pa = import_pyarrow()
 
 T = TypeVar("T")
 
-_SOURCES = {"parquet": parquet.Parquet, "arrow": ipc.Arrow, "arrows": ipc.Arrow}
+_SOURCES: dict[str, Any] = {"parquet": parquet.Parquet, "arrow": ipc.Arrow, "arrows": ipc.Arrow}
 _SUFFIXES = {".parq", *(suffix for name in _SOURCES for suffix in FORMATS[name].suffixes)}
 _NUMBERED = re.compile(r"(.+)-[0-9]+-of-([0-9]{1,9})\b.*")  # as in train-00000-of-00004.parquet
 

@@ -27,7 +27,7 @@ _SMALL = 16 * MIB  # memory that may be taken without asking the kernel whether 
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:
-    source = partial(Arrow, partial(nullcontext, file), options)
+    source = partial(Arrow, lambda: nullcontext(file), options)
     return tables.read(source, "the Arrow file", options)
 
 

@@ -117,7 +117,7 @@ def _most_values(chunk: Any) -> int:
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:
-    source = partial(Parquet, partial(nullcontext, file), options)
+    source = partial(Parquet, lambda: nullcontext(file), options)
     return tables.read(source, "the Parquet file", options)
 
 

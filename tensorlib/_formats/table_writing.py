@@ -28,7 +28,7 @@ class Output:
     def __init__(self, value: Any, metadata: Metadata) -> None:
         is_table = isinstance(value, Table)
         flat, self._texts = structure.flatten({} if is_table else value, metadata)
-        self._value = value if is_table else flat
+        self._value: Any = value if is_table else flat
         self.schema = schema_of(self._value)
         self.members = value.sources() if is_table else list(flat.values())
         if not self.members:
@@ -45,9 +45,11 @@ class Output:
         member = member.copy() if copy and isinstance(member, np.ndarray) else member
         is_table = isinstance(self._value, Table)
         nan_is_null = is_table and self._value.description.fields[position].nan_is_null
-        chunks = to_column(member, field, nan_is_null).chunks
-        column = pa.chunked_array(list(map(trimmed, chunks)), field.type)
-        return column.cast(self.given[position].type)
+        chunks, kind = to_column(member, field, nan_is_null).chunks, self.given[position].type
+        if kind == field.type:
+            return pa.chunked_array(list(map(trimmed, chunks)), kind)
+        # Copied first, as a cast may fail on a slice, or convert all that it was cut from.
+        return pa.chunked_array([pa.concat_arrays([chunk]).cast(kind) for chunk in chunks], kind)
 
     def sample(self, position: int) -> Any:
         """The first row of a column, or none of a tensor, whose rows may be of any size."""

@@ -61,7 +61,8 @@ class Source(Protocol):
 
 @contextmanager
 def explained(what: str, name: str | None = None) -> Iterator[None]:
-    with structure.explained((pa.ArrowException, OverflowError), what, name):
+    # An extension type that is written in Python may raise a TypeError for what a file says.
+    with structure.explained((pa.ArrowException, OverflowError, TypeError), what, name):
         try:
             yield
         except TensorlibError:

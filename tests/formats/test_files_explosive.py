@@ -2,9 +2,9 @@
 
 import io
 import os
+import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -42,7 +42,7 @@ def claiming_rows():
 
 
 def arrow(column):
-    return written([pa.record_batch({"c": column})], "stream")
+    return written([pa.record_batch({"c": column})], "stream", allow_64bit=True)
 
 
 def test_they_are_refused_and_the_service_goes_on(serve):
@@ -98,29 +98,17 @@ def test_a_job_ends_when_its_time_is_up_and_only_then():
     assert "far longer" in str(ingest.refusal(-process.returncode))
 
 
-@pytest.mark.parametrize(
-    ("ending", "status"), [(signal.SIGPROF, 413), (signal.SIGABRT, 422), (signal.SIGKILL, 503)]
-)
-def test_a_helper_that_ends_in_a_job_fails_only_that_upload(service, http, ending, status):
-    data = parquet(["a"])
-    assert http.put("/v1/tensors/t", content=data).status_code == 200
-    helpers = children(service)
-    for pid in helpers:
-        os.kill(pid, signal.SIGSTOP)
-    with ThreadPoolExecutor(1) as pool:
-        upload = pool.submit(http.put, "/v1/tensors/t", content=data)
-        eventually(lambda: is_waiting(service))
-        for pid in helpers:
-            os.kill(pid, ending)
-            os.kill(pid, signal.SIGCONT)
-        assert upload.result().status_code == status
-    assert http.put("/v1/tensors/t", content=data).status_code == 200
-
-
-def is_waiting(service):
-    """Whether one of its threads waits for a helper's answer."""
-    tasks = Path(f"/proc/{service.pid}/task").iterdir()
-    return any("unix_stream" in (task / "wchan").read_text() for task in tasks)
+def test_a_helper_that_crashes_or_runs_out_of_time_fails_only_that_upload(serve):
+    service, data = serve("--capacity", "16MiB", http=True), parquet([1])
+    with service.http() as http, ThreadPoolExecutor(1) as pool:
+        for ending, status in [(signal.SIGPROF, 413), (signal.SIGABRT, 422), (signal.SIGKILL, 503)]:
+            upload = pool.submit(http.put, "/v1/tensors/t", content=data)
+            # It is started for this job, and has yet to import what the job needs.
+            (helper,) = eventually(lambda: children(service))
+            resource.prlimit(helper, resource.RLIMIT_CORE, (0, 0))
+            os.kill(helper, ending)
+            assert upload.result().status_code == status
+        assert http.put("/v1/tensors/t", content=data).status_code == 200
 
 
 def test_no_note_makes_a_pickled_object(read):

@@ -82,6 +82,8 @@ def test_columns_and_dicts_of_them_come_back(store, tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["arrow", "parquet"])
 def test_frames_are_saved_and_come_back(store, tmp_path, suffix):
     for name, frame in frames().items():
+        if (name, suffix) == ("dtypes", "parquet"):  # which pandas cannot write either
+            frame = frame.drop(columns="bins")
         with subtest(name):
             original, loaded = saved_and_loaded(store, frame, tmp_path / f"t.{suffix}")
             same_frame(loaded.pandas(), frame)
@@ -96,7 +98,17 @@ def test_frames_are_saved_and_come_back(store, tmp_path, suffix):
 @pytest.mark.parametrize("format", ["parquet", "feather"])
 def test_files_of_pandas_are_read_as_pandas_reads_them(store, tmp_path, format):
     theirs, path = getattr(need("pandas"), f"read_{format}"), tmp_path / "t"
-    unlike = ["sparse", "arrow lists", "mixed", "dicts", "pairs", "images", "boxes"]
+    unlike = [
+        "sparse",
+        "bins",
+        "arrow lists",
+        "mixed",
+        "dicts",
+        "alike",
+        "pairs",
+        "images",
+        "boxes",
+    ]
     for name, frame in frames().items():
         if name in ("dtypes", "objects", "no rows"):
             frame = frame.drop(columns=unlike, errors="ignore")
@@ -111,6 +123,13 @@ def test_files_of_pandas_are_read_as_pandas_reads_them(store, tmp_path, format):
     same_frame(load(store, path, columns=["t"]).pandas(), theirs(path, columns=["t"]))
     chosen = load(store, path, columns=["k", "x"])
     assert list(chosen) == chosen.table().column_names == ["k", "x"]
+
+
+@pytest.mark.parametrize("kind", ["file", "stream"])
+def test_nested_fields_keep_their_names_beside_a_dictionary_that_is_left_out(read, kind):
+    words = pa.array(["a"]).dictionary_encode()
+    batch = pa.record_batch({"w": words, "s": [{"a": 1, "b": ["x"]}]})
+    assert read(written([batch], kind), ["s"])["s"].tolist() == batch["s"].to_pylist()
 
 
 def test_a_note_does_not_outlive_a_change_by_another_program(store, tmp_path):

@@ -32,6 +32,7 @@ def test_what_pandas_would_change_is_refused(store):
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns"),
         (pd.DataFrame(COLUMNS).groupby("id"), "not an array"),
         ([pd.DataFrame(COLUMNS)], "not one array"),
+        (pa.array(pd.cut([1, 5], 2)), "put the frame itself"),
         ([pd.Series(column) for column in COLUMNS.values()], "rounded"),
     ]:
         with pytest.raises(tl.TensorlibError, match=reason):
@@ -76,7 +77,7 @@ def test_every_frame_comes_back_as_it_was(store):
         "alike labels": pd.DataFrame([[1, 2]], columns=[1, "1"]),
         "mixed index": pd.DataFrame({"x": [1, 2]}, [1, "a"]),
         "tuples": pd.DataFrame({"x": [1]}, pd.Index([(1, "a")], tupleize_cols=False, name=(1, 2))),
-        "bins": pd.DataFrame({"c": pd.cut([1, 5], 2), "m": pd.Categorical([1, "a"])}),
+        "mixed categories": pd.DataFrame({"m": pd.Categorical([1, "a"])}),
         "unused": pd.DataFrame({"c": pd.Categorical([], ["a", "b"])}),
     }
     for name, frame in (frames() | unlike_arrow).items():
@@ -92,7 +93,7 @@ def test_every_frame_comes_back_as_it_was(store):
 @pytest.mark.filterwarnings("ignore:The DataFrame has")
 def test_the_table_of_a_frame_is_the_one_that_pyarrow_makes(store):
     for name, frame in frames().items():
-        unlike = ["sparse", "mixed", "dicts", "pairs", "images", "boxes"]
+        unlike = ["sparse", "bins", "mixed", "dicts", "pairs", "images", "boxes"]
         frame = (
             frame.drop(columns=unlike, errors="ignore") if name in ("dtypes", "objects") else frame
         )
@@ -102,7 +103,7 @@ def test_the_table_of_a_frame_is_the_one_that_pyarrow_makes(store):
 
 def test_what_was_a_tensor_still_is_and_the_index_adds_no_key(store):
     made = frames()
-    found = store.share(made["dtypes"].join(made["objects"], rsuffix="_"))
+    found = store.share(made["dtypes"].assign(**made["objects"]))
     assert [key for key, kind in kinds(found) if kind is tl.Tensor] == [
         *("whole", "half", "flag", "arrow lists", "sparse", "codes"),
         *("numbers", "square", "vectors", "images"),

@@ -74,7 +74,7 @@ def frames():
     """pandas frames by what is hard about them."""
     pd = need("pandas")
     days, base = pd.date_range("2024", periods=3), {"x": [1.5, np.nan, 3], "t": ["a", None, "c"]}
-    levels = pd.MultiIndex.from_arrays([["a", "a", "b"], [5, 1, 5], days], names=["k", None, 7])
+    levels = pd.MultiIndex.from_arrays([[*"aab"], [5, 1, 5], days[[2, 0, 1]]], names=["k", None, 7])
 
     def objects(**columns):
         return pd.DataFrame({k: pd.Series(rows, dtype=object) for k, rows in columns.items()})
@@ -117,6 +117,7 @@ def frames():
                 "sparse": pd.arrays.SparseArray([0, 0, 4]),
                 "words": pd.Categorical(["b", None, "a"], ["z", "b", "a"], ordered=True),
                 "codes": pd.Categorical([20, 10, 20], [30, 20, 10], ordered=True),
+                "bins": pd.cut([1, 5, 9], 2),
                 "gaps": pd.Categorical([2**60 + 1, None, 1]),
             }
         ),
