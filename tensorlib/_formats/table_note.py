@@ -17,6 +17,7 @@ import numpy as np
 
 from .._core.chunks import Checker
 from .._core.columns import is_column_dtype, numpy_to_arrow
+from .._core.descr import dtype_of
 from .._core.dtype import Array, DType, import_pyarrow
 from .._core.index import Shape
 from .._core.manifest import is_key
@@ -40,7 +41,7 @@ class Note(msgspec.Struct):
 
     written: bytes = b""  # the fields, as the file gives them
     original: bytes = b""  # and as they were, if Parquet changed any
-    dictionaries: dict[int, bytes] = {}  # those that Parquet decodes, as Arrow streams
+    dictionaries: dict[int, bytes] = {}  # those that Parquet decodes, from `write_array`
     columns: dict[int, NumpyColumn | None] = {}  # those that were not tensors, or not Arrow's
     is_dict: bool = False  # which had no schema of its own
     fields: list[Field] | None = None
@@ -77,7 +78,6 @@ def read_note(schema: Any) -> tuple[Note, list[Any], dict[int, Any]]:
 
 
 def write_array(array: Any) -> bytes:
-    """Without the stream's own framing, which would let it be compressed."""
     batch = pa.record_batch([array], [""])
     return msgspec.msgpack.encode([bytes(batch.schema.serialize()), bytes(batch.serialize())])
 
@@ -116,7 +116,7 @@ class AsNumpy:
     @classmethod
     def of(cls, column: NumpyColumn, rows: int) -> AsNumpy | None:
         try:
-            dtype = np.lib.format.descr_to_dtype(ast.literal_eval(column.descr))
+            dtype = dtype_of(ast.literal_eval(column.descr))
         except (*_ERRORS, SyntaxError, MemoryError):
             return None
         is_column = not dtype.hasobject and is_column_dtype(dtype)
