@@ -65,7 +65,7 @@ def test_they_are_refused_and_the_service_goes_on(serve):
             assert reply.status_code == status and reason in reply.json()["detail"], reply.text
         (helper,) = children(service)
         assert memory_of(helper, "VmHWM") < 800 * MIB
-        assert http.put("/v1/tensors/t", content=repeated([1, 0])).status_code == 200
+        assert http.put("/v1/tensors/t", content=repeated([1, 0])).status_code == 201
     store = service.connect()
     assert store.stats().drafts == 0 and store.get("t")["c"].tolist() == ["x" * MIB, ""]
 
@@ -101,14 +101,14 @@ def test_a_job_ends_when_its_time_is_up_and_only_then():
 def test_a_helper_that_crashes_or_runs_out_of_time_fails_only_that_upload(serve):
     service, data = serve("--capacity", "16MiB", http=True), parquet([1])
     with service.http() as http, ThreadPoolExecutor(1) as pool:
-        for ending, status in [(signal.SIGPROF, 413), (signal.SIGABRT, 422), (signal.SIGKILL, 503)]:
+        for ending, status in [(signal.SIGPROF, 413), (signal.SIGABRT, 400), (signal.SIGKILL, 503)]:
             upload = pool.submit(http.put, "/v1/tensors/t", content=data)
             # It is started for this job, and has yet to import what the job needs.
             (helper,) = eventually(lambda: children(service))
             resource.prlimit(helper, resource.RLIMIT_CORE, (0, 0))
             os.kill(helper, ending)
             assert upload.result().status_code == status
-        assert http.put("/v1/tensors/t", content=data).status_code == 200
+        assert http.put("/v1/tensors/t", content=data).status_code == 201
 
 
 def test_no_note_makes_a_pickled_object(read):
