@@ -137,14 +137,23 @@ class Column(Sourced, Sequence[Any]):
     def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
         """The number of the first row that equals a value, as for a list.
 
+        Args:
+            value: What to look for. An array or a list equals a row with the same numbers.
+            start: The first row to look at.
+            stop: The row at which to stop, which is not looked at.
+
         Raises:
-            ValueError: There is none from `start` to `stop`.
+            ValueError: There is no such row.
         """
         found = operator.indexOf(map(_comparable, self[start:stop]), _comparable(value))
         return range(len(self))[start:stop][found]
 
     def count(self, value: Any) -> int:
-        """How many rows equal a value."""
+        """How many rows equal a value.
+
+        Args:
+            value: What to look for, as for `index`.
+        """
         return operator.countOf(map(_comparable, self), _comparable(value))
 
     def __eq__(self, other: object) -> bool:

@@ -221,7 +221,7 @@ def test_pull(serve):
 )
 def test_errors_take_one_line_and_lose_nothing(store, args, status, said):
     handle = store.put("x", GRID)
-    store.put("model", {"w": GRID})
+    store.put("model", {"w": GRID, "step": 1})
     assert said in refused(store, *args, status=status)
     assert store.info("x").handle == handle
 

@@ -104,7 +104,7 @@ def test_a_bad_member_is_named_and_the_old_version_stays(store):
     cycle["self"] = cycle
     for value, reason in [
         ({"a": [np.ones(1), {"b": object()}]}, r"'a\.1\.b'.*tl.pickled"),
-        ({"a": np.array(["text"])}, "'a'.*string"),
+        ({"a": np.array([["text", 1]], object)}, "'a'.*object"),
         ({"a": {1, 2}}, "'a'.*set"),
         ({(1, 2): np.ones(1)}, "keys must be"),
         (cycle, "contains itself"),
