@@ -125,7 +125,9 @@ async def _cut(segments: list[Segment], is_copied: bool) -> Pieces:
                 for inner in cuts(part, size):
                     piece = part[inner]
                     if not piece.flags.c_contiguous:
-                        piece = await background.in_thread(flat_bytes, piece)
+                        # Allocated here, as each thread's own heap would keep what it frees.
+                        piece = np.empty(piece.shape, piece.dtype)
+                        await background.in_thread(np.copyto, piece, part[inner])
                     yield flat_bytes(piece).data
 
 
