@@ -12,7 +12,14 @@ from rich.cells import cell_len
 from tensorlib._core.dtype import Array, kind_of
 from tensorlib._core.manifest import Path, dotted
 from tensorlib._core.mapped import MappedObject
-from tensorlib._core.nodes import BundleNode, ColumnNode, PickledNode, TensorNode, row_count
+from tensorlib._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    PickledNode,
+    TensorNode,
+    row_count,
+    table_columns,
+)
 from tensorlib._core.selection import Part, values_of
 from tensorlib._core.tables import Table
 from tensorlib._core.text import format_size
@@ -37,21 +44,27 @@ def show(stored: MappedObject, part: Part, as_json: bool) -> None:
     elif isinstance(node, PickledNode):
         _remark(f"{node.dtype}, {format_size(node.nbytes)}, {version}")
         print("a pickled object is not opened here, as that runs code; use .unpickle() in Python")
-    elif isinstance(node, BundleNode) and part.rows is None and table_rows(node) is None:
+    elif isinstance(node, BundleNode) and part.rows is None and not _is_grid(node):
         print(f"a bundle of {contents(node)}; choose one with --member")
         member_table(node)
     else:
         length = row_count(node) or 0
-        is_column = isinstance(node, ColumnNode)
-        what = f"{node.dtype}, {count(length, 'row')}" if is_column else contents(node)  # type: ignore[union-attr]
+        is_table = isinstance(node, BundleNode)
+        what = f"{node.dtype}, " if isinstance(node, ColumnNode) else ""
         columns = list(_columns(stored.numpy(node), ()))
-        _remark(f"{what}, {version}")
+        width = f", {count(sum(1 for _ in table_columns(node)), 'column')}" if is_table else ""
+        _remark(f"{what}{count(length, 'row')}{width}, {version}")
         if part.rows is None:
             _grid(columns, range(length), _ROWS)
-        elif len(part.rows) == 1 and not is_column:
+        elif len(part.rows) == 1 and is_table:
             _record(columns, int(part.rows[0]))
         else:
             _grid(columns, part.rows, _CHOSEN_ROWS)
+
+
+def _is_grid(node: BundleNode) -> bool:
+    has_pickled = any(isinstance(each, PickledNode) for each in node.members())  # within a list
+    return table_rows(node) is not None and not has_pickled
 
 
 def _remark(text: str) -> None:

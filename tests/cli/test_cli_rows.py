@@ -81,6 +81,8 @@ def test_a_pickled_object_is_never_opened(store, run, tmp_path):
     ):
         with pytest.raises(tl.UnsupportedType, match="pickled object, which only Python can read"):
             run(*args)
+    store.put("t", {"c": tl.column(["a"]), "list": [tl.pickled(Trap())]})
+    assert "list.0" in run("show", "t")
     for option in ("--slice", "--take"):
         with pytest.raises(tl.InvalidInput, match="pickled object"):
             run("show", "p", option, 0)
