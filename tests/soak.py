@@ -5,6 +5,7 @@ Every byte that is read is checked. It exits with 1 on any wrong byte, lost put 
 
 import argparse
 import ctypes
+import gc
 import mmap
 import os
 import random
@@ -36,7 +37,7 @@ WITHOUT = {
     "atomic-replace": """
 def link_over(self, source, folder, entry, into):
     self.remove(entry, into)
-    time.sleep(0.001)
+    time.sleep(0.01)
     self.link(source, folder, entry, into)
 store.linux.files.Files.link_over = link_over""",
 }
@@ -250,6 +251,7 @@ def main():
     parser.add_argument("--without", choices=WITHOUT, help="take a protection out")
     args = parser.parse_args()
     list(as_kind(RAMP[:5], "column"))  # imports pyarrow once, for all the clients
+    gc.freeze()  # or each of them would spend its short life copying that
     command = (
         [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])] if args.without else COMMAND
     )
