@@ -11,7 +11,9 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 import numpy as np
+import pyarrow as pa
 
+import tensorlib as tl
 from tensorlib._formats import files
 
 MIB = 1 << 20
@@ -67,6 +69,24 @@ def large():
     return np.ones((8192, 8192), np.float32)
 
 
+def text_table():
+    """A million rows, in a thousand chunks."""
+    text = pa.array([f"{i:0100}" for i in range(1000)])
+    return pa.table({"text": pa.chunked_array([text] * 1000), "n": np.arange(VALUES)})
+
+
+def text_columns():
+    return dict.fromkeys(map(str, range(10_000)), tl.column(["a", "b"]))
+
+
+def large_rows():
+    return dict.fromkeys(map(str, range(50)), np.zeros((100, 1 << 14), np.float32))
+
+
+def scattered(count, length):
+    return ",".join(map(str, np.random.default_rng(0).integers(0, length, count)))
+
+
 def get(target, value=lambda: 0, metadata=dict):
     def set_up(system):
         system.store.put("a", value(), metadata=metadata())
@@ -118,15 +138,13 @@ def _pull(value):
     """The measured service fetches from itself, so it is both the origin and the receiver."""
 
     def set_up(system):
-        import tensorlib
-
         system.process.kill()
         system.process.wait()
         system.options += ("--peer", "127.0.0.1/32")
         system.start()
         system.store.put("a", value())
         url = _url(system)
-        return lambda: tensorlib.connect(system.path, timeout=600).pull(url, "a", to="b")
+        return lambda: tl.connect(system.path, timeout=600).pull(url, "a", to="b")
 
     return set_up
 
@@ -158,6 +176,18 @@ CASES = {
     "raw out, 256 MiB transposed": get("/v1/data/a?format=raw", lambda: large().T),
     "npz out, 256 MiB": get("/v1/data/a?format=npz", large),
     "Parquet out, 256 MiB": get("/v1/data/a?format=parquet", large),
+    "take, 1,000 scattered rows": get(
+        f"/v1/data/a?take={scattered(1000, 1 << 18)}", lambda: large().reshape(-1, 256)
+    ),
+    "take, 256 MiB": get(f"/v1/data/a?take={scattered(8192, 8192)}", large),
+    "take, 10k rows of text, escaped": get(
+        f"/v1/data/a?take={quote(scattered(10_000, VALUES))}", text_table
+    ),
+    "Arrow out, 1M rows of text": get("/v1/data/a", text_table),
+    "JSON out, 500k rows of text": get("/v1/data/a?format=json&slice=::2", text_table),
+    "descriptor, 10k columns of text": get("/v1/tensors/a", text_columns),
+    "one row of 100k columns": get("/v1/data/a?slice=0&format=arrow", many_columns),
+    "grid, 5,000 large cells": get("/v1/preview/a", large_rows),
     "60 KB of metadata in the URL": put(lambda: b"[1]", f"?metadata={_LONG_METADATA}"),
     "6,000 columns in the URL": put(
         encoded(lambda: {"a": np.zeros(1)}, "safetensors"), "?" + "&".join(["columns=a"] * 6000)

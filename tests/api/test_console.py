@@ -1,5 +1,6 @@
 """The console, in Chromium."""
 
+import json
 import os
 import re
 import shutil
@@ -10,8 +11,11 @@ from urllib.parse import urlencode
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pytest
 from support import COMMAND, MIB, eventually, need, python, run_python, unavailable
+
+import tensorlib as tl
 
 playwright = need("playwright.sync_api")
 expect = playwright.expect
@@ -253,3 +257,107 @@ def test_both_themes_and_a_narrow_page(page, store, shared_service):
     for width in (1400, 380):
         page.set_viewport_size({"width": width, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def cells(page, column):
+    return page.locator(f"#cells tbody td:nth-child({column + 2})")
+
+
+def show_rows(page, text):
+    page.get_by_label("Rows", exact=True).fill(text)
+    page.get_by_label("Rows", exact=True).press("Enter")
+
+
+def test_a_table_is_a_grid_with_pages_and_a_box_for_rows(page, store, shared_service):
+    texts = [
+        None,
+        "null",
+        "",
+        MARKUP,
+        "a\nb",
+        "long " * MIB,
+        "x" + '"' * 999,
+        *map(str, range(7, 40)),
+    ]
+    ids = np.iinfo("u8").max - np.arange(40, dtype="u8")
+    store.put("t", {"id": ids, MARKUP: tl.column(texts), "x": np.arange(80).reshape(40, 2)})
+    visit(page, shared_service, name="t")
+    expect(page.locator("#rows tr")).to_contain_text("40 rows")
+    expect(page.locator("#cells th a")).to_have_text(["id", MARKUP, "x"])
+    expect(cells(page, 0)).to_have_text([str(each) for each in ids[:15]])
+    shown = cells(page, 1).all_text_contents()
+    assert shown[:5] == ["null", "null", '""', MARKUP, "a↵b"]
+    assert shown[5:7] == [texts[5][:196] + "...", "x" + '"' * 97 + "..."]
+    assert page.locator("#cells .null").count() == 1 and page.locator("main img").count() == 0
+
+    numbers = page.locator("#cells td.row")
+    for button, rows in {"Page after": range(15, 30), "Last page": range(30, 40)}.items():
+        page.get_by_label(button).click()
+        expect(numbers).to_have_text([str(row) for row in rows])
+    expect(page.locator("#grid-range")).to_have_text("40 rows · page 3 of 3")
+    expect(page.get_by_label("Page after")).to_be_disabled()
+    show_rows(page, "::-2")
+    expect(numbers.first).to_have_text("39")
+    page.get_by_label("Page after").click()
+    expect(numbers).to_have_text(["9", "7", "5", "3", "1"])
+    show_rows(page, "[9, 8, -1]")
+    expect(cells(page, 2)).to_have_text(["[18, 19]", "[16, 17]", "[78, 79]"])
+    numbers.get_by_text("8").click()
+    expect(page.locator("#cells td")).to_have_text([str(ids[8]), "8", "[16, 17]"])
+    page.get_by_label("Page before").click()
+    expect(page.locator("#cells td")).to_have_text([str(ids[7]), "7", "[14, 15]"])
+    show_rows(page, "40")
+    expect(page.locator("#slice-error")).to_contain_text("no row 40")
+    show_rows(page, "")
+    page.set_viewport_size({"width": 380, "height": 800})
+    expect(numbers).to_have_count(15)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+    page.locator("#cells th a").nth(1).click()
+    expect(page.locator("#members .name")).to_have_text(["id", MARKUP, "x"])
+    expect(fact(page, "layout", "type")).to_have_text("large_string")
+    show_rows(page, "10:12")
+    expect(cells(page, 0)).to_have_text(["10", "11"])
+    page.locator("#members .name").last.click()
+    expect(fact(page, "statistics", "max")).to_have_text("79")
+    expect(page.locator("#grid")).to_be_hidden()
+    page.get_by_role("link", name="Show the whole table").click()
+    store.put("t", ["only", "two"])
+    expect(cells(page, 0)).to_have_text(["only", "two"])
+
+
+def test_the_snippets_fit_the_kind(page, store, shared_service, tmp_path):
+    if not shutil.which("curl"):
+        unavailable("curl is not installed")
+    store.put("t", {"n": np.arange(3), MARKUP: tl.column(["a", "b", "c"])})
+    store.put("p", {"n": np.arange(3), "in": {7: tl.pickled(range(4))}})
+    programs, commands = [], []
+
+    def copy(last_line, result, **place):
+        page.get_by_role("button", name="Python").click()
+        visit(page, shared_service, **place)
+        expect(page.locator("#snippet")).to_contain_text(last_line)
+        programs.append(f"{page.locator('#snippet').text_content()}\nprint({result})")
+        page.get_by_role("button", name="curl").click()
+        commands.append(page.locator("#snippet").text_content())
+
+    visit(page, shared_service, name="t")
+    copy("data.table()", "table.num_rows", name="t")
+    copy("row = ", "row['n']", name="t", slice="(+02)")
+    copy(".take(", "rows['n'].tolist()", name="t", take="2, 0")
+    copy("rows = column", "rows.tolist()", name="t", member=MARKUP, slice="None:None:-1")
+    copy("unpickle()", "value", name="p", member="in.7")
+    expect(page.locator("#unopened")).to_contain_text("builtins.range")
+    expect(page.locator("#unopened")).to_contain_text("not opened")
+    expect(page.locator("#slicer")).to_be_hidden()
+    printed = run_python("\n".join(programs)).splitlines()
+    assert printed == ["3", "2", "[2, 0]", "['c', 'b', 'a']", "range(0, 4)"]
+
+    env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    script = " && ".join(commands[2:])
+    said = subprocess.run(
+        script, shell=True, check=True, cwd=tmp_path, env=env, capture_output=True
+    )
+    assert json.loads(said.stdout)["kind"] == "pickled"
+    assert pa.ipc.open_file(tmp_path / "data.arrow").read_all()["n"].to_pylist() == [2, 0]
+    assert pa.ipc.open_file(tmp_path / "column.arrow").read_all()[0].to_pylist() == ["c", "b", "a"]

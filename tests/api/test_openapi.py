@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 from support import need
 
+import tensorlib as tl
+
 CONFIG = """
 [checks]
 enabled = false
@@ -19,7 +21,11 @@ response_schema_conformance.enabled = true
 wait = 0
 """
 # Once with generated names, and once for each of these, so that slices and formats are reached.
-EXISTING = {"tensor": np.arange(24.0).reshape(2, 3, 4), "bundle": {"0": np.ones(3), "": [1, {}]}}
+EXISTING = {
+    "tensor": np.arange(24.0).reshape(2, 3, 4),
+    "bundle": {"0": np.ones(3), "": [1, {}], "1": tl.pickled({1})},
+    "table": {"0": np.ones(3), "": tl.column(["a", None, "b"])},
+}
 
 
 def test_no_request_gives_a_server_error(serve, tmp_path):
