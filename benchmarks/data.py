@@ -4,6 +4,7 @@ Each measurement is a process of its own, so that none inherits the memory of an
 """
 
 import argparse
+import ctypes
 import gc
 import json
 import multiprocessing
@@ -197,7 +198,7 @@ def epoch(path, count, system, method):
         size = pss("self") - before
     loader = DataLoader(
         dataset,
-        100 if count == SMALL else 1000,  # so that every worker gets a batch
+        batch_size=100,
         shuffle=True,
         num_workers=WORKERS,
         collate_fn=checksum,
@@ -205,6 +206,7 @@ def epoch(path, count, system, method):
         persistent_workers=True,
     )
     total = sum(loader)
+    ctypes.CDLL(None).malloc_trim(0)  # torch's list of shuffled numbers is free by now
     workers = [worker.pid for worker in multiprocessing.active_children()]
     assert len(workers) == WORKERS
     return {"size": size, "pss": pss("self", *workers), "checksum": total}
