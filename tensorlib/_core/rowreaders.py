@@ -114,6 +114,21 @@ def _element_type(kind: Any) -> Any:
     return kind if is_dense else None
 
 
+def _numbers(values: Any) -> Array:
+    """pyarrow's `to_numpy` would import pandas, which costs each worker 30 MiB."""
+    import pyarrow as pa
+
+    kind, types, count = values.type, pa.types, len(values)
+    first = values.offset if count else 0
+    data = np.frombuffer(values.buffers()[1] or b"", np.uint8)
+    if types.is_boolean(kind):
+        bits = np.unpackbits(data[first >> 3 :][: count // 8 + 2], bitorder="little")
+        return bits[first & 7 :][:count].view(np.bool_)
+    code = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
+    size = kind.bit_width // 8
+    return data[first * size :][: count * size].view(f"{code}{size}")
+
+
 def _dense(values: Any) -> Array | None:
     """The elements of lists as one array, unless some are null. Only booleans are copied."""
     import pyarrow as pa
@@ -124,7 +139,7 @@ def _dense(values: Any) -> Array | None:
         values = values.flatten()
     if values.null_count:
         return None
-    dense: Array = values.to_numpy(zero_copy_only=False).reshape(shape)
+    dense = _numbers(values).reshape(shape)
     dense.flags.writeable = False
     return dense
 

@@ -386,3 +386,18 @@ def test_each_row_is_found_in_chunks_of_even_and_uneven_lengths(store, lengths):
         assert [found[i] for i in range(-count, count)] == words[part] * 2
         with pytest.raises(IndexError, match=f"no row {count} "):
             found[count]
+
+
+def test_lists_of_numbers_are_read_without_importing_pandas(store):
+    dtypes = ["bool", "int8", "uint16", "int64", "uint64", "float16", "float32", "float64"]
+    rows = {
+        name: [(np.arange(n) % 3 - 1).astype(name) for n in (3, 0, 15, 9, 1)] for name in dtypes
+    }
+    store.put("d", {name: tl.column(arrays) for name, arrays in rows.items()})
+    code = """
+        data = tl.connect(sys.argv[1]).get("d")
+        print([[(row.dtype.name, row.tolist()) for row in column] for column in data.values()])
+        assert "pandas" not in sys.modules
+    """
+    expected = [[(name, row.tolist()) for row in arrays] for name, arrays in rows.items()]
+    assert run_python(code, store.path) == str(expected)
