@@ -5,6 +5,7 @@ import os
 import msgspec
 
 from tensorlib._core import limits
+from tensorlib._core.chunks import Checker
 from tensorlib._core.columns import ArrowData
 from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import import_pyarrow
@@ -84,6 +85,8 @@ def check_data(draft: int) -> None:
         pa = import_pyarrow()
         try:
             if isinstance(data := stored.column(node), ArrowData):
-                data.arrow().validate(full=True)
-        except (Damaged, pa.ArrowException, TypeError, OverflowError) as error:
+                checker = Checker()
+                for chunk in data.arrow().chunks:
+                    checker.check(chunk)
+        except (Damaged, InvalidInput, pa.ArrowException, TypeError, OverflowError) as error:
             raise InvalidInput(f"a column is malformed ({quoted(str(error), 200)})") from None
