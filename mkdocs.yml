@@ -61,6 +61,7 @@ nav:
       - guides/install.md
       - guides/models.md
       - guides/workers.md
+      - guides/tables.md
       - guides/objects.md
       - guides/filling.md
       - guides/queues.md

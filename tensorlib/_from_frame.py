@@ -17,7 +17,7 @@ from ._core.dtype import Array, import_pyarrow, kind_of, native
 from ._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from ._core.manifest import is_key
 from ._core.packing import in_memory
-from ._core.tables import Axis, Description, Field, Table
+from ._core.tables import Axis, Description, Field, Table, encode_schema
 from ._core.text import quoted, warn
 from ._from_rows import from_rows
 from ._from_table import checked_column
@@ -271,7 +271,7 @@ def from_frame(frame: Any) -> Table:
         recipe = (column.recipe, i) if axes else ()
         fields.append(Field(key, is_hidden, column.nan_is_null, True, *recipe))
     fields += [Field(None, True, level.nan_is_null, True, level.recipe) for level in index]
-    description = Description(schema.serialize().to_pybytes(), fields, len(frame), axes)
+    description = Description(encode_schema(schema), fields, len(frame), axes)
     return Table(members, description, hidden + [level.member for level in index])
 
 

@@ -12,7 +12,7 @@ from ._core.dtype import Array, import_pyarrow
 from ._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from ._core.limits import MIB
 from ._core.payload import Stream
-from ._core.tables import Description, Field, Table, index_names, nulls_are_nan
+from ._core.tables import Description, Field, Table, encode_schema, index_names, nulls_are_nan
 from ._core.text import quoted
 from ._interop import arrow
 from ._interop.dense import Dense
@@ -84,7 +84,7 @@ def from_table(value: Any) -> Any:
         else:
             fields.append(Field(field.name, False, nan_is_null))
             members[field.name] = member
-    return Table(members, Description(schema.serialize().to_pybytes(), fields, len(value)), hidden)
+    return Table(members, Description(encode_schema(schema), fields, len(value)), hidden)
 
 
 def _refuse_pointers(value: Any) -> None:

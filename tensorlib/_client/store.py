@@ -341,7 +341,7 @@ class Store(_Reader):
         Args:
             name: The name to store it under.
             path: An npy, npz, safetensors, Arrow, Parquet or JSON file, or a folder of
-                safetensors. Its content tells its format.
+                safetensors, Parquet or Arrow shards. Its content tells its format.
             columns: Keep only these columns or members, of a file that loads as a bundle.
             metadata: JSON values to keep with it. They override the file's own.
             progress: Called with the bytes copied so far and the total, from any thread, after

@@ -1,11 +1,14 @@
 """A table as a value: the dict of its columns, with what it takes to build the original again."""
 
+import io
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from .chunks import contains
 from .columns import as_slice
 from .dtype import Array, import_pyarrow
 from .errors import Damaged, NotFound
@@ -13,6 +16,33 @@ from .specs import Length
 from .text import quoted
 
 _FLOATS = ("float16", "float32", "float64")
+
+
+def encode_schema(schema: Any) -> bytes:
+    """An IPC message, or else an empty Parquet file.
+
+    pyarrow's Parquet reader names the entries of a map after its field. Nothing else can make
+    such a type again, and without the name two schemas are not equal in their metadata.
+    """
+    pa, message = import_pyarrow(), bytes(schema.serialize())
+    has_maps = any(contains(kind, pa.types.is_map) for kind in schema.types)
+    if has_maps and not decode_schema(message).equals(schema, check_metadata=True):
+        import pyarrow.parquet as pq
+
+        with suppress(pa.ArrowException, OSError):
+            pq.write_metadata(schema, file := io.BytesIO())
+            if decode_schema(file.getvalue()).equals(schema, check_metadata=True):
+                return file.getvalue()
+    return message
+
+
+def decode_schema(data: bytes) -> Any:
+    pa = import_pyarrow()
+    if not data.startswith(b"PAR1"):
+        return pa.ipc.read_schema(pa.py_buffer(data))
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(pa.BufferReader(data)).schema_arrow
 
 
 class Field(msgspec.Struct, frozen=True, array_like=True):
@@ -38,7 +68,7 @@ class Axis(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Description(msgspec.Struct, frozen=True, array_like=True):
-    schema: bytes  # an Arrow IPC message
+    schema: bytes  # from `encode_schema`
     fields: list[Field]
     rows: Length
     frame: tuple[Axis, Axis] | None = None  # unless pyarrow gives the frame back as it was
@@ -46,7 +76,7 @@ class Description(msgspec.Struct, frozen=True, array_like=True):
     def arrow_schema(self) -> Any:
         pa = import_pyarrow()
         try:
-            schema = pa.ipc.read_schema(pa.py_buffer(self.schema))
+            schema = decode_schema(self.schema)
         except (pa.ArrowException, OSError, ValueError) as error:
             raise Damaged(f"the table's schema cannot be read: {error}") from None
         if len(schema) != len(self.fields):
@@ -127,7 +157,7 @@ def _with_keys(value: dict[Any, Any], keys: list[Any]) -> dict[Any, Any]:
             kept[i] = msgspec.structs.replace(fields[i], key=None, hidden=True, in_table=False)
     schema = import_pyarrow().schema(map(schema.field, kept), schema.metadata)
     description = msgspec.structs.replace(
-        value.description, schema=schema.serialize().to_pybytes(), fields=list(kept.values())
+        value.description, schema=encode_schema(schema), fields=list(kept.values())
     )
     return Table(members, description, [sources[i] for i, field in kept.items() if field.hidden])
 

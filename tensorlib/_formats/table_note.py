@@ -22,7 +22,7 @@ from .._core.dtype import Array, DType, import_pyarrow
 from .._core.index import Shape
 from .._core.manifest import is_key
 from .._core.specs import Length
-from .._core.tables import Axis, Field
+from .._core.tables import Axis, Field, decode_schema, encode_schema
 from .structure import CHUNK
 
 pa = import_pyarrow()
@@ -52,17 +52,14 @@ class Note(msgspec.Struct):
 
 
 def serialized(fields: list[Any]) -> bytes:
-    return bytes(pa.schema(fields).serialize())
+    return encode_schema(pa.schema(fields))
 
 
 def read_note(schema: Any) -> tuple[Note, list[Any], dict[int, Any]]:
     """The note, the original fields and the dictionaries. One that does not fit is ignored."""
     try:
         note = msgspec.msgpack.decode(base64.b64decode((schema.metadata or {})[KEY]), type=Note)
-        written, original = (
-            pa.ipc.read_schema(pa.py_buffer(each))
-            for each in (note.written, note.original or note.written)
-        )
+        written, original = map(decode_schema, (note.written, note.original or note.written))
         keys = [field.key for field in note.fields or () if field.key is not None]
         is_sound = note.fields is None or (
             len(note.fields) == len(schema)

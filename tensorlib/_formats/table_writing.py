@@ -37,7 +37,7 @@ class Output:
         if len(set(self.schema.names)) < len(self.members):
             raise UnsupportedType("two columns would be saved under one name; rename one")
         self.given = list(self.schema)  # the fields as the writer gets them
-        self.written = list(self.schema)  # and as a reader will find them
+        self.written = list(pa.ipc.read_schema(self.schema.serialize()))  # and as they are read
         self.dictionaries: dict[int, Any] = {}  # those that a reader will not find
 
     def _column(self, position: int, rows: range, copy: bool = False) -> Any:

@@ -25,7 +25,7 @@ from .._core.layout import checked_shape
 from .._core.limits import MIB
 from .._core.packing import Measure, Packed, pack_array
 from .._core.payload import Stream
-from .._core.tables import Description, Field, Table, index_names, nulls_are_nan
+from .._core.tables import Description, Field, Table, encode_schema, index_names, nulls_are_nan
 from .._core.text import format_size, quoted
 from .._interop.dense import Dense
 from . import structure, table_note
@@ -284,7 +284,7 @@ def _read(source: Source, what: str, options: ReadOptions) -> Loaded:
     kept = {k: v for k, v in kept.items() if ours.get(k) != v.decode(errors="replace")}
     kept.pop(table_note.KEY, None)
     schema = pa.schema([column.field for column in columns.values()], kept or None)
-    description = Description(bytes(schema.serialize()), fields, source.rows, note.frame)
+    description = Description(encode_schema(schema), fields, source.rows, note.frame)
     if len(keyed) < len(flat):
         raise InvalidInput("two of the columns have one key; choose others")
     return Table(keyed, description, hidden), metadata

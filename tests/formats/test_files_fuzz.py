@@ -1,22 +1,26 @@
 """Damaged files: only tensorlib's own errors may come out. $TESTS_FUZZ multiplies the rounds."""
 
+import base64
 import json
 import os
 import random
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from support import MIB, comparable
 from support.files import NESTED, npy, safetensors, zipped
 from support.tables import others
-from test_files_tables import cut, numeric, written
+from test_files_tables import cut, numeric, read_by_pyarrow, written
 
 import tensorlib as tl
+from tensorlib._core.columns import ArrowData, NumpyData, column_data
 from tensorlib._core.fill import fill
 from tensorlib._core.manifest import decode_manifest
+from tensorlib._core.nodes import ColumnNode, root
 from tensorlib._core.objectfile import data_start
-from tensorlib._formats import files
+from tensorlib._formats import files, table_note, tables
 from tensorlib._ingest import plan
 
 ROUNDS = 600 * int(os.environ.get("TESTS_FUZZ", "1"))
@@ -36,6 +40,24 @@ def table(*how, beside=None):
     return written(cut({f"o{i}": other for i, other in enumerate(beside)} | columns)[2:4], *how)
 
 
+def whole(kind, columns):
+    """With every column wanted."""
+    return written(cut({f"o{i}": column for i, column in enumerate(columns)})[2:4], kind)
+
+
+def noted():
+    codes = ArrowData.of(pa.field("", CODES.type), [CODES])
+    value = {"codes": codes, "days": NumpyData(np.array([[1], [2]], "M8[s]"))}
+    return read_by_pyarrow(b"".join(files.encode(value, {}, "parquet").chunks))
+
+
+def with_note(note):
+    table = NOTED.replace_schema_metadata({table_note.KEY: base64.b64encode(note)})
+    return written(table.to_batches(), "stream")
+
+
+CODES = pa.DictionaryArray.from_arrays([1, 0], [10, 20, 30])
+NOTED = noted()
 INDEX = json.dumps({"weight_map": dict.fromkeys(["z", "layers.0.w", "a.b"], "s")}).encode()
 JSON = b'{"data": [[1, 2.5], [NaN, 4]], "dtype": "float32", "shape": [2, 2], "metadata": {"a": 1}}'
 HEADER = b'{"a": {"dtype": "U8", "shape": [1, 2], "data_offsets": [0, 2]}, "__metadata__": {}}'
@@ -75,6 +97,10 @@ SEEDS = {
     "arrow zstd": (table("stream", "zstd"), bytes),
     "parquet": (table("parquet"), bytes),
     "parquet zstd": (table("parquet", "zstd"), bytes),
+    "whole arrow file": (whole("file", others()), bytes),
+    "whole arrow stream": (whole("stream", others()), bytes),
+    "whole parquet": (whole("parquet", [others()[i] for i in (0, 4, 7, 12, 16, 20)]), bytes),
+    "table note": (base64.b64decode(NOTED.schema.metadata[table_note.KEY]), with_note),
 }
 
 
@@ -106,11 +132,20 @@ def load(path, columns):
         size = data_start(0, len(payload.manifest)) + payload.data_size
         os.ftruncate(target.fileno(), size)
         fill(target.fileno(), payload, 0, size, False)
-        decode_manifest(payload.manifest, payload.data_size)
+        manifest = decode_manifest(payload.manifest, payload.data_size)
+        data = np.frombuffer(os.pread(target.fileno(), size, size - payload.data_size), np.uint8)
+    for node in root(manifest).members():
+        if isinstance(node, ColumnNode) and not node.spec.descr:
+            parts = (manifest.entries[i] for i in (node.spec.data, node.spec.index))
+            values, index = (np.ndarray(e.shape, e.dtype, data, e.offset) for e in parts)
+            column = column_data(node.spec, values, index).arrow()
+            # Readers trust all that this checks, except that a number fits its type's range.
+            column.validate(full=not re.search("decimal|date|time", str(column.type)))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_only_our_errors_come_out(shm_path, seed):
+def test_only_our_errors_come_out(shm_path, monkeypatch, seed):
+    monkeypatch.setattr(tables, "_MEMORY", 16 * MIB)
     (data, wrap), chance, path = SEEDS[seed], random.Random(seed), shm_path / "t"
     columns = COLUMNS if seed.startswith(("arrow", "parquet")) else None
     (shm_path / "s").write_bytes(encoded("safetensors"))
@@ -124,7 +159,7 @@ def test_only_our_errors_come_out(shm_path, seed):
         except tl.TensorlibError as error:
             assert str(error).isprintable() and len(str(error)) < 2000
             refusals.add(str(error))
-    assert len(refusals) > 5
+    assert len(refusals) > 5 or seed == "table note"  # which is ignored if it is damaged
 
 
 def test_an_upload_is_taken_or_refused_just_as_a_load_is(serve, tmp_path):

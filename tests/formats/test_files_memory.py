@@ -71,28 +71,14 @@ KINDS = [
 ]
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("kind", [*KINDS, "parquet", "parquet tensors"])
-def test_a_large_file_is_streamed(serve, tmp_path, kind):
-    array = np.empty((SIZE // 8192, 1024), np.int64)
-    array[:] = np.arange(len(array))[:, None]
-    write(path := tmp_path / "t.npy", kind, array)
-    service = serve("--capacity", SIZE + 8 * MIB, http=True)  # no room for a second copy
-    store, columns = service.connect(), ["x"] if kind.startswith(("arrow", "feather")) else []
-    most = 128 * MIB + (SIZE // BATCHES[kind] if kind in BATCHES else 0)
-
-    def check():
-        found = store.get("t").numpy()
-        found = found["x"] if isinstance(found, dict) else found
-        assert np.array_equal(found.reshape(array.shape), array)
-        store.delete("t")
+def measured(service, path, columns, check):
+    """The memory that it takes to load a file, and to upload it."""
 
     def private_memory():
         return sum(memory_of(pid, "RssAnon") for pid in (service.pid, *children(service)))
 
     try:
         by_load = int(run_python(LOAD, service.path, path, *columns))
-        by_load -= SIZE if kind in ("npy", "safetensors") else 0  # these map the stored copy
         check()
         with service.http(timeout=800) as http, path.open("rb") as file:
             http.get("/v1/stats")
@@ -110,5 +96,68 @@ def test_a_large_file_is_streamed(serve, tmp_path, kind):
         check()
     finally:
         path.unlink()
+    return by_load, by_http
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", [*KINDS, "parquet", "parquet tensors"])
+def test_a_large_file_is_streamed(serve, tmp_path, kind):
+    array = np.empty((SIZE // 8192, 1024), np.int64)
+    array[:] = np.arange(len(array))[:, None]
+    write(path := tmp_path / "t.npy", kind, array)
+    service = serve("--capacity", SIZE + 8 * MIB, http=True)  # no room for a second copy
+    store, columns = service.connect(), ["x"] if kind.startswith(("arrow", "feather")) else []
+    most = 128 * MIB + (SIZE // BATCHES[kind] if kind in BATCHES else 0)
+
+    def check():
+        found = store.get("t").numpy()
+        found = found["x"] if isinstance(found, dict) else found
+        assert np.array_equal(found.reshape(array.shape), array)
+        store.delete("t")
+
+    by_load, by_http = measured(service, path, columns, check)
+    by_load -= SIZE if kind in ("npy", "safetensors") else 0  # these map the stored copy
     print(f"{kind}: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
     assert -4 * MIB < by_load < most and by_http < most
+
+
+def ordinary_rows(number, count=1 << 15):
+    """About 1 KiB each: text that does not repeat, ragged tokens, and numbers."""
+    random = np.random.default_rng(number)
+    ends = np.cumsum([0, *random.integers(64, 192, count)], dtype="i4")
+    letters = random.integers(97, 101, 4 * ends[-1], "u1")
+    return pa.table(
+        {
+            "text": pa.StringArray.from_buffers(count, *map(pa.py_buffer, (4 * ends, letters))),
+            "tokens": pa.ListArray.from_arrays(ends, random.integers(0, 50_000, ends[-1], "i4")),
+            "id": np.arange(count) + number * count,
+            "score": pa.array(random.random(count), mask=random.random(count) < 0.1),
+        }
+    )
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("kind", ["parquet", "feather"])
+def test_a_large_table_of_text_and_ragged_rows_is_streamed(serve, tmp_path, kind):
+    path, groups, last = tmp_path / "t", SIZE // (32 * MIB), ordinary_rows(0)
+    if kind == "parquet":
+        writer = pq.ParquetWriter(path, last.schema)
+    else:
+        writer = pa.ipc.new_file(
+            path, last.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
+        )
+    with writer:
+        for number in range(groups):
+            writer.write_table(last := ordinary_rows(number))
+    service = serve("--capacity", SIZE + SIZE // 8, http=True)
+    store = service.connect()
+
+    def check():
+        table = store.get("t").table()
+        assert table.nbytes > SIZE and table[len(last) * (groups - 1) :].equals(last)
+        del table
+        store.delete("t")
+
+    by_load, by_http = measured(service, path, [], check)
+    print(f"{kind} table: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
+    assert 0 < by_load < 144 * MIB and by_http < 144 * MIB

@@ -6,13 +6,12 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from support import comparable, need
 from support.files import Reader
+from support.tables import kinds, same_table
+from test_files_tables import read_by_pyarrow
 
-import tensorlib as tl
 from tensorlib._core.dtype import KINDS
 
 if "TESTS_SAMPLES" not in os.environ:
@@ -23,10 +22,7 @@ FILES = {p.name: p for p in sorted(FOLDER.glob("*/*")) if not p.name.startswith(
 REFUSED = {
     "py2-objarr.npy": ("pickle", None),
     "py3-objarr.npz": ("pickle", None),
-    "structured.npy": ("structured", None),
-    "generated_nested.arrow_file": ("nulls", ["fixedsizelist_nullable"]),
-    "generated_nested.stream": ("nulls", ["fixedsizelist_nullable"]),
-    "fixed-size-list-struct.parquet": ("not a tensor", None),
+    "generated_duplicate_fieldnames.arrow_file": ("two columns are named", None),
 }
 
 
@@ -44,22 +40,17 @@ def test_a_sample_has_the_right_values_or_the_right_refusal(store, http, tmp_pat
             assert found == (theirs[key]["dtype"], theirs[key]["shape"], theirs[key]["data"])
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         assert bundle.metadata == header.get("__metadata__", {})
-    elif path.suffix == ".arrow":
-        read.refuses(data, "choose among")
-        table = pa.ipc.open_file(path).read_all()
-        (column,) = [f.name for f in table.schema if pa.types.is_fixed_size_list(f.type)]
-        assert read(data, [column])[column].tolist() == table[column].to_pylist()
-    elif path.suffix in (".arrow_file", ".parquet"):
-        is_arrow = path.suffix == ".arrow_file"
-        table = pa.ipc.open_file(path).read_all() if is_arrow else pq.ParquetFile(path).read()
-        for key, column in zip(table.column_names, table.columns, strict=True):
-            try:
-                store.put("theirs", column)
-            except tl.TensorlibError:
-                read.refuses(data, "not a tensor|nulls|differ in length|two columns", [key])
-            else:
-                if table.column_names.count(key) == 1:
-                    assert comparable(read(data, [key])[key]) == comparable(store.get("theirs"))
+    elif path.suffix in (".arrow", ".arrow_file", ".stream", ".parquet"):
+        # The upload is compared by its rows, and Python has no date for some of these.
+        bundle = store.attach(store.load("t", path)) if "datetime" in name else read(data)
+        table = read_by_pyarrow(data)
+        same_table(bundle.table(), table)
+        store.save("t", tmp_path / "again.arrows")
+        again = store.attach(store.load("again", tmp_path / "again.arrows"))
+        same_table(again.table(), table)
+        assert kinds(again) == kinds(bundle)
+    elif name == "structured.npy":
+        np.testing.assert_array_equal(read(data).numpy(), np.load(path), strict=True)
     else:
         with warnings.catch_warnings(action="ignore"):  # of a header from Python 2
             theirs = np.load(path)

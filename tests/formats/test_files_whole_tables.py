@@ -132,6 +132,13 @@ def test_nested_fields_keep_their_names_beside_a_dictionary_that_is_left_out(rea
     assert read(written([batch], kind), ["s"])["s"].tolist() == batch["s"].to_pylist()
 
 
+def test_a_map_keeps_the_name_that_parquet_gives_its_entries(read, store, tmp_path):
+    maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    table = read_by_pyarrow(data := written([pa.record_batch({"m": maps})], "parquet"))
+    same_table(read(data).table(), table)
+    same_table(saved_and_loaded(store, table, tmp_path / "t.arrow")[1].table(), table)
+
+
 def test_a_note_does_not_outlive_a_change_by_another_program(store, tmp_path):
     path = tmp_path / "t.parquet"
     saved_and_loaded(store, {"s": np.array(["ab"]), "t": np.array([1], "M8[s]")}, path)

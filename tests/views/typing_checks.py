@@ -84,3 +84,8 @@ def views_keep_their_type(tensor: tl.Tensor, bundle: tl.Bundle) -> None:
     assert_type(tensor.handle, tl.Handle)
     assert_type(bundle.latest(), tl.Bundle)
     assert_type(bundle.torch(), dict[Any, Any])
+
+
+def only_a_bundle_is_a_table(tensor: tl.Tensor, bundle: tl.Bundle, value: Value) -> None:
+    print(bundle.table().schema, bundle.pandas().index, value.table(), value.pandas())
+    tensor.table()  # type: ignore[attr-defined]
