@@ -167,11 +167,13 @@ def test_a_volume_that_the_service_cannot_write_is_named(site):
 
 
 UPLOAD = """
-    import httpx, io
+    import http.client, io
     np.savez(body := io.BytesIO(), a=np.arange(5))
     token = {"Authorization": "Bearer " + open(os.environ["TENSORLIB_STORE"] + "/token").read()}
-    reply = httpx.put("http://127.0.0.1:8470/v1/tensors/z", content=body.getvalue(), headers=token)
-    print(reply.status_code, reply.text)
+    connection = http.client.HTTPConnection("127.0.0.1", 8470)
+    connection.request("PUT", "/v1/tensors/z", body.getvalue(), token)
+    reply = connection.getresponse()
+    print(reply.status, reply.read().decode())
 """
 
 
@@ -205,7 +207,8 @@ def test_the_health_check_follows_the_settings(dock, tmp_path, settings):
     assert ("https://" in service.log) == ("TLS" in settings)
     service.check_health()
     engine("kill", "--signal", "STOP", service.name)
-    assert "timed out" in service.check_health(status=1)
+    expected = "does not answer" if "NO_HTTP" in settings else "timed out"
+    assert expected in service.check_health(status=1)
 
 
 def test_the_sidecar_s_containers_work_with_the_manifest_s_settings(dock):
