@@ -27,12 +27,17 @@ def is_long(items: list[Any]) -> bool:
 
 
 class _Watched(list[Any]):
-    __slots__ = ("__weakref__", "changes", "length")
-    length: int  # which also tells of changes that pass by its methods, as those of heapq do
+    __slots__ = ("__weakref__", "changes", "sample")
+    sample: tuple[int, list[int]]
     changes: list[None]  # shared with the lists within it, and not empty once any has changed
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return list, (), None, iter(self)
+
+
+def _sample(items: list[Any]) -> tuple[int, list[int]]:
+    """It tells of the changes that pass by a list's methods, as those of heapq do."""
+    return len(items), list(map(id, items[:: len(items) // 16 + 1]))
 
 
 def _noting(change: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,7 +54,7 @@ for _name in _CHANGES.split():
 
 def _watched(items: list[Any], changes: list[None]) -> _Watched:
     watched = _Watched(_watched(item, changes) if type(item) is list else item for item in items)
-    watched.changes, watched.length = changes, len(items)
+    watched.changes = changes
     return watched
 
 
@@ -59,10 +64,11 @@ class Lists(dict[Path, list[_Watched]]):
         for i in range(len(kept)):
             found = kept[i]
             is_free = sys.getrefcount(found) <= sys.getrefcount(unshared) + 1
-            if is_free and not found.changes and len(found) == found.length:
+            if is_free and not found.changes and _sample(found) == found.sample:
                 break
         else:
             found = _watched(make(), [])
+            found.sample = _sample(found)
             kept = [found, *kept[: _KEPT - 1]]
         self[path] = kept
         return found

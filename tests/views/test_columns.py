@@ -357,8 +357,9 @@ def test_indexing_a_long_list_builds_it_no_more_than_twice(store):
             held = get()  # while the last one is still held
             seen.append(weakref.ref(held))
         assert all(ref() for ref in seen) and len({id(ref()) for ref in seen}) == 2
-    heapq.heappop(bundle["in"][0]["names"])
-    assert bundle["in"][0]["names"] == names
+    for change in (heapq.heappop, heapq.heapify, lambda heap: heapq.heapreplace(heap, "z")):
+        change(bundle["in"][0]["names"])
+        assert bundle["in"][0]["names"] == names
 
 
 def test_only_what_release_1_could_not_write_has_format_2(serve, tmp_path):
