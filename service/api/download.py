@@ -4,6 +4,7 @@ import math
 import os
 from contextlib import ExitStack
 from io import FileIO
+from itertools import chain
 from typing import Any
 
 from fastapi import Request, Response
@@ -20,6 +21,7 @@ from tensorlib._core.nodes import (
     Selected,
     TensorNode,
     has_at_most,
+    node_of,
     table_columns,
 )
 from tensorlib._core.objectfile import Header, read_format, read_manifest_size
@@ -37,6 +39,7 @@ from .relay import Relay
 # "Light" work takes the event loop a few milliseconds at most. All else goes to a helper.
 _LIGHT_MANIFEST_BYTES = 16 * KIB
 _LIGHT_MANIFEST_NODES = 300
+_LIGHT_SCHEMA_BYTES = 64 * KIB
 # In numbers and lists to encode: the most that is light, and the most that is a brief job.
 _LIGHT_VALUES = 16 * KIB
 _BRIEF_VALUES = MIB
@@ -61,11 +64,15 @@ def light_header(engine: Engine, record: Record) -> Header | None:
     return header if is_tiny or has_at_most(header.decode(), _LIGHT_MANIFEST_NODES) else None
 
 
-def has_columns(node: Selected) -> bool:
-    """Reading one may load pyarrow, which alone would hold up every request."""
-    beside = (raw for parts in (node.manifest.tables or {}).values() for raw in parts)
-    hidden = beside if isinstance(node, BundleNode) else ()  # such as a frame's index
-    return any(isinstance(each, ColumnNode) for each in node.members()) or any(map(spec_of, hidden))
+def _is_slow_to_open(node: Selected) -> bool:
+    """A column may load pyarrow, which alone would hold up every request. A table's schema, and
+    any hidden column such as a frame's index, are read with its members."""
+    if any(isinstance(each, ColumnNode) for each in node.members()):
+        return True
+    manifest = node.manifest
+    tables = list(manifest.tables.values()) if manifest.tables and type(node) is BundleNode else []
+    schemas = (node_of(manifest, raw, ()).nbytes for parts in tables for raw in parts[:1])
+    return sum(schemas) > _LIGHT_SCHEMA_BYTES or any(map(spec_of, chain.from_iterable(tables)))
 
 
 def _value_count(part: Part) -> int:
@@ -94,7 +101,7 @@ def _pages(node: Node, rows: range | Array | None) -> float:
 def is_light(part: Part, most: int) -> bool:
     """Whether the event loop may go through all of its values."""
     node, rows = part
-    if _value_count(part) > most or has_columns(node):
+    if _value_count(part) > most or _is_slow_to_open(node):
         return False
     if rows is None and not isinstance(node, TensorNode):
         return True
@@ -110,7 +117,7 @@ async def values(request: Request, record: Record, view: View, format: str | Non
             brief = brief and (format is not None or read_format(file.fileno()) == 1)
     else:
         part = choose(header, view)
-        if format in _PLAIN_FORMATS and not has_columns(part.node):
+        if format in _PLAIN_FORMATS and not _is_slow_to_open(part.node):
             is_here = view.take is None or is_light(part, _LIGHT_COPY)
         else:
             brief = _value_count(part) <= _BRIEF_VALUES

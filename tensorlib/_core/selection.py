@@ -22,6 +22,7 @@ from .mapped import MappedObject
 from .nodes import BundleNode, PickledNode, Selected, TensorNode
 from .text import format_size, quoted
 
+_SORTING_BYTES = 64  # that it takes to find each row's chunk, however small the row is
 _VIEW_BYTES = 16  # of one of Arrow's string views, which begins with its length
 
 
@@ -154,6 +155,8 @@ def _copied_bytes(value: Any, rows: Any) -> int:
         members = *value.values(), *(value.hidden if isinstance(value, tables.Table) else ())
         return sum(_copied_bytes(member, rows) for member in members)
     if isinstance(value, ArrowData):
+        if len(rows) * _SORTING_BYTES > limits.TAKE_BYTES:
+            return len(rows) * _SORTING_BYTES
         if isinstance(rows, range):
             rows = np.arange(rows.start, rows.stop, rows.step)
         return sum(_arrow_bytes(chunk, at, at + 1) for chunk, at, _ in value.by_chunk(rows))

@@ -171,7 +171,10 @@ def test_a_few_rows_of_tensors_need_no_helper(serve):
         found = np.load(io.BytesIO(got(http, "data", take="999999,5", format="npz").content))
         assert found["x"].tolist() == value["x"][[999999, 5]].tolist()
         assert array_from(http, member="inner.y", take="8,2").tolist() == [8, 2]
-    assert children(service) == []
+        assert children(service) == []
+        service.connect().put("a", pa.table({"x": [1]}, metadata={"large": "x" * MIB}))
+        assert got(http, "data", format="json").json()["x"]["data"] == [1]
+        assert len(children(service)) == 1
 
 
 def test_a_bundle_of_one_length_is_a_table_however_it_was_made(http, store):
@@ -377,6 +380,15 @@ def test_small_uploads_of_text(http, store):
     assert created.json()["kind"] == "column" and store.get("b").tolist() == ["x", None]
 
 
+@pytest.mark.parametrize("dtype", ["U5", ">M8[s]", "i2,S3"])
+def test_a_large_numpy_column_comes_back_as_npy(http, store, dtype):
+    array = np.arange(6000).reshape(3, 2000).astype(dtype).T
+    store.put("a", array)
+    for query, index in (({}, ...), ({"slice": "::-2"}, np.s_[::-2]), ({"take": "9,0"}, [9, 0])):
+        found = array_from(http, **query)
+        assert found.dtype == array.dtype and np.array_equal(found, array[index])
+
+
 def test_a_page_of_huge_rows_is_small(http, store):
     rows = {
         "text": tl.column(["é" * MIB, "short"]),
@@ -410,6 +422,8 @@ def test_a_list_cannot_multiply_a_large_row(http, store):
     for value in (large, nested, views, union, np.array(large), tensor, {"plain": large}):
         store.put("a", value)
         assert "would be a copy" in problem(http.get(f"/v1/data/a?take={'1,' * 300}"), 413)
+    store.put("a", pa.nulls(5_000_000))
+    assert "would be a copy" in problem(http.get("/v1/data/a?slice=::-1"), 413)
     store.put("a", large)
     assert table_from(http, take="0," * 300).column(0).to_pylist() == [""] * 300
 
