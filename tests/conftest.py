@@ -23,6 +23,7 @@ SLOW = (
     "store/test_soak.py",
     # Filling memory, or measuring it.
     "api/test_http.py::test_2_gib",
+    "api/test_http_tables.py::test_a_few_rows",
     "client/test_workloads_queues.py::test_memory_is_flat",
     "client/test_workloads_workers.py",
     "formats/test_files_explosive.py",
