@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,10 +56,11 @@ def main(start_method="spawn"):
     torch.set_num_threads(1)  # the model is tiny, so the workers get the cores
     with tl.temporary_store() as store:
         data = store.share(read_dataset(), kind=tl.Bundle)
-        size = len(pickle.dumps(data.rows))
-        print(f"{len(data.rows)} rows in {data.nbytes >> 10} KiB reach a worker as {size} bytes")
+        dataset: Any = data.rows  # any sequence will do, though torch's types ask for a Dataset
+        size = len(pickle.dumps(dataset))
+        print(f"{len(dataset)} rows in {data.nbytes >> 10} KiB reach a worker as {size} bytes")
         loader = DataLoader(
-            data.rows,  # pyright: ignore  # any sequence will do, though torch's types say Dataset
+            dataset,
             batch_size=128,
             shuffle=True,
             collate_fn=collate,
