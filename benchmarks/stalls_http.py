@@ -179,9 +179,11 @@ CASES = {
     "take, 1,000 scattered rows": get(
         f"/v1/data/a?take={scattered(1000, 1 << 18)}", lambda: large().reshape(-1, 256)
     ),
-    "take, 256 MiB": get(f"/v1/data/a?take={scattered(8192, 8192)}", large),
-    "take, 10k rows of text, escaped": get(
-        f"/v1/data/a?take={quote(scattered(10_000, VALUES))}", text_table
+    "take, 256 MiB": get(
+        f"/v1/data/a?take={scattered(4096, 4096)}", lambda: large().reshape(4096, -1)
+    ),
+    "take, 4,096 rows of text": get(
+        f"/v1/data/a?take={quote(scattered(4096, VALUES))}", text_table
     ),
     "Arrow out, 1M rows of text": get("/v1/data/a", text_table),
     "JSON out, 500k rows of text": get("/v1/data/a?format=json&slice=::2", text_table),

@@ -90,6 +90,7 @@ class BoundedProtocol(HttpToolsProtocol):
     """uvicorn's protocol. A timer runs ``_check``, and ``_current_wait`` lists every deadline."""
 
     stall_timeout = 30.0
+    url = b""
     _in_body = False
     _malformed: str | None = None  # the 400 that follows the replies to earlier requests
     _head_bytes = 0  # read since the last byte of a body, or since the last request ended
@@ -145,11 +146,19 @@ class BoundedProtocol(HttpToolsProtocol):
             except httptools.HttpParserUpgrade as offer:
                 self._decline_upgrade(data[offer.args[0] :])
             except httptools.HttpParserError:
-                self._refuse("Invalid HTTP request received.")
+                self._refuse(self._long_url() or "Invalid HTTP request received.")
             if self._head_bytes > limits.REQUEST_HEAD_BYTES and not self._malformed:
-                self._refuse("The request's headers are too long.")
+                self._refuse(self._long_url() or "The request's headers are too long.")
         if wire.unparsed:
             wire.pause_reading()
+
+    def _long_url(self) -> str | None:
+        if len(self.url) <= limits.URL_BYTES:
+            return None
+        return (
+            f"The URL is longer than {limits.URL_BYTES} bytes. If it has a list of rows, take at "
+            f"most {limits.TAKE_ROWS} at a time."
+        )
 
     def _resume_parsing(self) -> None:
         if self._wire.unparsed:

@@ -5,6 +5,7 @@ import datetime as dt
 import io
 import json
 import pickle
+import socket
 from decimal import Decimal
 from pathlib import Path
 
@@ -225,7 +226,7 @@ def test_the_default_format_holds_the_value(http, store, value, suffix):
         ("data/table?take=1.0", 400, "integers between commas"),
         ("data/table?take=true", 400, "integers between commas"),
         ("data/table?take=1],[2", 400, "integers between commas"),
-        (f"data/table?take={'0,' * limits.TAKE_ROWS}0", 413, "at most 10000"),
+        (f"data/table?take={'0,' * limits.TAKE_ROWS}0", 413, "at most 4096"),
         ("data/table?member=none", 404, "its keys begin"),
         ("data/table?member=id&slice=0,2", 400, "use take="),
         ("data/table?member=id&slice=0&take=0", 400, "has no axes"),
@@ -246,6 +247,18 @@ def test_a_refusal_gives_its_reason(http, store, target, status, words):
     store.put("uneven", {"a": tl.column(["x", "y"]), "b": np.ones(3)})
     store.put("noted", {"a": np.ones(2), "note": "text"})
     assert words in problem(http.get(f"/v1/{target}"), status)
+
+
+def test_the_longest_list_fits_in_a_url_and_a_longer_url_is_explained(shared_service, store):
+    store.put("a", np.zeros((10**12, 0)))
+    address = "127.0.0.1", int(shared_service.url.rpartition(":")[2])
+    for rows, words in {limits.TAKE_ROWS: b"200 OK", 5000: b"at most", 20_000: b"at most"}.items():
+        target = f"/v1/data/a?take={'%2C'.join([str(10**12 - 1)] * rows)}"
+        head = f"GET {target} HTTP/1.0\r\nAuthorization: Bearer {shared_service.token}\r\n\r\n"
+        with socket.create_connection(address, 60) as connection:
+            connection.sendall(head.encode())
+            with connection.makefile("rb") as reply:
+                assert words in reply.read()
 
 
 def test_a_column_can_be_mapped_from_its_descriptor(http, store):
