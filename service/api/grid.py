@@ -18,6 +18,15 @@ CELL_CHARS = 200
 LONE_CELL_CHARS = 2000  # where just one row was chosen
 
 
+def _beginning(array: Array, most: int) -> Array:
+    """Each row with only so many of its first values, which is more than its cell can show."""
+    index: list[slice] = []
+    for length in reversed(array.shape[1:] if array.size else ()):
+        index.insert(0, slice(most))
+        most = -(-most // length)
+    return array[:, *index]
+
+
 def _item(stored: MappedObject, node: Node, most: int) -> str:
     """A row of a plain list, which can be any member."""
     if isinstance(node, (ValueNode, TensorNode)):
@@ -33,11 +42,12 @@ def _column(stored: MappedObject, node: Node, depth: int, rows: list[int], most:
         kind, cells = "list", [_item(stored, node.at(row), most) for row in rows]
     else:
         assert isinstance(node, (TensorNode, ColumnNode))
+        data = stored.numpy(node)
         if isinstance(node, ColumnNode):
             kind = node.spec.type
         else:
-            kind = node.entry.dtype + "".join(f"[{length}]" for length in node.layout.shape[1:])
-        data = stored.numpy(node)
+            kind = node.entry.dtype + "".join(f"[{length}]" for length in data.shape[1:])
+            data = _beginning(data, most)
         cells = [rendering.cell(data, row, most) for row in rows]
     name = dotted(node.path[depth:] or node.path[-1:]) if node.path else stored.name or ""
     return GridColumn(label(name), label(kind), [None if c == "null" else c for c in cells])

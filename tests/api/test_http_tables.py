@@ -16,12 +16,14 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes
 from support import KIB, MIB, children, comparable, memory_of, need
 from test_http import npy, problem
 
 import tensorlib as tl
 from tensorlib._core import limits, selection
 from tensorlib._core.columns import ArrowData
+from tensorlib._formats.rendering import cell
 from tensorlib_service.api import grid, schemas
 
 ROWS = 12
@@ -424,6 +426,12 @@ def test_a_page_of_huge_rows_is_small(http, store):
     assert len(alone) == grid.LONE_CELL_CHARS
     store.put("a", ["x"] * 1000)
     assert len(got(http, "preview", side=512)["grid"]["rows"]) == grid.MOST_ROWS
+
+
+@given(array_shapes(min_dims=1, max_dims=5, min_side=0, max_side=7), st.integers(4, 30))
+def test_a_cell_needs_only_the_beginning_of_its_row(shape, most):
+    array = np.arange(np.prod(shape), dtype="u1").reshape(1, *shape) % 10
+    assert cell(grid._beginning(array, most), 0, most) == cell(array, 0, most)
 
 
 def test_a_list_cannot_multiply_a_large_row(http, store):
