@@ -23,7 +23,7 @@ from hypothesis.extra.numpy import array_shapes
 from support import MIB, children, comparable, eventually, memory_of, pattern
 from test_http import problem
 
-from tensorlib._formats import files, jsontext
+from tensorlib._formats import files, rendering
 
 
 def open_files(service):
@@ -67,7 +67,7 @@ def test_json_in_pieces_is_the_nested_list(shape, batch):
     array = np.arange(math.prod(shape), dtype="f4").reshape(shape)
     array[array == 1] = np.inf
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsontext, "_BATCH", batch)
+        patch.setattr(rendering, "_BATCH", batch)
         found = json.loads(
             encoded({7: [array, {}, []]}, "json").replace(b'"Infinity"', b"Infinity")
         )
