@@ -1,6 +1,7 @@
 """Turning a pandas frame into a `Table`, with the recipes that _interop/frames.py follows."""
 
 import datetime
+import json
 import sys
 import warnings
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from ._core.dtype import Array, import_pyarrow, kind_of, native
 from ._core.errors import InvalidInput, TensorlibError, UnsupportedType
 from ._core.manifest import is_key
 from ._core.packing import in_memory
-from ._core.tables import Axis, Description, Field, Table, encode_schema
+from ._core.tables import Axis, Description, Field, Frame, Table, encode_schema
 from ._core.text import quoted, warn
 from ._from_rows import from_rows
 from ._from_table import checked_column
@@ -197,6 +198,14 @@ def _labels(level: Any) -> list[Any]:
     return [column.recipe, [piece.tobytes() for piece in np.split(packed, index[1:-1, 1])]]
 
 
+def _attributes(frame: Any) -> str:
+    try:
+        return json.dumps(frame.attrs)
+    except (TypeError, ValueError) as error:
+        warn(f"the frame is stored without its attrs, which are not JSON: {error}")
+        return "{}"
+
+
 def _named(what: str, series: Any, tensor: Array | None) -> _Column:
     try:
         return _encode(series, tensor)
@@ -215,8 +224,8 @@ def _schema(frame: Any, columns: list[_Column], index: list[_Column]) -> Any:
         plain.index = pd.MultiIndex.from_arrays([blank] * len(index), names=frame.index.names)
     if not all(name is None or isinstance(name, (str, int)) for name in frame.columns.names):
         plain.columns = frame.columns.set_names(list(map(str, frame.columns.names)))
-    with warnings.catch_warnings():  # of labels that pyarrow alone would not give back
-        warnings.filterwarnings("ignore", "The DataFrame has")
+    with warnings.catch_warnings():  # of what pyarrow alone would not give back
+        warnings.filterwarnings("ignore", "The DataFrame has|Could not serialize")
         try:
             schema = pa.Schema.from_pandas(plain)
         except (pa.ArrowException, TypeError, ValueError) as error:
@@ -231,6 +240,7 @@ def _is_ordinary(frame: Any, columns: list[_Column]) -> bool:
     plain = zip(frame.dtypes, columns, strict=True)
     return (
         _range(frame.index) is not None
+        and not frame.attrs
         and (frame.index.name, *frame.columns.names, frame.columns.dtype) == (None, None, text)
         and frame.columns.inferred_type == "string"
         and all(
@@ -258,7 +268,8 @@ def from_frame(frame: Any) -> Table:
     axes = None
     if not _is_ordinary(frame, columns):
         names = [_range(level) or _labels(level) for level in _levels(frame.columns)]
-        axes = _axis(frame.index, list(map(_range, levels))), _axis(frame.columns, names)
+        rows = _axis(frame.index, list(map(_range, levels)))
+        axes = Frame(rows, _axis(frame.columns, names), _attributes(frame))
     for i, (label, tensor, column) in enumerate(zip(labels, tensors, columns, strict=True)):
         key = label if is_key(label) else schema.field(i).name
         key = str.__str__(key) if isinstance(key, str) else key  # as NumPy's cannot be encoded

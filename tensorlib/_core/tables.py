@@ -67,11 +67,17 @@ class Axis(msgspec.Struct, frozen=True, array_like=True):
     frequency: str | None
 
 
+class Frame(msgspec.Struct, frozen=True, array_like=True):
+    index: Axis
+    labels: Axis
+    attributes: str  # JSON
+
+
 class Description(msgspec.Struct, frozen=True, array_like=True):
     schema: bytes  # from `encode_schema`
     fields: list[Field]
     rows: Length
-    frame: tuple[Axis, Axis] | None = None  # unless pyarrow gives the frame back as it was
+    frame: Frame | None = None  # unless pyarrow gives the frame back as it was
 
     def arrow_schema(self) -> Any:
         pa = import_pyarrow()

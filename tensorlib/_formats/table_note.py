@@ -22,7 +22,7 @@ from .._core.dtype import Array, DType, import_pyarrow
 from .._core.index import Shape
 from .._core.manifest import is_key
 from .._core.specs import Length
-from .._core.tables import Axis, Field, decode_schema, encode_schema
+from .._core.tables import Field, Frame, decode_schema, encode_schema
 from .structure import CHUNK
 
 pa = import_pyarrow()
@@ -45,7 +45,7 @@ class Note(msgspec.Struct):
     columns: dict[int, NumpyColumn | None] = {}  # those that were not tensors, or not Arrow's
     is_dict: bool = False  # which had no schema of its own
     fields: list[Field] | None = None
-    frame: tuple[Axis, Axis] | None = None
+    frame: Frame | None = None
 
     def encode(self) -> bytes:
         return base64.b64encode(msgspec.msgpack.encode(self))

@@ -39,6 +39,15 @@ def to_frame(value: dict[Any, Any]) -> Any:
         ) from None
 
 
+def _to_pandas(table: Any) -> Any:
+    """As pandas' readers do it: pyarrow 18 does not know that pandas 3 has a dtype for text."""
+    text = pd.Index([""]).dtype
+    if isinstance(text, pd.StringDtype) and pa.cpp_version_info.major < 19:
+        kinds = pa.string(), pa.large_string(), pa.string_view()
+        return table.to_pandas(types_mapper=dict.fromkeys(kinds, text).get)
+    return table.to_pandas()
+
+
 def _joined(columns: list[Any], index: Any, labels: Any) -> Any:
     frame = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(len(index)), copy=False)
     frame.index, frame.columns = index, labels
@@ -67,12 +76,12 @@ def _plain(member: Any) -> Any:
         return pd.Series(member, copy=True) if is_number else _rows(member)
     if encoding_of(member.field):
         return _rows(member)
-    return pa.table({"": member.arrow()}).to_pandas()[""]
+    return _to_pandas(pa.table({"": member.arrow()}))[""]
 
 
 def _as_pandas_reads(table: Table) -> Any:
     schema = schema_of(table)
-    frame = build_table(table, schema).to_pandas()
+    frame = _to_pandas(build_table(table, schema))
     for field, member in zip(schema, table.sources(), strict=True):
         if encoding_of(field) and field.name in frame:
             frame[field.name] = _rows(member).set_axis(frame.index)
@@ -84,7 +93,8 @@ def _as_pandas_reads(table: Table) -> Any:
 def _as_it_was(table: Table) -> Any:
     description, schema = table.description, table.description.arrow_schema()
     assert description.frame
-    (index, labels), columns, positions, levels = description.frame, [], [], {}
+    index, labels = description.frame.index, description.frame.labels
+    columns, positions, levels = [], [], {}
     for how, field, member in zip(description.fields, schema, table.sources(), strict=True):
         series = _series(how.recipe, field, member, how.nan_is_null)
         if how.label is None:
@@ -97,7 +107,7 @@ def _as_it_was(table: Table) -> Any:
     names = _index(labels, list(map(_labels, labels.levels)))
     names = names if positions == list(range(len(names))) else names.take(positions)
     frame = _joined(columns, _index(index, rows), names)
-    frame.attrs = (schema.pandas_metadata or {}).get("attributes", {})
+    frame.attrs = json.loads(description.frame.attributes)
     return frame
 
 

@@ -127,6 +127,9 @@ def test_an_index_that_is_not_kept_gives_a_warning(store, tmp_path):
     pd, made = need("pandas"), frames()
     with pytest.warns(RuntimeWarning, match="without its index"):
         assert store.share(pd.DataFrame({"x": [1]}, [object()])).pandas().index.tolist() == [0]
+    made["attributes"].attrs["seen"] = {1}
+    with pytest.warns(RuntimeWarning, match="without its attrs"):
+        assert store.share(made["attributes"]).pandas().attrs == {}
     with pytest.warns(RuntimeWarning, match="to_frame"):
         assert store.share(made["named"]["t"]).tolist() == ["a", None, "c"]
     for value, name in [

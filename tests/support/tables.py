@@ -86,7 +86,8 @@ def frames():
         for dtype in ("Int8", "UInt64", "Float32", "boolean", "string[python]", "int16[pyarrow]")
     }
     return {
-        "ordinary": noted,
+        "ordinary": pd.DataFrame(base),
+        "attributes": noted,
         "range": pd.DataFrame(base, pd.RangeIndex(10, 4, -2, name="n")),
         "named": pd.DataFrame(base, pd.Index([907, 13, 55], name="user")),
         "floats": pd.DataFrame(base, [0.5, np.nan, 2]),
