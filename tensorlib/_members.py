@@ -25,7 +25,7 @@ def unpack_table(value: Any) -> Any:
     """A table of any library as a `Table`, and anything else with its values."""
     if isinstance(value, Bundle):
         return value if (table := value.__tensorlib_table__()) is None else table
-    if isinstance(value, (dict, Sourced)):  # some dicts answer to any attribute, or raise KeyError
+    if isinstance(value, (Mapping, Sourced)):  # some answer to any attribute, or raise KeyError
         return value
     framework = framework_of(type(value))  # type: ignore[arg-type]
     if framework == "pandas":

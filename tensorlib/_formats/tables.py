@@ -126,6 +126,7 @@ class _Survey:
             del chunk  # before the next is decoded
 
     def run(self) -> dict[_Column, Measure]:
+        self._on_growth(self._source.rows)  # even if there is no column
         for column in self._columns:
             self._grow(column, self._source.rows * _least_row_bytes(column))
         rows, values = Counter[_Column](), Counter[_Column]()
