@@ -179,6 +179,8 @@ class BoundedProtocol(HttpToolsProtocol):
         self._wire.unparsed = memoryview(b"\r\n".join([*lines, b"", rest]))
 
     def on_headers_complete(self) -> None:
+        if reason := self._long_url():  # httptools 0.6 would silently cut its query short
+            raise ValueError(reason)
         if self.parser.should_upgrade():
             return
         if self.parser.get_http_version() == "1.0":  # it is the connection's last request
