@@ -37,6 +37,8 @@ SLOW = (
     "client/test_typing.py",
     "control/test_access.py",
     "control/test_credentials.py",
+    "formats/test_files_whole_tables.py::test_files_of_pandas",
+    "formats/test_files_whole_tables.py::test_frames_are_saved",
     "frameworks/test_dask.py",
     "frameworks/test_frameworks.py",
     "frameworks/test_frameworks_frames.py::test_datasets",

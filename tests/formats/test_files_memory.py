@@ -160,4 +160,5 @@ def test_a_large_table_of_text_and_ragged_rows_is_streamed(serve, tmp_path, kind
 
     by_load, by_http = measured(service, path, [], check)
     print(f"{kind} table: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
-    assert 0 < by_load < 144 * MIB and by_http < 144 * MIB
+    most = min(256 * MIB, SIZE - 16 * MIB)  # which a second copy would be over
+    assert 0 < by_load < most and by_http < most

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import COMMAND, KIB, ROOT, Service, pattern, released, run_python
+from support import COMMAND, KIB, ROOT, Service, need, pattern, released, run_python
 from support.kinds import KINDS, array_in, as_kind
 from support.peers import BIG, LOOPBACK, Relay, node
 
@@ -143,3 +143,14 @@ def test_a_released_service_refuses_the_store_untouched_until_the_manual_s_step(
     assert (queue.qsize(), queue.get().tolist()) == (1, ARRAY[:9].tolist())
     assert (held.tolist(), store.stats().damaged) == (["held"], 0)
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
+
+
+def test_a_released_client_reads_the_numbers_of_a_frame_with_any_index(store, old, tmp_path):
+    frame = need("pandas").DataFrame({"x": [1.5, np.nan]}, ["a", "b"])
+    store.put("frame", frame.assign(code=frame["x"].fillna(0).astype("category")))
+    code = """
+        assert not hasattr(tl, "Column")
+        print({key: t.tolist() for key, t in tl.connect(sys.argv[1]).get("frame").items()})
+    """
+    printed = run_python(code, store.path, env=os.environ | old, cwd=tmp_path)
+    assert printed == "{'x': [1.5, nan], 'code': [1.5, 0.0]}"
