@@ -30,6 +30,7 @@ from ._core.text import format_size, quoted, warn
 from ._members import to_member, unpack_table
 
 _encode = msgspec.msgpack.Encoder().encode
+_ARRAY_OF_SIX = b"\x96"  # in MessagePack
 
 
 def _entry(part: Part, offset: int) -> Entry:
@@ -153,6 +154,8 @@ def _pack(manifest: Manifest, data_size: int) -> bytes:
         packed = _encode(manifest)
     except UnicodeError as error:
         raise InvalidInput(f"a key or string is not valid Unicode: {error}") from None
+    if not manifest.tables:  # it ends an item sooner, and so is what release 1 wrote, to the byte
+        packed = _ARRAY_OF_SIX + packed[1:-1]
     if len(packed) > limits.HEADER_BYTES:
         raise _header_too_large()
     return packed

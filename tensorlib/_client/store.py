@@ -81,8 +81,9 @@ class Store(_Reader):
         Args:
             name: Up to 200 bytes of UTF-8. It may hold `/`, but no control character, and no
                 part between slashes may be empty, `.` or `..`.
-            value: Any DLPack producer, buffer or array-like, which becomes a `Tensor`; or a
-                nested dict of them, which becomes a `Bundle`.
+            value: Any DLPack producer, buffer or array-like, which becomes a `Tensor`; text
+                or any other Arrow array, which becomes a `Column`; a `Pickled`; or a table, a
+                data frame or a nested dict of all these, which becomes a `Bundle`.
             replace: With `False`, fail if the name is taken.
             if_version: Fail unless the name is at this version; 0 means that it must not exist.
                 Versions come from one counter for the whole store, so they rise but have gaps.
@@ -100,7 +101,7 @@ class Store(_Reader):
             VersionConflict: The name is not at `if_version`.
             StoreFull: There is no room, even after evicting and spilling.
             UnsupportedType: The value could not be given back faithfully, as with an array of
-                objects or strings.
+                objects other than strings.
             LimitExceeded: The name, the metadata or the value is past a limit.
 
         Example:
