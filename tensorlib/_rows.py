@@ -12,6 +12,7 @@ from ._core.handle import Path
 from ._core.index import positions
 from ._core.manifest import dotted
 from ._core.text import quoted
+from ._source import Sourced
 from ._tensor import Tensor
 
 
@@ -40,7 +41,11 @@ class Rows(Sequence[dict[Any, Any]]):
     def _open(self) -> dict[Any, Any]:
         if self._members is None:
             lengths: dict[int, Path] = {}
-            members = _columns(self._bundle, (), lengths)
+            bundle = self._bundle
+            if isinstance(bundle, Sourced):
+                source, place = bundle.__tensorlib_part__()
+                bundle = source.outline(place, for_rows=True) if source.memory is None else bundle
+            members = _columns(bundle, (), lengths)
             if len(lengths) > 1:
                 found = (f"{quoted(dotted(path))} has {n}" for n, path in list(lengths.items())[:2])
                 raise InvalidInput(

@@ -51,7 +51,7 @@ class Source:
 
     # For an object on another machine, these three fetch less than `load` does.
 
-    def outline(self, place: Place) -> Any:
+    def outline(self, place: Place, for_rows: bool = False) -> Any:
         """The Bundle at a place, which knows its members but may lack their memory."""
         return self.load(place)
 

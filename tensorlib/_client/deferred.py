@@ -14,7 +14,7 @@ from .._column import make_column
 from .._core.dtype import Array, numpy_dtype
 from .._core.errors import Damaged, InvalidInput, StoreFull
 from .._core.handle import Handle, Place, narrow
-from .._core.manifest import Manifest, decode_manifest, decode_metadata
+from .._core.manifest import Manifest, decode_manifest, decode_metadata, format_of
 from .._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -55,7 +55,7 @@ class Deferred(Source):
 
     @property
     def metadata(self) -> dict[str, Any]:
-        if (value := self._origin.value_or_outline(Place())) is not None:
+        if (value := self.outline(Place())).__tensorlib_part__()[0] is not self:
             return dict(value.metadata)
         return decode_metadata(self._origin.manifest.metadata)
 
@@ -74,10 +74,14 @@ class Deferred(Source):
                 return self.value(node)
         return origin.fetch(place)
 
-    def outline(self, place: Place) -> Any:
-        if (value := self._origin.value_or_outline(place)) is not None:
+    def outline(self, place: Place, for_rows: bool = False) -> Any:
+        origin = self._origin
+        if (value := origin.value_or_outline(place)) is not None:
             return value
-        return self.value(locate(self._origin.manifest, place))
+        if for_rows or format_of(origin.manifest.tree) > 1:
+            return self.value(locate(origin.manifest, place))
+        # Programs rely on it that a dict of tensors needs its origin only for its first use.
+        return origin.fetch(place)
 
     def value(self, node: Node) -> Any:
         if isinstance(node, TensorNode):

@@ -215,17 +215,17 @@ def test_a_large_dictionary_does_not_cross_with_every_block(there, arrive, relay
     assert relay.sent < 3.2 * array.nbytes
 
 
-def test_a_table_of_numbers_comes_in_parts_as_a_pickle_and_whole_by_handle(
-    there, here, arrive, relay
-):
+@pytest.mark.parametrize("use", [len, lambda data: data.metadata, lambda data: data["image"]])
+def test_a_table_of_numbers_comes_in_parts_only_through_its_rows(there, here, arrive, relay, use):
     table = there.share({"image": IMAGES, "by column": np.asfortranarray(IMAGES[:, 0])})
     data = arrive(table)
     assert data.rows[100:110]["image"].tolist() == IMAGES[100:110].tolist()
     assert relay.sent < 4 * KIB
-    assert [data["by column"][i].tolist() for i in range(50)] == IMAGES[:50, 0].tolist()
-    assert len(relay.requests) < 10
-    here.attach(table.handle)
-    assert os.path.exists(f"{here.path}/objects/{table.handle.id}")
+    by_column, whole = data.rows[:]["by column"], f"{here.path}/objects/{table.handle.id}"
+    assert [by_column[i].tolist() for i in range(50)] == IMAGES[:50, 0].tolist()
+    assert len(relay.requests) < 10 and not os.path.exists(whole)
+    use(data)
+    assert os.path.exists(whole)
 
 
 def test_copies_keep_the_schema_and_the_index(there, here, relay):
