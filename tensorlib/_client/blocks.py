@@ -5,6 +5,7 @@ fetch the blocks around their rows. Every process cuts the same blocks, and so s
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from .._column import local_column
 from .._core.columns import ArrowData, NumpyData, as_slice
 from .._core.dtype import Array
+from .._core.errors import StoreFull
 from .._core.handle import Place
 from .._core.layout import span
 from .._core.limits import KIB
@@ -55,6 +57,10 @@ class Blocks:
         if isinstance(node, TensorNode) and node.entry.column_major:
             count = 1  # its rows do not lie together
         self._size = -(-self._length // count) or 1
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Begin again with nothing held, so that the store can evict the blocks."""
         self._held: dict[int, Any] = {}
         self._readers: dict[int, Callable[[int], Any]] = {}
         self._all: Any = None  # once this machine has every row in one copy
@@ -102,10 +108,6 @@ class Blocks:
         offset = layout.offset - shift + block.layout.offset
         return source.load(place._replace(view=(layout.shape, layout.strides, offset)))
 
-    def let_go(self) -> None:
-        """So that the store can evict the blocks. They are fetched again if they are read."""
-        self._held, self._readers, self._fetched_bytes = {}, {}, 0
-
     def _goes_alone(self, numbers: list[int]) -> bool:
         """Whether to fetch just the rows of a read that touches these blocks."""
         missing = sum(number not in self._held for number in numbers)
@@ -131,19 +133,20 @@ class Blocks:
         """A block, or None if it would have to be fetched."""
         if (block := self._held.get(number)) is not None:
             return block
-        if self._all is None:
-            self._all = self._look(self._node.place)
-        if self._all is None:
+        if (whole := self._all) is None:  # read once, as another thread may let go of it
+            whole = self._all = self._look(self._node.place)
+        if whole is None:
             block = self._look(self._place(self._rows(number)))
         else:
-            block = self._all[self._rows(number)] if self._length > 1 else self._all
+            block = whole[self._rows(number)] if self._length > 1 else whole
         if block is not None:
             self._held[number] = block
         return block
 
     def _block(self, number: int) -> Any:
         if self._all is None and number not in self._held and self._is_wasteful():
-            self._all = self._fetch(self._node.place)
+            with suppress(StoreFull):  # a block may still fit
+                self._all = self._fetch(self._node.place)
         if (block := self._find(number)) is None:
             block = self._piece(self._place(self._rows(number)))
             self._held[number] = block

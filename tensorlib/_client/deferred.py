@@ -7,7 +7,7 @@ are.
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakMethod
 
 from .._bundle import make_bundle
 from .._column import make_column
@@ -132,8 +132,10 @@ class Deferred(Source):
 
     def _blocks_of(self, node: TensorNode | ColumnNode) -> Blocks:
         if (blocks := self._blocks.get(place := node.place)) is None:
-            blocks = self._blocks[place] = Blocks(node, self._origin.look, self._origin.fetch)
-            self._origin.holders.add(blocks)
+            blocks = Blocks(node, self._origin.look, self._origin.fetch)
+            if blocks.are_worthwhile or place.view is None:  # not one for each batch of a loop
+                self._blocks[place] = blocks
+                self._origin.when_full.append(WeakMethod(blocks.let_go))
         return blocks
 
     def latest(self, value: Sourced) -> Any:
@@ -162,7 +164,8 @@ class Origin:
         self.whole = whole
         self.writable = writable
         self.has_outline = False
-        self.holders: WeakSet[Blocks] = WeakSet()  # which let go when the store is full
+        # What to call when the store is full. Unlike a WeakSet, a list may grow during a loop.
+        self.when_full: list[WeakMethod[Callable[[], None]]] = []
         self._link = link
 
     @cached_property
@@ -183,10 +186,11 @@ class Origin:
         try:
             return part_of(fetch(self._here, wanted), wanted)
         except StoreFull:
-            if not self.holders:
+            if not self.when_full:
                 raise
-        for blocks in list(self.holders):
-            blocks.let_go()
+        for method in self.when_full:
+            if let_go := method():
+                let_go()
         return part_of(fetch(self._here, wanted), wanted)
 
     def value_or_outline(self, place: Place) -> Any:

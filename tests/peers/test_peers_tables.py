@@ -125,6 +125,13 @@ def test_no_way_of_reading_single_rows_takes_a_transfer_for_each(table, here, re
     assert relay.sent < 700 * KIB
 
 
+def test_a_loop_over_batches_keeps_nothing_for_each(table, here):
+    data = here.attach(table.handle)
+    for start in range(0, 1000, 10):
+        assert data["caption"][start : start + 10][1] == CAPTIONS[start + 1]
+    assert len(data._source._blocks) == 1
+
+
 def test_any_small_view_comes_out_of_its_block_as_numpy_would_cut_it(there, here, relay):
     arrays = {"c": IMAGES, "f": np.asfortranarray(IMAGES), "code": CODES}
     table = there.share({**arrays, "caption": TABLE["caption"]})
@@ -293,6 +300,11 @@ def test_parts_are_evicted_and_fetched_again_and_outlive_a_restart(table, relay)
         for number in range(0, N, 200):  # all its blocks, which are over twice the capacity
             assert_row(rows[number], number)
         del rows
+        tokens, rng = store.attach(table.handle)["tokens"], np.random.default_rng(3)
+        assert table["tokens"].nbytes > 4 * MIB
+        for numbers in rng.integers(0, N, (9, 10_000)):  # enough that all of it would be better
+            assert [len(row) for row in tokens.take(numbers)] == (numbers % 50).tolist()
+        del tokens
         for start in (*range(0, N, 10_000), 0):
             shard = store.attach(table.handle)["tokens"][start : start + 10_000]
             assert shard[-1].tolist() == TOKENS[start + 9999].tolist()
