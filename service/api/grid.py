@@ -1,12 +1,19 @@
-"""A page of a table's rows as short texts, whose size is bounded however large the rows are."""
+"""A table's rows as short texts, for the console and the command line.
 
+The work for a cell is bounded, however large its row is.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
+from typing import Any, NamedTuple
 
-from tensorlib._core import nodes
+import numpy as np
+
 from tensorlib._core.dtype import Array
 from tensorlib._core.manifest import dotted
 from tensorlib._core.mapped import MappedObject
-from tensorlib._core.nodes import ColumnNode, ListNode, Node, PackedNode, TensorNode, ValueNode
+from tensorlib._core.nodes import BundleNode, ColumnNode, ListNode, Node, PickledNode, ValueNode
 from tensorlib._core.specs import label
 from tensorlib._formats import rendering
 
@@ -16,6 +23,39 @@ MOST_ROWS = 100
 MOST_COLUMNS = 50
 CELL_CHARS = 200
 LONE_CELL_CHARS = 2000  # where just one row was chosen
+
+
+class Shown(NamedTuple):
+    name: str
+    member: str | None  # if it can be opened alone
+    type: str
+    cell: Callable[[int, int], str]  # takes a row, and the most characters
+
+
+def columns_of(stored: MappedObject, node: Node, keys: tuple[Any, ...] = ()) -> Iterator[Shown]:
+    """Those of a column or a table. A frame's index comes first."""
+    if isinstance(node, BundleNode):
+        if (table := stored.as_table(node.raw, node.path)) is not None:
+            for field, data in zip(table.description.fields, table.sources(), strict=True):
+                if field.key is None:
+                    yield _shown(dotted((*keys, "(index)")), None, data)
+        for key in node.raw:
+            yield from columns_of(stored, node.at(key), (*keys, key))
+    elif isinstance(node, ListNode):
+        yield Shown(dotted(keys), None, "list", lambda row, most: _item(stored, node.at(row), most))
+    else:
+        name = dotted(keys or node.path[-1:]) if node.path else stored.name or ""
+        kind = node.spec.type if isinstance(node, ColumnNode) else ""  # spares parsing a chunk
+        yield _shown(name, dotted(node.path) if keys else None, stored.numpy(node), kind)
+
+
+def _shown(name: str, member: str | None, data: Any, kind: str = "") -> Shown:
+    if not isinstance(data, np.ndarray):
+        return Shown(name, member, kind or data.type, partial(rendering.cell, data))
+    kind = data.dtype.name + "".join(f"[{length}]" for length in data.shape[1:])
+    return Shown(
+        name, member, kind, lambda row, most: rendering.cell(_beginning(data, most), row, most)
+    )
 
 
 def _beginning(array: Array, most: int) -> Array:
@@ -29,34 +69,24 @@ def _beginning(array: Array, most: int) -> Array:
 
 def _item(stored: MappedObject, node: Node, most: int) -> str:
     """A row of a plain list, which can be any member."""
-    if isinstance(node, (ValueNode, TensorNode)):
-        value = node.value if isinstance(node, ValueNode) else stored.numpy(node)
-        return rendering.cell([value], 0, most)
-    if isinstance(node, PackedNode):
+    if isinstance(node, PickledNode):
         return label(node.dtype)
-    return "[...]" if isinstance(node, ListNode) else "{...}"
-
-
-def _column(stored: MappedObject, node: Node, depth: int, rows: list[int], most: int) -> GridColumn:
-    if isinstance(node, ListNode):
-        kind, cells = "list", [_item(stored, node.at(row), most) for row in rows]
-    else:
-        assert isinstance(node, (TensorNode, ColumnNode))
-        data = stored.numpy(node)
-        if isinstance(node, ColumnNode):
-            kind = node.spec.type
-        else:
-            kind = node.entry.dtype + "".join(f"[{length}]" for length in data.shape[1:])
-            data = _beginning(data, most)
-        cells = [rendering.cell(data, row, most) for row in rows]
-    name = dotted(node.path[depth:] or node.path[-1:]) if node.path else stored.name or ""
-    return GridColumn(label(name), label(kind), [None if c == "null" else c for c in cells])
+    if any(isinstance(each, PickledNode) for each in node.members()):
+        return "[...]" if isinstance(node, ListNode) else "{...}"
+    value = node.value if isinstance(node, ValueNode) else stored.numpy(node)
+    return rendering.cell([value], 0, most)
 
 
 def grid(stored: MappedObject, table: Node, chosen: range | Array, start: int, most: int) -> Grid:
-    """Of a column or a table. ``start`` counts within the rows that were chosen."""
+    """A page of a column or a table. ``start`` counts within the rows that were chosen."""
     rows = [int(row) for row in chosen[start : start + min(most, MOST_ROWS)]]
-    columns, depth = nodes.table_columns(table), len(table.path)
     chars = LONE_CELL_CHARS if len(chosen) == 1 else CELL_CHARS
-    shown = [_column(stored, node, depth, rows, chars) for node in islice(columns, MOST_COLUMNS)]
+
+    def page(column: Shown) -> GridColumn:
+        member = column.member if len(column.member or "") <= LONE_CELL_CHARS else None
+        cells = [None if (text := column.cell(row, chars)) == "null" else text for row in rows]
+        return GridColumn(label(column.name), member, label(column.type), cells)
+
+    columns = columns_of(stored, table)
+    shown = list(map(page, islice(columns, MOST_COLUMNS)))
     return Grid(len(chosen), rows, shown, sum(1 for _ in columns))

@@ -140,6 +140,7 @@ class Statistics(Struct):
 
 class GridColumn(Struct):
     name: str
+    member: Annotated[str | None, Meta(description="The `member=` that opens it alone, if any")]
     type: str
     cells: Annotated[
         list[str | None], Meta(description="Each is null, or JSON text that may be cut with `...`")

@@ -3,14 +3,12 @@
 import math
 import shutil
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from rich.cells import cell_len
 
 from tensorlib._core.dtype import Array, kind_of
-from tensorlib._core.manifest import Path, dotted
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.nodes import (
     BundleNode,
@@ -21,10 +19,10 @@ from tensorlib._core.nodes import (
     table_columns,
 )
 from tensorlib._core.selection import Part, values_of
-from tensorlib._core.tables import Table
 from tensorlib._core.text import format_size
-from tensorlib._formats import files, rendering
+from tensorlib._formats import files
 
+from ..api.grid import Shown, columns_of
 from .output import Cell, count, cut, facts, shape_text, table
 from .reports import contents, member_table, table_rows
 
@@ -44,14 +42,14 @@ def show(stored: MappedObject, part: Part, as_json: bool) -> None:
     elif isinstance(node, PickledNode):
         _remark(f"{node.dtype}, {format_size(node.nbytes)}, {version}")
         print("a pickled object is not opened here, as that runs code; use .unpickle() in Python")
-    elif isinstance(node, BundleNode) and part.rows is None and not _is_grid(node):
+    elif isinstance(node, BundleNode) and part.rows is None and table_rows(node) is None:
         print(f"a bundle of {contents(node)}; choose one with --member")
         member_table(node)
     else:
         length = row_count(node) or 0
         is_table = isinstance(node, BundleNode)
         what = f"{node.dtype}, " if isinstance(node, ColumnNode) else ""
-        columns = list(_columns(stored.numpy(node), ()))
+        columns = list(columns_of(stored, node))
         width = f", {count(sum(1 for _ in table_columns(node)), 'column')}" if is_table else ""
         _remark(f"{what}{count(length, 'row')}{width}, {version}")
         if part.rows is None:
@@ -60,11 +58,6 @@ def show(stored: MappedObject, part: Part, as_json: bool) -> None:
             _record(columns, int(part.rows[0]))
         else:
             _grid(columns, part.rows, _CHOSEN_ROWS)
-
-
-def _is_grid(node: BundleNode) -> bool:
-    has_pickled = any(isinstance(each, PickledNode) for each in node.members())  # within a list
-    return table_rows(node) is not None and not has_pickled
 
 
 def _remark(text: str) -> None:
@@ -88,38 +81,24 @@ def _tensor(whole: Array, version: str) -> None:
     print(np.array2string(array, _width(), formatter=own, threshold=1000, edgeitems=_EDGE))
 
 
-def _columns(value: Any, path: Path) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Table):
-        fields = zip(value.description.fields, value.sources(), strict=True)
-        yield from (("(index)", member) for field, member in fields if field.key is None)
-    if isinstance(value, dict):
-        for key, member in value.items():
-            yield from _columns(member, (*path, key))
-    else:
-        yield dotted(path) if path else "VALUE", value
-
-
-def _cell(data: Any, row: int, most: int) -> str:
-    return cut(rendering.cell(data, row, most), most)
-
-
-def _record(columns: list[tuple[str, Any]], row: int) -> None:
-    names = [cut(name, _NARROWEST) for name, _ in columns]
+def _record(columns: list[Shown], row: int) -> None:
+    names = [cut(column.name, _NARROWEST) for column in columns]
     most = _width() - max(3, *map(cell_len, names)) - 2
-    cells = (_cell(data, row, most) for _, data in columns)
+    cells = (cut(column.cell(row, most), most) for column in columns)
     facts([("ROW", str(row)), *zip(names, cells, strict=True)])
 
 
-def _grid(columns: list[tuple[str, Any]], rows: range | Array, most_rows: int) -> None:
+def _grid(columns: list[Shown], rows: range | Array, most_rows: int) -> None:
     """Only the cells that are printed are read."""
     half = most_rows // 2
     shown = [*rows] if len(rows) <= most_rows else [*rows[:half], None, *rows[-half:]]
     labels = ["ROW", *("..." if row is None else str(row) for row in shown)]
     room = _width() - max(map(len, labels))
     printed = [labels]
-    for i, (name, data) in enumerate(columns):
+    for i, column in enumerate(columns):
         most = max(_NARROWEST, room // (len(columns) - i) - 2)
-        cells = [cut(name, most), *("" if r is None else _cell(data, int(r), most) for r in shown)]
+        texts = [column.name, *("" if r is None else column.cell(int(r), most) for r in shown)]
+        cells = [cut(text, most) for text in texts]
         if (room := room - max(map(cell_len, cells)) - 2) < 0:
             break
         printed.append(cells)

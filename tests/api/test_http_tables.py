@@ -149,6 +149,9 @@ def test_the_rows_of_a_frame_keep_its_index(http, store):
         pd.testing.assert_frame_equal(found, frame.iloc[[2, 0]])
     # The index is a column with no key, which the service must not open itself.
     assert got(http, "data", format="json", slice="1").json()["x"]["data"] == [2.5]
+    columns = got(http, "preview", take="2")["grid"]["columns"]
+    shown = [(each["name"], each["member"], each["cells"]) for each in columns]
+    assert shown == [("(index)", None, ['"r"']), ("x", "x", ["3.5"])]
 
 
 @pytest.mark.parametrize("length", [ROWS, 200_000])  # on the event loop, and in a helper
@@ -189,9 +192,9 @@ def test_a_bundle_of_one_length_is_a_table_however_it_was_made(http, store):
     assert comparable(array_from(http, member="names", slice="::-2")) == comparable(names[::-2])
     assert np.load(io.BytesIO(got(http, "data", slice="1").content))["names"].tolist() == ["c"]
     columns = got(http, "preview", member="in")["grid"]["columns"]
-    assert [(each["name"], each["type"]) for each in columns] == [
-        ("x", "float64[3]"),
-        ("tags", "list"),
+    assert [(each["name"], each["member"], each["type"]) for each in columns] == [
+        ("x", "in.x", "float64[3]"),
+        ("tags", None, "list"),
     ]
     assert columns[1]["cells"] == ['"u"', None, "[1.0,1.0]"]
 

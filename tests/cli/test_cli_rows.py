@@ -82,7 +82,7 @@ def test_a_pickled_object_is_never_opened(store, run, tmp_path):
         with pytest.raises(tl.UnsupportedType, match="pickled object, which only Python can read"):
             run(*args)
     store.put("t", {"c": tl.column(["a"]), "list": [tl.pickled(Trap())]})
-    assert "list.0" in run("show", "t")
+    assert cells(run("show", "t"))[2] == ["0", '"a"', f"pickled<{Trap.__module__}.Trap>"]
     for option in ("--slice", "--take"):
         with pytest.raises(tl.InvalidInput, match="pickled object"):
             run("show", "p", option, 0)
@@ -107,7 +107,7 @@ def test_rows_are_a_grid(store, run):
         ["word", '"w2"'],
     ]
     word = ("show", "t", "--member", "word", "--slice", "::-10", "--take", "1")
-    assert cells(run(*word))[1:] == [["ROW", "VALUE"], ["39", '"w39"']]
+    assert cells(run(*word))[1:] == [["ROW", "word"], ["39", '"w39"']]
     assert json.loads(run(*word, "--json")) == {
         "dtype": "column<string>",
         "shape": [1],

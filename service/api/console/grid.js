@@ -33,18 +33,18 @@ function cell(text, className, oneLine) {
   return node;
 }
 
-function heading(column, at, memberOf) {
-  const isLink = memberOf && column.type !== "list"; // a plain list is not a member to open
+function heading(column, at) {
+  const isLink = column.member !== null;
   const name = el(isLink ? "a" : "span", "", el("bdi", "", column.name));
-  if (isLink) name.href = linkTo({ name: at.name, member: memberOf(column.name) });
+  if (isLink) name.href = linkTo({ name: at.name, member: column.member });
   const node = el("th", "", name, el("small", "", column.type));
   node.title = `${column.name}: ${column.type}`;
   return node;
 }
 
-function manyRows({ rows, columns }, at, memberOf) {
+function manyRows({ rows, columns }, at) {
   const classes = columns.map(({ type }) => (NUMERIC.test(type) ? "number" : ""));
-  const heads = columns.map((column) => heading(column, at, memberOf));
+  const heads = columns.map((column) => heading(column, at));
   heads.forEach((head, i) => (head.className = classes[i]));
   const lines = rows.map((row, r) => {
     const link = el("a", "", String(row));
@@ -56,9 +56,9 @@ function manyRows({ rows, columns }, at, memberOf) {
   return el("table", "", el("thead", "", top), el("tbody", "", ...lines));
 }
 
-function oneRow({ columns }, at, memberOf) {
+function oneRow({ columns }, at) {
   const lines = columns.map((column) =>
-    el("tr", "", heading(column, at, memberOf), cell(column.cells[0], "", false)),
+    el("tr", "", heading(column, at), cell(column.cells[0], "", false)),
   );
   return el("table", "record", el("tbody", "", ...lines));
 }
@@ -74,10 +74,8 @@ function setTurns(now, last, placeOf) {
 
 // `at` is the place that is drawn, and `view` the descriptor of its whole table or column.
 export function drawGrid(grid, at, view) {
-  const prefix = at.member === null ? "" : `${at.member}.`;
-  const memberOf = view.kind === "bundle" && ((name) => prefix + name);
   const isOne = grid.count === 1 && grid.rows.length === 1;
-  const table = (isOne ? oneRow : manyRows)(grid, at, memberOf);
+  const table = (isOne ? oneRow : manyRows)(grid, at);
   // A mutable table is drawn again and again, which must not take away a selection.
   if (!table.isEqualNode($("cells").firstChild)) $("cells").replaceChildren(table);
 
