@@ -17,7 +17,7 @@ except ModuleNotFoundError:
 from . import admin, reads, serve, writes
 
 app = typer.Typer(
-    help="Share tensors between the processes of one machine, with no copy.",
+    help="Share tensors and tables between the processes of one machine, with no copy.",
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,

@@ -82,8 +82,8 @@ class Queue:
             kind: The class of the result, if you know what to expect, as for `Store.get`.
 
         Returns:
-            A read-only `Tensor` or `Bundle`. It stays valid for as long as anything refers to it,
-                and its memory is freed after that.
+            A read-only `Tensor`, `Bundle`, `Column` or `Pickled`. It stays valid for as long as
+                anything refers to it, and its memory is freed after that.
 
         Raises:
             QueueEmpty: No item came in time.

@@ -55,12 +55,13 @@ class _Reader:
                 ever, whatever the state of the service.
             writable: Give a view whose writes every process sees. The value must have been put
                 with `mutable=True`.
-            kind: `Tensor` or `Bundle`, if you know which to expect. It is checked, and type
+            kind: The class of the result, if you know what to expect. It is checked, and type
                 checkers then know the exact type of the result.
 
         Returns:
-            A `Tensor` or a `Bundle`, read-only unless `writable` is set. It stays valid for as
-                long as anything refers to it, even if the name is replaced or deleted.
+            A `Tensor`, `Bundle`, `Column` or `Pickled`, read-only unless `writable` is set. It
+                stays valid for as long as anything refers to it, even if the name is replaced or
+                deleted.
 
         Raises:
             NotFound: The name did not appear in time.
@@ -105,7 +106,7 @@ class _Reader:
             name: The name that the value was put under.
             timeout: How many seconds to wait for the name to appear, or `None` for ever.
             writable: Give a writable view of a mutable value.
-            kind: `Tensor` or `Bundle`, if you know which to expect.
+            kind: The class of the result, if you know what to expect, as for `get`.
 
         Example:
             >>> import asyncio
@@ -149,7 +150,7 @@ class _Reader:
         Args:
             handle: A `Handle`, its text, or a descriptor from the HTTP interface.
             writable: Give a writable view of a mutable value.
-            kind: `Tensor` or `Bundle`, if you know which to expect.
+            kind: The class of the result, if you know what to expect, as for `get`.
         """
         return of_kind(attach_in(self._link, handle, writable), kind)
 

@@ -201,14 +201,14 @@ class Store(_Reader):
         It raises what `put` raises for a value that does not fit or cannot be stored.
 
         Args:
-            value: A tensor or a nested dict of them, as for `put`.
+            value: Anything that `put` takes.
             metadata: JSON values to keep with it.
             mutable: Give a writable view, whose writes every process sees.
             kind: The class of the result, if you know what to expect, as for `get`.
 
         Returns:
-            The stored `Tensor` or `Bundle`, read-only unless `mutable` is set. It lives for as
-                long as any process holds it, and needs no clean-up.
+            The stored value, as `get` returns it, read-only unless `mutable` is set. It lives for
+                as long as any process holds it, and needs no clean-up.
 
         Example:
             >>> import pickle
@@ -271,7 +271,7 @@ class Store(_Reader):
             **options: The options of `put`. With `if_version` above 0, `load` is never called.
 
         Returns:
-            A `Tensor` or a `Bundle`, as `get` returns it.
+            The stored value, as `get` returns it.
 
         Raises:
             Busy: Another process was still loading the name after `timeout`.
