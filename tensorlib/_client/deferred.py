@@ -78,7 +78,7 @@ class Deferred(Source):
         origin = self._origin
         if (value := origin.value_or_outline(place)) is not None:
             return value
-        if for_rows or format_of(origin.manifest.tree) > 1:
+        if for_rows or origin.is_later_format:
             return self.value(locate(origin.manifest, place))
         # Programs rely on it that a dict of tensors needs its origin only for its first use.
         return origin.fetch(place)
@@ -152,7 +152,10 @@ class Deferred(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         from .pickling import reduce_handle
 
-        return reduce_handle(self._origin.whole, self._origin.writable)
+        origin = self._origin
+        # Release 1 can unpickle a bundle of tensors, and would not know the other form.
+        receiver = origin.here if origin.has_outline and origin.is_later_format else None
+        return reduce_handle(origin.whole, origin.writable, receiver)
 
 
 class Origin:
@@ -169,14 +172,19 @@ class Origin:
         self._link = link
 
     @cached_property
-    def _here(self) -> Link:
+    def here(self) -> Link:
         return receiver(self._link, self.whole, self.writable)
+
+    @cached_property
+    def is_later_format(self) -> bool:
+        """Whether its outline has a column or a pickled object."""
+        return format_of(self.manifest.tree) > 1
 
     def look(self, place: Place) -> Any:
         """The value at a place, or None if it would have to be fetched."""
         handle = narrow(self.whole, place)
         source = find(handle, self.writable and bool(handle.version), self._link)
-        return copy_in(self._here, handle) if source is None else source.select(handle)
+        return copy_in(self.here, handle) if source is None else source.select(handle)
 
     def fetch(self, place: Place, rows: tuple[int, ...] = ()) -> Any:
         """The value at a place, or just some of its rows."""
@@ -184,14 +192,14 @@ class Origin:
             return value.take(rows) if rows else value
         wanted = Wanted(narrow(self.whole, place), rows)
         try:
-            return part_of(fetch(self._here, wanted), wanted)
+            return part_of(fetch(self.here, wanted), wanted)
         except StoreFull:
             if not self.when_full:
                 raise
         for method in self.when_full:
             if let_go := method():
                 let_go()
-        return part_of(fetch(self._here, wanted), wanted)
+        return part_of(fetch(self.here, wanted), wanted)
 
     def value_or_outline(self, place: Place) -> Any:
         """None if there is an outline now. Else it is not worth having, and this is the value."""
@@ -200,7 +208,7 @@ class Origin:
         if (value := self.look(place)) is not None:
             return value
         wanted = Wanted(narrow(self.whole, place), outline=True)
-        source = fetch(self._here, wanted)
+        source = fetch(self.here, wanted)
         if source.header.id != wanted.outline_id:
             return part_of(source, wanted)
         self.manifest, self.has_outline = _decode_outline(source), True

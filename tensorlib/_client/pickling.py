@@ -20,12 +20,15 @@ from .._pickled import make_pickled
 from .._source import Source, Sourced
 from .._tensor import Tensor, make_tensor
 from .attach import find
+from .connection import Link, link_to
 from .deferred import Deferred
 from .opening import Attached
 
 
-def reduce_handle(whole: Handle, writable: bool) -> tuple[Any, ...]:
-    return _unpickle_source, (str(whole), writable, None)
+def reduce_handle(whole: Handle, writable: bool, receiver: Link | None) -> tuple[Any, ...]:
+    if receiver is None:
+        return _unpickle_source, (str(whole), writable, None)
+    return _unpickle_table, (str(whole), receiver.directory.path, receiver.directory.copy_on_write)
 
 
 def reduce_source(source: Attached) -> tuple[Any, ...]:
@@ -65,6 +68,12 @@ def _unpickle_source(
         with suppress(TensorlibError, OSError):
             source.link.call_if_up(protocol.Unpin(whole.id, token))
     return source
+
+
+def _unpickle_table(text: str, receiver: str, copy_on_write: bool) -> Source:
+    """A new process on the same machine may know of no store to fetch the parts into."""
+    link_to(receiver, copy_on_write=copy_on_write)
+    return _unpickle_source(text, False, None, copy_on_write)
 
 
 def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any:

@@ -159,6 +159,15 @@ def test_a_row_of_a_wide_table_does_not_bring_its_small_columns(there, here, rel
     assert relay.sent < 16 * KIB
 
 
+def test_a_worker_fetches_into_the_store_that_its_parent_used(table, here, monkeypatch):
+    sent = pickle.dumps(here.attach(table.handle).rows)
+    # As in a spawned process, which has connected to nothing and sees only its own machine.
+    monkeypatch.setenv("TENSORLIB_STORE", "/nowhere")
+    monkeypatch.setattr("tensorlib._client.connection._links", {})
+    monkeypatch.setattr("tensorlib._client.attach._is_store", lambda path: path == here.path)
+    assert_row(pickle.loads(sent)[7], 7)
+
+
 def test_a_shard_of_the_rows_costs_its_share(table, arrive, relay):
     numbers = range(1, N, 4)
     shard = arrive(table.rows[1::4])
