@@ -49,7 +49,8 @@ def _default_format(node: Selected) -> str:
 
 def values(stored: MappedObject, view: View, format: str | None) -> Content:
     part = choose(stored.header, view, stored.manifest)
-    value, kind = values_of(stored, part), format or _default_format(part.node)
+    kind = format or _default_format(part.node)
+    value = values_of(stored, part, with_index=kind in ("arrow", "arrows", "parquet"))
     headers = _headers(stored, FORMATS[kind].media_type)
     file_name = quote(f"{(stored.name or '').rpartition('/')[2]}.{kind}", safe="")
     headers["Content-Disposition"] = f"attachment; filename*=UTF-8''{file_name}"

@@ -20,6 +20,7 @@ from .index import parse_index, parse_take, positions
 from .manifest import Manifest, dotted, leaves
 from .mapped import MappedObject
 from .nodes import BundleNode, PickledNode, Selected, TensorNode
+from .ranges import with_labels
 from .text import format_size, quoted
 
 _SORTING_BYTES = 64  # that it takes to find each row's chunk, however small the row is
@@ -137,8 +138,11 @@ def _among(rows: range, wanted: list[int]) -> Array:
     return found
 
 
-def values_of(stored: MappedObject, part: Part) -> Any:
-    """What a file is written from, as `MappedObject.numpy` gives it. A list of rows is a copy."""
+def values_of(stored: MappedObject, part: Part, with_index: bool = True) -> Any:
+    """What a file is written from, as `MappedObject.numpy` gives it. A list of rows is a copy.
+
+    Keeping a frame's index takes pyarrow, which a format that has no index can do without.
+    """
     value, rows = stored.numpy(part.node), part.rows
     is_view = rows is None or (isinstance(rows, range) and rows.step == 1)
     if not is_view and (size := _copied_bytes(value, rows)) > limits.TAKE_BYTES:
@@ -146,7 +150,10 @@ def values_of(stored: MappedObject, part: Part) -> Any:
             f"these rows would be a copy of {format_size(size)}, and the limit is "
             f"{format_size(limits.TAKE_BYTES)}; take fewer at a time, or a slice with no step"
         )
-    return tables.select(value, rows)
+    chosen = tables.select(value, rows)
+    if with_index and rows is not None and isinstance(value, tables.Table):
+        return with_labels(chosen, rows, value.description.rows)
+    return chosen
 
 
 def _copied_bytes(value: Any, rows: Any) -> int:

@@ -154,6 +154,25 @@ def test_the_rows_of_a_frame_keep_its_index(http, store):
     assert shown == [("(index)", None, ['"r"']), ("x", "x", ["3.5"])]
 
 
+def test_rows_keep_the_labels_of_an_index_that_is_a_range(http, store, tmp_path):
+    pd = need("pandas")
+    years = pd.DataFrame({"x": [1.5, 2.5, 3.5], "y": list("abc")}, pd.RangeIndex(2000, 2006, 2))
+    named = years.reset_index(drop=True).rename_axis("x")
+    choices = [({"slice": "::-1"}, [2, 1, 0]), ({"slice": "1"}, [1]), ({"take": "2,0"}, [2, 0])]
+    for frame in (years, named, years.set_index("y", append=True)):
+        for value in (frame, pa.Table.from_pandas(frame)):
+            store.put("a", value)
+            for query, rows in choices:
+                (file := tmp_path / "f").write_bytes(
+                    got(http, "data", format="parquet", **query).content
+                )
+                for found in (pd.read_parquet(file), store.attach(store.load("b", file)).pandas()):
+                    pd.testing.assert_frame_equal(found, frame.iloc[rows])
+    for note in ('{"index_columns": [{"start": 1, "stop": 3, "step": 0}], "columns": []}', "[]"):
+        store.put("a", pa.table({"x": [1, 2]}, metadata={"pandas": note}))
+        assert table_from(http, format="arrow", take="1").to_pydict() == {"x": [2]}
+
+
 @pytest.mark.parametrize("length", [ROWS, 200_000])  # on the event loop, and in a helper
 def test_take_on_a_tensor_is_numpy_s(http, store, length):
     array = np.arange(ROWS * length, dtype="f4").reshape(length, ROWS).T
