@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -136,7 +137,7 @@ def get(
     from tensorlib._formats.files import encode, save_file
 
     from .client import chosen, connect
-    from .output import print_json, safe
+    from .output import note, print_json, safe
     from .progress import progress
 
     # As an exception, so that the unfinished file is removed.
@@ -156,8 +157,10 @@ def get(
         nonlocal written
         report(written := written + nbytes, total)
 
-    with progress(name) as report:
+    with progress(name) as report, warnings.catch_warnings(record=True, action="always") as said:
         save_file(value, file, format, parse_size(shard_size), advance, stored.metadata)
+    for each in said:  # without Python's lines of source
+        note(f"warning: {each.message}")
     if as_json:
         print_json({"name": name, "version": stored.version, "nbytes": total, "file": file})
     else:

@@ -1,5 +1,6 @@
 """The commands on columns, tables and pickled objects. They run in this process, for speed."""
 
+import io
 import json
 import re
 
@@ -133,6 +134,13 @@ def test_every_type_is_shown_and_fits_the_terminal(store, run):
 def test_a_frames_index_is_shown(store, run):
     store.put("t", need("pandas").DataFrame({"x": [1, 2]}, index=["a", "b"]))
     assert cells(run("show", "t"))[1:3] == [["ROW", "(index)", "x"], ["0", '"a"', "1"]]
+
+
+def test_get_says_when_it_leaves_the_index_out(store, run, tmp_path, monkeypatch):
+    store.put("t", need("pandas").DataFrame({"x": [1, 2]}, index=["a", "b"]))
+    monkeypatch.setattr("sys.stderr", said := io.StringIO())
+    run("get", "t", tmp_path / "t.npz")
+    assert said.getvalue().startswith("warning: the index of the table is not saved")
 
 
 def test_rows_cannot_drive_the_terminal(store, run):
