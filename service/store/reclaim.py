@@ -50,9 +50,11 @@ class Reclaimer:
         self._waiting.pop(record, None)
         self._pins.pop(record, None)
 
-    def pin(self, record: Record, token: bytes, at_least: float = 0) -> None:
+    def pin(self, record: Record, token: bytes, seconds: float | None = None) -> None:
+        """Keep a file for so long, or else for the grace time."""
         self._is_pinned(record)
-        self._pins.setdefault(record, {})[token] = time.monotonic() + max(self.grace, at_least)
+        seconds = self.grace if seconds is None else seconds
+        self._pins.setdefault(record, {})[token] = time.monotonic() + seconds
 
     def unpin(self, record: Record, token: bytes) -> None:
         self._pins.get(record, {}).pop(token, None)

@@ -18,6 +18,7 @@ from .waiters import Locks
 from .writes import Writes
 
 _DELIVERY_SECONDS = 10.0  # the least that a taken item is kept for its consumer to confirm
+_HANG_UP_SECONDS = 1.0
 
 
 class Parts(NamedTuple):
@@ -53,6 +54,7 @@ class Session:
         self._locks: set[str] = set()
         self._slot: int | None = None  # among the receipts
         self._last_take: tuple[bytes, str] | None = None
+        self._unconfirmed: Record | None = None  # its item, if the consumer sends no confirmation
 
     def __enter__(self) -> Self:
         return self
@@ -188,8 +190,11 @@ class Session:
         self.fds.append(fd)
         self._remember(token, item.id, item.version, TAKEN)
         self._last_take = token, queue
-        if keep:
-            self._parts.reclaimer.pin(item, token, _DELIVERY_SECONDS)
+        # Even without ``keep``, it must last until a hang-up with the reply unread is noticed.
+        reclaimer = self._parts.reclaimer
+        seconds = max(reclaimer.grace, _DELIVERY_SECONDS) if keep else _HANG_UP_SECONDS
+        reclaimer.pin(item, token, seconds)
+        self._unconfirmed = None if keep else item
 
     def _taken(self, token: bytes) -> Record | None:
         """The item that an earlier request took, unless it has been freed or put back."""
@@ -210,7 +215,9 @@ class Session:
             self._parts.queues.put_back(queue, item)
 
     def reply_was_read(self) -> None:
-        self._last_take = None
+        if self._last_take and self._unconfirmed:
+            self._parts.reclaimer.unpin(self._unconfirmed, self._last_take[0])
+        self._last_take = self._unconfirmed = None
 
     def reply_was_lost(self) -> None:
         """Put back the item that the last reply carried, if any."""

@@ -5,6 +5,7 @@ import os
 import select
 import socket
 import struct
+import sys
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -220,14 +221,24 @@ def test_a_retry_replaces_its_earlier_try_that_still_waits(store):
     queue.delete()
 
 
-def test_an_item_whose_reply_is_never_read_goes_back(store):
+def test_an_item_whose_reply_is_never_read_goes_back(serve):
+    # The service finds that nobody holds the item before it sees that the consumer has gone.
+    program = """if True:
+        import time
+        from tensorlib_service import cli
+        from tensorlib_service.store import reclaim, session
+        real, session._HANG_UP_SECONDS = reclaim.Reclaimer._probe_fresh, 600
+        reclaim.Reclaimer._probe_fresh = lambda self: (time.sleep(0.2), real(self))
+        cli.main()
+    """
+    store = serve(command=[sys.executable, "-c", program]).connect()
     queue = store.queue("q")
     queue.put(1)
     connection = Connection(store.path)
     connection.send(p.Take(os.urandom(16), "q", 0))  # as release 1 sends it
     select.select([connection.socket], [], [])
     connection.close()
-    assert queue.get(timeout=30).item() == 1
+    assert queue.get(timeout=5).item() == 1
 
 
 def test_an_item_that_was_confirmed_is_not_kept_by_a_restart(serve):
