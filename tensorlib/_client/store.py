@@ -346,7 +346,8 @@ class Store(_Reader):
             columns: Keep only these columns or members, of a file that loads as a bundle.
             metadata: JSON values to keep with it. They override the file's own.
             progress: Called with the bytes copied so far and the total, from any thread, after
-                each piece. A file that is small enough to go in one message gives no call.
+                each piece. A file that is small enough to go in one message gives no call. A table
+                of numbers that turns out to have nulls or ragged lists begins again once.
             **options: The options of `put`.
 
         Raises:
@@ -360,11 +361,12 @@ class Store(_Reader):
             >>> list(store.get("part"))
             ['bias']
         """
-        from .._formats.files import open_file
+        from .._formats.files import load_file, payload_of
 
-        target = make_target(name, **options)
-        with open_file(path, columns) as (value, found):
-            return self._put(plan(value, {**found, **(metadata or {})}), target, progress)
+        target, notes = make_target(name, **options), {**(metadata or {})}
+        return load_file(
+            path, columns, lambda loaded: self._put(payload_of(loaded, notes), target, progress)
+        )
 
     def pull(
         self, url: str, name: str, *, to: str | None = None, **options: Unpack[PutOptions]

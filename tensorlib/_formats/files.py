@@ -3,12 +3,12 @@
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, TypeVar
 
-from .._core.errors import InvalidInput, TensorlibError, UnsupportedType
+from .._core.errors import InvalidInput, StoreFull, TensorlibError, UnsupportedType
 from .._core.manifest import dotted
 from .._core.payload import Payload
 from .._core.tables import Table, has_own_index
@@ -31,6 +31,7 @@ from .structure import (
     unflatten,
 )
 
+T = TypeVar("T")
 Progress: TypeAlias = Callable[[int], object] | None
 
 
@@ -65,22 +66,22 @@ def _open(path: Path, stack: ExitStack) -> IO[bytes]:
     return stack.enter_context(path.open("rb"))
 
 
-def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
+def _read(path: Path, options: ReadOptions, stack: ExitStack) -> Loaded:
     if path.is_dir():
         found = shards.weights_among([name for name in os.listdir(path) if name[0] != "."])
         if not found:
             from . import folders  # which imports pyarrow
 
-            return folders.read(path, ReadOptions(columns))
+            return folders.read(path, options)
         if len(found) > 1:
             raise InvalidInput("it is a folder without one safetensors file or index; name a file")
         path /= found[0]
     file = _open(path, stack)
     if _detect(file) != "json":
-        return describe(file, ReadOptions(columns))
+        return describe(file, options)
     document = jsontext.parse_file(file.fileno())
     if not shards.is_index(document):
-        refuse_columns(columns)
+        refuse_columns(options.columns)
         return jsontext.decode(document)
 
     def read_shard(name: str) -> Any:
@@ -94,19 +95,28 @@ def _read(path: Path, columns: Columns, stack: ExitStack) -> Loaded:
         except TensorlibError as error:
             raise type(error)(f"shard {quoted(name)}: {error}") from None
 
-    return unflatten(*shards.gather(document, read_shard), columns)
+    return unflatten(*shards.gather(document, read_shard), options.columns)
 
 
-@contextmanager
-def open_file(path: str | os.PathLike[str], columns: Columns) -> Iterator[Loaded]:
-    """The contents of a file or a folder, which must be copied within the block."""
+def load_file(path: str | os.PathLike[str], columns: Columns, copy: Callable[[Loaded], T]) -> T:
+    """Give the contents of a file or a folder to ``copy``, and once more after a wrong guess."""
     if columns is not None:
         columns = [columns] if isinstance(columns, str) else [*columns]
-    with ExitStack() as stack:
-        try:
-            yield _read(Path(path), columns, stack)
-        except (InvalidInput, UnsupportedType) as error:
-            raise type(error)(f"cannot load {quoted(os.fspath(path))}: {error}") from None
+    guesses: list[bool] = []
+
+    def attempt(options: ReadOptions) -> T:
+        with ExitStack() as stack:
+            try:
+                return copy(_read(Path(path), options, stack))
+            except (InvalidInput, UnsupportedType) as error:
+                raise type(error)(f"cannot load {quoted(os.fspath(path))}: {error}") from None
+
+    try:
+        return attempt(ReadOptions(columns, on_guess=lambda: guesses.append(True)))
+    except (InvalidInput, StoreFull):  # the guess may have been too large
+        if not guesses:
+            raise
+    return attempt(ReadOptions(columns))
 
 
 def _replace(path: Path, chunks: Iterable[bytes | memoryview], advance: Progress) -> None:

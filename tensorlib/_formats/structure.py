@@ -62,6 +62,9 @@ class ReadOptions(NamedTuple):
     memory_limit: int | None = None  # the most that decompressing one part of a file may take
     # Told the least that a table is known to take, as that grows. It may raise to stop the reading.
     on_growth: Callable[[int], object] | None = None
+    # Allows a table of numbers to be taken for tensors unread, and is called if it is. Copying then
+    # raises InvalidInput at a null or a list of another length, and the caller must start again.
+    on_guess: Callable[[], object] | None = None
 
 
 # Takes a seekable file, which must stay open until the tensors have been copied. It gives a column

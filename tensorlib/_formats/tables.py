@@ -1,7 +1,8 @@
 """Reading a table, of Arrow or Parquet, with only a few of its chunks in memory at a time.
 
 The store must know every size before it takes any byte, so a file is read twice: first to learn
-which columns are tensors and to check and measure the others, and then to copy them.
+which columns are tensors and to check and measure the others, and then to copy them. The first
+reading can be left out where a caller allows the guess that all columns are tensors.
 """
 
 import math
@@ -37,6 +38,7 @@ pa = import_pyarrow()
 # Columns are copied in one pass for each group of this size, which is held in memory. A pass for
 # each column would take time that grows with the square of the table's width.
 _GROUP_BYTES = 16 * MIB
+_SAMPLE_ROWS = 256  # from which the length of a column's lists is guessed
 _MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -103,6 +105,7 @@ class _Survey:
     def __init__(self, source: Source, columns: list[_Column], options: ReadOptions) -> None:
         self._source, self._columns = source, columns
         self._on_growth = options.on_growth or _within_memory
+        self._on_guess = options.on_guess
         self._total = 0
 
     def _grow(self, column: _Column, nbytes: int) -> None:
@@ -139,6 +142,20 @@ class _Survey:
                 column.form = None
             return column.form is not None
 
+        def sample(column: _Column, chunk: Any) -> bool:
+            return try_form(column, chunk) and rows[column] < _SAMPLE_ROWS
+
+        if self._on_guess and all(isinstance(column.form, Dense) for column in self._columns):
+            self._visit(
+                [c for c in self._columns if not pa.types.is_primitive(c.field.type)], sample
+            )
+            forms = [c.form for c in self._columns if c.form and not c.form.has_nulls]
+            if len(forms) == len(self._columns):
+                self._on_guess()
+                for column, form in zip(self._columns, forms, strict=True):
+                    self._grow(column, _array_bytes(form, self._source.rows))
+                return {}
+            rows.clear()
         self._visit([column for column in self._columns if column.form], try_form)
         others = [column for column in self._columns if not column.form]
         join_below = min(MIB, _GROUP_BYTES // max(1, len(others)))

@@ -125,7 +125,11 @@ def damaged(data, chance):
 
 def load(path, columns):
     """What Store.load does, into a file of our own."""
-    with files.open_file(path, columns) as loaded, open(os.memfd_create("t"), "rb") as target:
+    return files.load_file(path, columns, copy_and_read)
+
+
+def copy_and_read(loaded):
+    with open(os.memfd_create("t"), "rb") as target:
         payload = plan(*loaded)
         if payload.data_size > 16 * MIB:
             raise tl.StoreFull

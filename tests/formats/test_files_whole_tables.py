@@ -11,7 +11,7 @@ from support.tables import every_type, frames, kinds, same_frame, same_table, su
 from test_files_tables import read_by_pyarrow, written
 
 import tensorlib as tl
-from tensorlib._formats import table_writing
+from tensorlib._formats import table_writing, tables
 
 SUFFIXES = ["arrow", "arrows", "parquet"]
 
@@ -130,6 +130,23 @@ def test_nested_fields_keep_their_names_beside_a_dictionary_that_is_left_out(rea
     words = pa.array(["a"]).dictionary_encode()
     batch = pa.record_batch({"w": words, "s": [{"a": 1, "b": ["x"]}]})
     assert read(written([batch], kind), ["s"])["s"].tolist() == batch["s"].to_pylist()
+
+
+@pytest.mark.parametrize("kind", ["file", "parquet"])
+def test_numbers_are_decoded_once_unless_a_late_row_differs(store, tmp_path, monkeypatch, kind):
+    path, reads, read = tmp_path / "t", [], tables.read
+    monkeypatch.setattr(tables, "read", lambda *given: reads.append(given) or read(*given))
+    cases = [(1, None), ([1], [1, 2]), ([1], [None]), ([1], None), ([[1]], [[]])]
+    for usual, last in [*cases, ([1], [1]), (1, 1)]:
+        table = pa.table({"n": range(1000), "x": [usual] * 999 + [last]})
+        path.write_bytes(written(table.to_batches(300), kind))
+        reads.clear()
+        bundle = load(store, path, columns=iter("nx"))
+        assert bundle.table().to_pydict() == table.to_pydict()
+        assert (type(bundle["x"]), len(reads)) == ((tl.Tensor, 1), (tl.Column, 2))[usual != last]
+    table = pa.table({"x": [[]] * 999 + [[1]]})  # taken for a tensor of no bytes
+    path.write_bytes(written(table.to_batches(300), kind))
+    assert load(store, path)["x"].tolist() == table["x"].to_pylist()
 
 
 def test_a_map_keeps_the_name_that_parquet_gives_its_entries(read, store, tmp_path):
