@@ -105,7 +105,7 @@ def _encode(series: Any, tensor: Array | None) -> _Column:
     if dtype == _OBJECT:
         return _objects(series.to_numpy(), tensor)
     if isinstance(dtype, np.dtype) and dtype.kind not in "MmS":
-        return _of_tensor(to_array(series), ["numpy"])
+        return _of_tensor(to_array(series) if tensor is None else tensor, ["numpy"])
     if isinstance(dtype, pd.StringDtype):
         recipe = ["string", dtype.storage, dtype.na_value is not pd.NA]
     else:
@@ -128,8 +128,12 @@ def _objects(values: Array, tensor: Array | None) -> _Column:
     how = "tuples" if kinds == {tuple} else "python"
     if tensor is not None:
         how = "rows" if hasattr(values[0], "ndim") else how
+        others = set(map(type, values[~is_missing])) if is_missing.any() else None
+        if others in ({bool}, {int}):  # which NaN among them has made floats
+            how = others.pop().__name__
         column = _of_tensor(tensor, ["objects", how, b""])
-        return column._replace(is_native=column.is_native and kinds <= {np.ndarray, list, *_SIMPLE})
+        is_native = column.is_native and kinds <= {np.ndarray, list, *_SIMPLE}
+        return column._replace(is_native=is_native and _is_one_type(values))
     names = (type(value).__name__ for value in values[is_missing])
     markers = bytes(_MISSING.index(name if name in _MISSING else "float") for name in names)
     markers = markers[:1] if len(set(markers)) == 1 else markers
@@ -149,6 +153,16 @@ def _objects(values: Array, tensor: Array | None) -> _Column:
     elif hasattr(present[0], "ndim"):
         how = "rows"
     return _Column(data, data.field, ["objects", how, markers], False)
+
+
+def _is_one_type(values: Array) -> bool:
+    """Whether pyarrow finds one for them. Unlike NumPy, it does not mix booleans with numbers."""
+    pa = import_pyarrow()
+    try:
+        pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return False
+    return True
 
 
 def _same(ours: Any, theirs: Any) -> bool:

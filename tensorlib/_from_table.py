@@ -39,6 +39,7 @@ def checked_column(field: Any, column: Any) -> ArrowData:
 
 def _member(field: Any, column: Any, nan: bool) -> tuple[Array | Stream | ArrowData, bool]:
     """A tensor if it can be one, and whether its NaN stand for nulls."""
+    nan = nan and bool(column.null_count or field.type.num_fields)  # spares the search for NaN
     chunks, dense = getattr(column, "chunks", [column]), Dense.of(field.type, nan)
     if dense is None or not all(map(dense.accepts, chunks)):
         return checked_column(field, column), False

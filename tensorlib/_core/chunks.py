@@ -181,3 +181,29 @@ def trimmed(chunk: Any) -> Any:
         is_struct = pa.types.is_struct(kind)
         children = [*map(chunk.field, range(kind.num_fields))] if is_struct else [chunk.values]
     return pa.Array.from_buffers(kind, len(chunk), buffers, children=[*map(trimmed, children)])
+
+
+def without_views(field: Any) -> Any:
+    """Polars has all its text in views. pyarrow cannot give nested ones to Parquet or to pandas."""
+    pa, kind = import_pyarrow(), field.type
+    inner = [without_views(kind.field(i)) for i in range(kind.num_fields)]
+    if _is_view(kind):
+        kind = pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    elif pa.types.is_dictionary(kind):
+        values = without_views(field.with_type(kind.value_type)).type
+        kind = pa.dictionary(kind.index_type, values, kind.ordered)
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(inner)
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(*inner, getattr(kind, "list_size", -1))
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(*inner)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(*inner[0].type, kind.keys_sorted)
+    return field.with_type(kind)
+
+
+def cast(column: Any, kind: Any) -> Any:
+    """It copies first, as a cast may fail on a slice, or convert all that it was cut from."""
+    pa = import_pyarrow()
+    return pa.chunked_array([pa.concat_arrays([chunk]).cast(kind) for chunk in column.chunks], kind)

@@ -9,7 +9,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from .._core.chunks import contains, has_dictionary, has_offsets, levels, offsets_of, size_of
+from .._core.chunks import (
+    contains,
+    has_dictionary,
+    has_offsets,
+    levels,
+    offsets_of,
+    size_of,
+    without_views,
+)
 from .._core.columns import ArrowData
 from .._core.dtype import import_pyarrow
 from .._core.errors import UnsupportedType
@@ -127,27 +135,10 @@ def _read_back(field: Any, column: Any) -> Any:
     return pq.ParquetFile(pa.BufferReader(file.getvalue())).read(use_threads=False)
 
 
-def _without_views(field: Any) -> Any:
-    """Polars has all its text in views, which pyarrow cannot write from within a list."""
-    kind, types = field.type, pa.types
-    inner = [_without_views(kind.field(i)) for i in range(kind.num_fields)]
-    if types.is_string_view(kind) or types.is_binary_view(kind):
-        kind = pa.large_string() if types.is_string_view(kind) else pa.large_binary()
-    elif types.is_struct(kind):
-        kind = pa.struct(inner)
-    elif types.is_list(kind) or types.is_fixed_size_list(kind):
-        kind = pa.list_(*inner, getattr(kind, "list_size", -1))
-    elif types.is_large_list(kind):
-        kind = pa.large_list(*inner)
-    elif types.is_map(kind):
-        kind = pa.map_(*inner[0].type, kind.keys_sorted)
-    return field.with_type(kind)
-
-
 def _try_column(output: Output, position: int) -> Any:
     """The field that a reader will find. What Parquet holds depends on the version of pyarrow."""
     field, member = output.schema.field(position), output.members[position]
-    given = output.given[position] = _without_views(field)
+    given = output.given[position] = without_views(field)
     sample = output.sample(position)
     if isinstance(member, ArrowData):
         column = member.arrow()

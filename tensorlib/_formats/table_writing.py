@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.chunks import has_dictionary, size_of, trimmed
+from .._core.chunks import cast, has_dictionary, size_of, trimmed
 from .._core.columns import ArrowData, NumpyData
 from .._core.dtype import import_pyarrow
 from .._core.errors import UnsupportedType
@@ -45,11 +45,10 @@ class Output:
         member = member.copy() if copy and isinstance(member, np.ndarray) else member
         is_table = isinstance(self._value, Table)
         nan_is_null = is_table and self._value.description.fields[position].nan_is_null
-        chunks, kind = to_column(member, field, nan_is_null).chunks, self.given[position].type
-        if kind == field.type:
-            return pa.chunked_array(list(map(trimmed, chunks)), kind)
-        # Copied first, as a cast may fail on a slice, or convert all that it was cut from.
-        return pa.chunked_array([pa.concat_arrays([chunk]).cast(kind) for chunk in chunks], kind)
+        column, kind = to_column(member, field, nan_is_null), self.given[position].type
+        if kind != field.type:
+            return cast(column, kind)
+        return pa.chunked_array(list(map(trimmed, column.chunks)), kind)
 
     def sample(self, position: int) -> Any:
         """The first row of a column, or none of a tensor, whose rows may be of any size."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._core.chunks import cast, without_views
 from .._core.columns import ArrowData, NumpyData
 from .._core.dtype import import_pyarrow, kind_of
 from .._core.errors import TensorlibError, UnsupportedType
@@ -41,6 +42,9 @@ def to_frame(value: dict[Any, Any]) -> Any:
 
 def _to_pandas(table: Any) -> Any:
     """As pandas' readers do it: pyarrow 18 does not know that pandas 3 has a dtype for text."""
+    for i, field in enumerate(table.schema):
+        if field.type.num_fields and (plain := without_views(field)).type != field.type:
+            table = table.set_column(i, plain, cast(table.column(i), plain.type))
     text = pd.Index([""]).dtype
     if isinstance(text, pd.StringDtype) and pa.cpp_version_info.major < 19:
         kinds = pa.string(), pa.large_string(), pa.string_view()
@@ -175,7 +179,9 @@ def _object_series(how: str, markers: bytes, *, field: Any, member: Any) -> Any:
         series = _rows(member)
     else:
         rows = member.arrow().to_pandas() if how == "pandas" else member.tolist()
-        if how.startswith("tuple"):
+        if kind := {"bool": bool, "int": int}.get(how):
+            rows = (row if np.isnan(row) else kind(row) for row in rows)
+        elif how.startswith("tuple"):
             rows = (row if row is None else tuple(row) for row in rows)
         series = _objects(rows, len(member))
     if not markers:

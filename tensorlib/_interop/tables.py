@@ -85,7 +85,7 @@ def schema_of(value: dict[Any, Any]) -> Any:
 def build_table(value: dict[Any, Any], schema: Any) -> Any:
     pa, rows = import_pyarrow(), count_rows(value)
     if not len(schema):
-        return pa.table({"": pa.nulls(rows)}).select([]).replace_schema_metadata(schema.metadata)
+        return pa.table({"": pa.nulls(rows)}, metadata=schema.metadata).select([])
     if isinstance(value, Table):
         flags = [field.nan_is_null for field in value.description.fields]
         columns = map(to_column, value.sources(), schema, flags)

@@ -73,7 +73,9 @@ def test_every_frame_comes_back_as_it_was(store):
     unlike_arrow = {
         "complex": pd.DataFrame({"z": [1j, np.nan], "t": ["a", "b"]}, [2j, 3j]),
         "no columns": pd.DataFrame(index=["a", "b"]),
+        "only rows": pd.DataFrame({"x": [1, 2]})[[]],
         "nothing": pd.DataFrame(),
+        "gaps": pd.DataFrame({"b": [True, np.nan, False], "i": [np.nan, 1, 2]}, dtype=object),
         "alike labels": pd.DataFrame([[1, 2]], columns=[1, "1"]),
         "mixed index": pd.DataFrame({"x": [1, 2]}, [1, "a"]),
         "tuples": pd.DataFrame({"x": [1]}, pd.Index([(1, "a")], tupleize_cols=False, name=(1, 2))),
@@ -88,6 +90,10 @@ def test_every_frame_comes_back_as_it_was(store):
             same_frame(store.share({"again": [bundle]})["again"][0].pandas(), frame)
     with pytest.raises(tl.UnsupportedType, match=r"column 'z'.*complex128"):
         store.share(unlike_arrow["complex"]).table()
+    mixed = store.share(
+        pd.DataFrame({"a": [True, 2], "b": [[True], [2]], "c": [2**63, 1]}, dtype=object)
+    )
+    assert [member.tolist() for member in mixed.values()] == [[1, 2], [[1], [2]], [2**63, 1]]
 
 
 @pytest.mark.filterwarnings("ignore:The DataFrame has")
@@ -148,7 +154,7 @@ def test_a_series_that_is_not_numbers_is_a_column(store):
         assert store.share(pd.Series([2**60 + 1, None], dtype=dtype)).tolist() == [2**60 + 1, None]
 
 
-def test_polars_frames_go_in_and_come_out(store):
+def test_polars_frames_go_in_and_come_out(store, tmp_path):
     pl = need("polars")
     frame = pl.DataFrame(
         {
@@ -167,6 +173,10 @@ def test_polars_frames_go_in_and_come_out(store):
     assert back.equals(frame) and back.schema == frame.schema
     assert bundle["text"].tolist() == frame["text"].to_list()
     assert bundle["train"]["vector"].shape == (3, 2)
+    assert bundle["train"].pandas()["words"][0].tolist() == ["a"]
+    store.save(store.put("frame", frame).name, tmp_path / "t.parquet")
+    back = pl.DataFrame(store.attach(store.load("back", tmp_path / "t.parquet")).table())
+    assert back.equals(frame) and back.schema == frame.schema
     with pytest.raises(tl.UnsupportedType, match="Python objects"):
         store.share(pl.DataFrame({"o": pl.Series([object()], dtype=pl.Object)}))
 
