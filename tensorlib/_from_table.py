@@ -64,7 +64,7 @@ def from_table(value: Any) -> Any:
         return value
     pa = import_pyarrow()
     if not isinstance(value, (pa.Table, pa.RecordBatch, pa.ChunkedArray)):
-        _refuse_pointers(value)
+        refuse_pointers(value)
         is_reader = isinstance(value, pa.RecordBatchReader)
         value = value.read_all() if is_reader else arrow.from_stream(value)
     if isinstance(value, pa.ChunkedArray):
@@ -88,14 +88,14 @@ def from_table(value: Any) -> Any:
     return Table(members, Description(encode_schema(schema), fields, len(value)), hidden)
 
 
-def _refuse_pointers(value: Any) -> None:
+def refuse_pointers(value: Any) -> None:
     """Polars exports a column of Python objects as their addresses."""
     if type(value).__module__.partition(".")[0] == "polars":
         for series in value.get_columns() if hasattr(value, "get_columns") else [value]:
             if series.dtype.is_object():
                 raise UnsupportedType(
-                    f"column {quoted(series.name)} holds Python objects; convert it, or put a "
-                    "dict with a tl.column or tl.pickled in its place"
+                    f"column {quoted(series.name)} holds Python objects; convert it, or give "
+                    "its .to_list() to tl.column or tl.pickled"
                 )
 
 

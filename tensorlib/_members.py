@@ -16,7 +16,7 @@ from ._core.packing import Packed, pack_array
 from ._core.payload import Part, Region, Stream
 from ._from_frame import from_frame, from_series, is_pandas_column
 from ._from_rows import from_rows, from_strings, is_text
-from ._from_table import checked_column, from_arrow, from_table
+from ._from_table import checked_column, from_arrow, from_table, refuse_pointers
 from ._pickled import Pickled
 from ._source import Sourced
 
@@ -132,6 +132,7 @@ def column(values: Iterable[Any]) -> Column:
     if framework_of(type(values)) == "pandas":
         values = _from_pandas(values)
     elif hasattr(values, "__arrow_c_stream__") and not _is_arrow(values):
+        refuse_pointers(values)
         values = import_pyarrow().chunked_array(values)
     data: ColumnData | None = _from_arrow(values) if _is_arrow(values) else None
     if isinstance(values, np.ndarray):

@@ -11,8 +11,10 @@ from typing import IO, Any, TypeVar
 import msgspec
 
 from .._core import limits
+from .._core.columns import type_name
 from .._core.dtype import import_pyarrow
 from .._core.errors import InvalidInput, UnsupportedType
+from .._core.rowreaders import encoding_of
 from .._core.text import quoted, warn
 from . import ipc, parquet, shards, table_note, tables
 from .registry import FORMATS, HEAD_BYTES, detect
@@ -166,7 +168,9 @@ class _Shards:
         self.adds_index = first.adds_index
         self.schema = first.schema
         for name, source in self._sources.items():
-            if not source.schema.equals(self.schema):
+            if not source.schema.equals(self.schema) or _marks(source.schema) != _marks(
+                self.schema
+            ):
                 self.schema = _merged(self.schema, source.schema, names[0], name, options)
         if any(_notes(source) != _notes(first) for source in self._sources.values()):
             # Each describes its own shard, with categories that the others may lack.
@@ -196,6 +200,11 @@ def _notes(source: tables.Source) -> Any:
     return (source.schema.metadata or {}).get(table_note.KEY)
 
 
+def _marks(fields: Any) -> list[str | None]:
+    """To Arrow, records and arrays of the dtypes that it lacks are all just bytes."""
+    return [type_name(field) if encoding_of(field) else None for field in fields]
+
+
 def _merged(ours: Any, theirs: Any, first: str, name: str, options: ReadOptions) -> Any:
     """Shards may differ only in ways that change no value, such as in the order of columns."""
     wanted = {*ours.names, *theirs.names} if options.columns is None else set(options.columns)
@@ -214,8 +223,8 @@ def _merged(ours: Any, theirs: Any, first: str, name: str, options: ReadOptions)
             fields.append(merged)
         elif field.name in wanted:
             raise InvalidInput(
-                f"the shards differ: column {quoted(field.name)} is {quoted(str(field.type))} in "
-                f"{quoted(first)} and {quoted(str(theirs.field(found[-1]).type))} in "
+                f"the shards differ: column {quoted(field.name)} is {quoted(type_name(field))} in "
+                f"{quoted(first)} and {quoted(type_name(theirs.field(found[-1])))} in "
                 f"{quoted(name)}; {remedy}"
             )
     return pa.schema(fields, ours.metadata)
@@ -224,6 +233,10 @@ def _merged(ours: Any, theirs: Any, first: str, name: str, options: ReadOptions)
 def _merged_field(ours: Any, theirs: Any) -> Any:
     """A shard with only nulls has no type for them, and one with few categories narrow codes."""
     kinds = ours.type, theirs.type
+    if pa.null() in kinds:
+        return (theirs if ours.type == pa.null() else ours).with_nullable(True)
+    if _marks([ours]) != _marks([theirs]):
+        return None
     are_codes = (
         all(map(pa.types.is_dictionary, kinds)) and kinds[0].value_type == kinds[1].value_type
     )

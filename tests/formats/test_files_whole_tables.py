@@ -212,6 +212,19 @@ def test_shards_may_differ_in_ways_that_change_no_value(store, tmp_path):
         load(store, tmp_path, columns=["odd"])
 
 
+def test_shards_of_bytes_that_mean_different_things_are_not_mixed(store, tmp_path):
+    def folder(*shards):
+        for i, rows in enumerate(shards):
+            store.save(store.put("shard", {"x": tl.column(rows)}).name, tmp_path / f"{i}.arrow")
+        return load(store, tmp_path)["x"].tolist()
+
+    assert folder([None], [{"a": 1}]) == [None, {"a": 1}]
+    assert folder([{"a": 1}], [None]) == [{"a": 1}, None]
+    for shards in ([b"a"], [{"a": 1}]), ([np.ones(2, "c8")], [np.ones(1, "c16")]):
+        with pytest.raises(tl.InvalidInput, match=r"the shards differ.*(records|complex128)"):
+            folder(*shards)
+
+
 def test_a_folder_that_is_not_one_table_says_why(store, tmp_path):
     listing = {"_data_files": [{"filename": "../a.arrow"}]}
     for i, (names, texts, reason) in enumerate(

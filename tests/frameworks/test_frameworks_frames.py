@@ -178,7 +178,9 @@ def test_polars_frames_go_in_and_come_out(store, tmp_path):
     back = pl.DataFrame(store.attach(store.load("back", tmp_path / "t.parquet")).table())
     assert back.equals(frame) and back.schema == frame.schema
     with pytest.raises(tl.UnsupportedType, match="Python objects"):
-        store.share(pl.DataFrame({"o": pl.Series([object()], dtype=pl.Object)}))
+        store.share(pl.DataFrame({"o": (objects := pl.Series([object()], dtype=pl.Object))}))
+    with pytest.raises(tl.UnsupportedType, match="Python objects"):
+        tl.column(objects)
 
 
 def test_datasets_go_in_from_memory_and_from_disk(store, tmp_path):
