@@ -9,7 +9,7 @@ import numpy as np
 from ._bundle import Bundle
 from ._column import Column, local_column
 from ._convert import framework_of, to_array
-from ._core.columns import ArrowData, ColumnData, NumpyData, bytes_of, is_column_dtype
+from ._core.columns import ColumnData, NumpyData, bytes_of, is_column_dtype
 from ._core.dtype import import_pyarrow
 from ._core.errors import UnsupportedType
 from ._core.packing import Packed, pack_array
@@ -58,7 +58,7 @@ def _is_arrow(value: Any) -> bool:
     return isinstance(value, (pa.Array, pa.ChunkedArray))
 
 
-def _from_arrow(value: Any) -> ArrowData:
+def _from_arrow(value: Any) -> ColumnData:
     return checked_column(import_pyarrow().field("", value.type), value)
 
 
@@ -134,7 +134,7 @@ def column(values: Iterable[Any]) -> Column:
     elif hasattr(values, "__arrow_c_stream__") and not _is_arrow(values):
         refuse_pointers(values)
         values = import_pyarrow().chunked_array(values)
-    data: ColumnData | None = _from_arrow(values) if _is_arrow(values) else None
-    if isinstance(values, np.ndarray):
-        data = _unless_numbers(values)
+    if _is_arrow(values):
+        return local_column(_from_arrow(values))
+    data = _unless_numbers(values) if isinstance(values, np.ndarray) else None
     return local_column(from_rows(values) if data is None else data)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .dtype import Array, import_pyarrow
+from .dtype import Array, DType, import_pyarrow
 from .errors import InvalidInput
 
 _WASTE = 4096  # unused bytes or elements that are not worth a copy
@@ -23,6 +23,20 @@ def has_offsets(kind: Any) -> bool:
     """Whether it is a list or a map whose rows lie one after another."""
     types = import_pyarrow().types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_map(kind))
+
+
+def is_list(kind: Any) -> bool:
+    types = import_pyarrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def number_dtype(kind: Any) -> DType | None:
+    types = import_pyarrow().types
+    if types.is_integer(kind):
+        return np.dtype(f"{'i' if types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
+    if types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    return np.dtype(np.bool_) if types.is_boolean(kind) else None
 
 
 def offsets_of(chunk: Any) -> Array:

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from .dtype import Array, numpy_dtype
+from .chunks import bits, is_list, number_dtype
+from .dtype import Array, DType, numpy_dtype
 from .errors import Damaged
 
 Reader: TypeAlias = Callable[[int], Any]
@@ -37,7 +38,7 @@ def reader(field: Any, chunk: Any) -> Reader:
         read = _strings(chunk)
     elif kind in (pa.binary(), pa.large_binary()):
         read = _binaries(chunk)
-    elif _is_list(kind) and _element_type(kind.value_type) is not None:
+    elif is_list(kind) and _element_dtype(kind.value_type) is not None:
         read = _lists(chunk)
     else:
         return lambda row: chunk[row].as_py()
@@ -96,37 +97,23 @@ def _arrays(chunk: Any, described: bytes) -> Reader:
     return read
 
 
-def _is_list(kind: Any) -> bool:
-    import pyarrow as pa
-
-    types = pa.types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def _element_type(kind: Any) -> Any:
+def _element_dtype(kind: Any) -> DType | None:
     """That of the numbers or booleans in lists of a fixed size; None if they are neither."""
     import pyarrow as pa
 
-    types = pa.types
-    while types.is_fixed_size_list(kind):
+    while pa.types.is_fixed_size_list(kind):
         kind = kind.value_type
-    is_dense = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
-    return kind if is_dense else None
+    return number_dtype(kind)
 
 
 def _numbers(values: Any) -> Array:
     """pyarrow's `to_numpy` would import pandas, which costs each worker 30 MiB."""
-    import pyarrow as pa
-
-    kind, types, count = values.type, pa.types, len(values)
+    dtype, count, data = number_dtype(values.type), len(values), values.buffers()[1] or b""
+    assert dtype is not None
     first = values.offset if count else 0
-    data = np.frombuffer(values.buffers()[1] or b"", np.uint8)
-    if types.is_boolean(kind):
-        bits = np.unpackbits(data[first >> 3 :][: count // 8 + 2], bitorder="little")
-        return bits[first & 7 :][:count].view(np.bool_)
-    code = "f" if types.is_floating(kind) else "i" if types.is_signed_integer(kind) else "u"
-    size = kind.bit_width // 8
-    return data[first * size :][: count * size].view(f"{code}{size}")
+    if dtype == np.bool_:
+        return bits(data, first, count)
+    return np.frombuffer(data, dtype, count, first * dtype.itemsize)
 
 
 def _dense(values: Any) -> Array | None:
@@ -147,7 +134,7 @@ def _dense(values: Any) -> Array | None:
 def _lists(chunk: Any) -> Reader:
     import pyarrow as pa
 
-    is_bits = _element_type(chunk.type.value_type) == pa.bool_()
+    is_bits = _element_dtype(chunk.type.value_type) == np.bool_
     dense = None if is_bits else _dense(chunk.values)
     if dense is None:
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from .._core import limits
-from .._core.chunks import bits, offsets_of, storage_of, unwrapped
+from .._core.chunks import bits, is_list, number_dtype, offsets_of, storage_of, unwrapped
 from .._core.dtype import Array, DType, check_axes, import_pyarrow
 from .._core.errors import Damaged, InvalidInput
 from .._core.index import Shape
@@ -23,24 +23,10 @@ _STEP = 1 << 19  # elements that are looked at in one go, which bounds the tempo
 _MOST_OFFSET = 2**31 - 1
 
 
-def _is_list(kind: Any) -> bool:
-    types = import_pyarrow().types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def _dtype(kind: Any) -> DType | None:
-    types = import_pyarrow().types
-    if types.is_integer(kind):
-        return np.dtype(f"{'i' if types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
-    if types.is_floating(kind):
-        return np.dtype(f"f{kind.byte_width}")
-    return np.dtype(np.bool_) if types.is_boolean(kind) else None
-
-
 def _nesting(kind: Any) -> list[Any]:
     """A type, then the type of the elements of each list."""
     kinds = [kind]
-    while _is_list(storage_of(kinds[-1])):
+    while is_list(storage_of(kinds[-1])):
         kinds.append(storage_of(kinds[-1]).value_type)
     return kinds
 
@@ -65,7 +51,7 @@ class Dense:
     def of(cls, kind: Any, nulls_are_nan: bool = False) -> Dense | None:
         """None for a type that is never a tensor."""
         kinds = _nesting(kind)
-        dtype = _dtype(kinds[-1])
+        dtype = number_dtype(kinds[-1])
         return (
             None if dtype is None or len(kinds) > limits.RANK else cls(kinds, dtype, nulls_are_nan)
         )
@@ -163,7 +149,7 @@ def from_tensor(array: Array, kind: Any, nan_is_null: bool) -> list[Any]:
     fits = len(sizes) == len(widths) and all(
         a in (None, b) for a, b in zip(sizes, widths, strict=True)
     )
-    dtype = _dtype(storage_of(kinds[-1]))
+    dtype = number_dtype(storage_of(kinds[-1]))
     if not fits or dtype is None or dtype != array.dtype:
         raise Damaged("the table's schema does not match its columns")
 
