@@ -29,10 +29,12 @@ def encode_schema(schema: Any) -> bytes:
     if has_maps and not decode_schema(message).equals(schema, check_metadata=True):
         import pyarrow.parquet as pq
 
-        with suppress(pa.ArrowException, OSError):
-            pq.write_metadata(schema, file := io.BytesIO())
-            if decode_schema(file.getvalue()).equals(schema, check_metadata=True):
-                return file.getvalue()
+        for is_standard in (True, False):  # older files name the items of lists otherwise
+            with suppress(pa.ArrowException, OSError):
+                file = io.BytesIO()
+                pq.write_metadata(schema, file, use_compliant_nested_type=is_standard)
+                if decode_schema(file.getvalue()).equals(schema, check_metadata=True):
+                    return file.getvalue()
     return message
 
 

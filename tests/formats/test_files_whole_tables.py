@@ -154,6 +154,9 @@ def test_a_map_keeps_the_name_that_parquet_gives_its_entries(read, store, tmp_pa
     table = read_by_pyarrow(data := written([pa.record_batch({"m": maps})], "parquet"))
     same_table(read(data).table(), table)
     same_table(saved_and_loaded(store, table, tmp_path / "t.arrow")[1].table(), table)
+    table = pa.table({"m": pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())), "l": [["a"]]})
+    pq.write_table(table, path := tmp_path / "old.parquet", use_compliant_nested_type=False)
+    same_table(load(store, path).table(), pq.read_table(path))
 
 
 def test_a_note_does_not_outlive_a_change_by_another_program(store, tmp_path):
