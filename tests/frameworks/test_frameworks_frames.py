@@ -173,7 +173,7 @@ def test_polars_frames_go_in_and_come_out(store, tmp_path):
     assert back.equals(frame) and back.schema == frame.schema
     assert bundle["text"].tolist() == frame["text"].to_list()
     assert bundle["train"]["vector"].shape == (3, 2)
-    assert bundle["train"].pandas()["words"][0].tolist() == ["a"]
+    assert store.share(frame[["words"]]).pandas()["words"][0].tolist() == ["a"]
     store.save(store.put("frame", frame).name, tmp_path / "t.parquet")
     back = pl.DataFrame(store.attach(store.load("back", tmp_path / "t.parquet")).table())
     assert back.equals(frame) and back.schema == frame.schema
