@@ -117,12 +117,12 @@ class Column(Sourced, Sequence[Any]):
         if isinstance(index, slice):  # before any loading, so that only these rows are fetched
             return self._make(self._source, self._path, self._rows[index], self._data)
         if self._data is not None:
-            self._read = self._data.read
+            self._read = read = self._data.read
             self._direct = len(self._rows) if self._rows == range(len(self._rows)) else 0
         else:
-            read, find = self._source.reader(self.__tensorlib_part__()[1]), self._rows.index
-            self._read = lambda row: read(find(row))
-        return self._read(self._rows[index])
+            fetch, find = self._source.reader(self.__tensorlib_part__()[1]), self._rows.index
+            self._read = read = lambda row: fetch(find(row))
+        return read(self._rows[index])  # another thread may have cleared `_read` by now
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -53,8 +53,9 @@ def explain(head: bytes, path: str | None) -> str:
     else:
         return (
             "the file is not .npy, .npz, safetensors, Arrow, Parquet or JSON, or its start is cut "
-            f"off: it begins with {head[:16]!r}. Read it with NumPy and put the array, or send raw "
-            "bytes over HTTP with a dtype and a shape"
+            f"off: it begins with {head[:16]!r}. Read it with NumPy, or if it is CSV with "
+            "pyarrow.csv.read_csv, and put the result, or send raw bytes over HTTP with a dtype "
+            "and a shape"
         )
     return f"the file is {what}. In Python, this loads it: {line}"
 
