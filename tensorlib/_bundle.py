@@ -285,10 +285,14 @@ class Bundle(Sourced, Mapping[Any, Any]):
             UnsupportedType: The bundle is not a table, or pandas lacks the type of a column.
             ModuleNotFoundError: pandas is not installed.
         """
-        from ._interop.frames import to_frame
-
         stored, node = self._open()
-        return to_frame(stored.numpy(node))
+        rows = tables.count_rows(value := stored.numpy(node))
+        try:
+            from ._interop.frames import to_frame
+        except ModuleNotFoundError as error:
+            message = f"a data frame needs pandas ({error}); install it, or use .table()"
+            raise ModuleNotFoundError(message, name=error.name) from None
+        return to_frame(value, rows)
 
     def __tensorlib_table__(self) -> Table | None:
         """Its members with their schema, so that storing this bundle keeps that."""

@@ -18,7 +18,7 @@ from .._core.errors import TensorlibError, UnsupportedType
 from .._core.rowreaders import RECORDS, encoding_of
 from .._core.tables import Axis, Table, index_names
 from .._core.text import quoted
-from .tables import build_table, count_rows, schema_of, to_column
+from .tables import build_table, schema_of, to_column
 
 pa = import_pyarrow()
 pa.array(pd.array([], "period[D]"))  # makes pandas register its Arrow types, as its readers do
@@ -26,8 +26,7 @@ pa.array(pd.array([], "period[D]"))  # makes pandas register its Arrow types, as
 _MARKERS = np.array([None, np.nan, pd.NA, pd.NaT], object)
 
 
-def to_frame(value: dict[Any, Any]) -> Any:
-    rows = count_rows(value)
+def to_frame(value: dict[Any, Any], rows: int) -> Any:
     try:
         if not isinstance(value, Table):
             return _joined(list(map(_plain, value.values())), pd.RangeIndex(rows), pd.Index(value))

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +50,8 @@ def every_type():
     """Those, and the types that share their layouts, with metadata on the schema and on fields."""
     numbers = pa.array([None, *range(1, ROWS)], pa.int64())
     grid = np.arange(ROWS * 24).reshape(ROWS, 2, 3, 4)
-    kinds = [pa.timestamp("s"), pa.timestamp("ns", "Europe/Paris"), pa.duration("ms")]
+    unit = "ns" if find_spec("pandas") else "us"  # pyarrow needs pandas for a row of nanoseconds
+    kinds = [pa.timestamp("s"), pa.timestamp(unit, "Europe/Paris"), pa.duration("ms")]
     columns = [
         *others(),
         *(numbers.cast(kind) for kind in (*kinds, pa.time64("us"), pa.float64(), pa.bool_())),

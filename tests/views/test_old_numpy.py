@@ -56,11 +56,12 @@ def test_too_many_axes_are_refused_until_some_are_dropped(newer, http, tmp_path)
         store.get("bundle").numpy,
         lambda: store.put("b", tensor),
         lambda: store.load("b", tmp_path / "json"),
-        lambda: store.load("b", tmp_path / "parquet"),
     ):
         with pytest.raises(tl.LimitExceeded, match=r"40 axes, and NumPy 1\..*install NumPy 2"):
             use()
     assert tensor.shape == SHAPE and tensor.squeeze().tolist() == [[0, 1, 2], [3, 4, 5]]
+    loaded = store.attach(store.load("b", tmp_path / "parquet"))  # whose values are copied flat
+    assert loaded.shape == SHAPE and loaded.squeeze().tolist() == [[0, 1, 2], [3, 4, 5]]
 
     # A service on NumPy 1 stores such a tensor, and says why it cannot encode it.
     stored = http.put("/v1/tensors/a", content=(tmp_path / "safetensors").read_bytes())

@@ -1,6 +1,7 @@
 """Arrow tables in memory, and bundles as tables."""
 
 import pickle
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -150,3 +151,11 @@ def test_what_is_not_a_table_says_why(store):
         for method in (tl.Bundle.table, tl.Bundle.pandas):
             with pytest.raises(tl.UnsupportedType, match=reason):
                 method(store.share(value))
+
+
+def test_a_frame_without_pandas_says_what_to_install(store, monkeypatch):
+    bundle = store.share({"a": np.ones(2)})
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    monkeypatch.delitem(sys.modules, "tensorlib._interop.frames", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=r"needs pandas.*install it, or use \.table"):
+        bundle.pandas()
