@@ -166,8 +166,8 @@ def test_dataloader_workers_keep_one_copy_of_columns_but_not_of_a_list(store):
     for line in run_python(COLUMN_EPOCHS, store.path, env=with_this_module()).splitlines():
         totals, workers, memory = np.array(json.loads(line)).T
         assert totals.sum() == count * (500 + count - 1) and len(set(workers)) == 2
-        # From its second batch on, when it has imported what it needs and opened each chunk.
-        growth.append(sum(np.ptp(memory[workers == pid][1:]) for pid in set(workers)))
+        # From its fifth batch on. By then the other has started too, which changes their shares.
+        growth.append(sum(np.ptp(memory[workers == pid][4:]) for pid in set(workers)))
     assert max(growth[:2]) < 0.1 * one_copy and growth[2] > 0.5 * one_copy
 
 
