@@ -21,6 +21,14 @@ _IN_ACCESS, _IN_OPEN = 0x01, 0x20
 _EVENT = struct.Struct("4xI4xI")  # what happened, and the length of the entry's name
 
 
+class _Scan:
+    """How far an iteration has come, and the records that it has passed and would meet again."""
+
+    def __init__(self) -> None:
+        self.time = 0
+        self.passed: set[Record] = set()
+
+
 class Candidates:
     """Objects in memory, the least recently used first."""
 
@@ -29,6 +37,7 @@ class Candidates:
         self._clock = 0
         self._by_time = SortedDict()
         self._entries: dict[Record, tuple[int, int]] = {}  # its time, and its size then
+        self._scans: set[_Scan] = set()
 
     def __contains__(self, record: Record) -> bool:
         return record in self._entries
@@ -45,18 +54,25 @@ class Candidates:
             self.nbytes -= entry[1]
 
     def touch(self, record: Record) -> None:
-        if record in self._entries:
+        if entry := self._entries.get(record):
+            for scan in self._scans:
+                if entry[0] <= scan.time:
+                    scan.passed.add(record)
             self.discard(record)
             self.add(record)
 
     def __iter__(self) -> Iterator[Record]:
         """Each one once, even if the caller awaits between steps and the order changes."""
-        time, seen = 0, set[Record]()
-        while batch := list(islice(self._by_time.irange(time + 1), 16)):
-            for time in batch:
-                if (record := self._by_time.get(time)) is not None and record not in seen:
-                    seen.add(record)
-                    yield record
+        # A set of all that it has passed would take too long to grow and to free in one step.
+        self._scans.add(scan := _Scan())
+        try:
+            while batch := list(islice(self._by_time.irange(scan.time + 1), 16)):
+                for scan.time in batch:
+                    record = self._by_time.get(scan.time)
+                    if record is not None and record not in scan.passed:
+                        yield record
+        finally:
+            self._scans.remove(scan)
 
 
 class Reads:
