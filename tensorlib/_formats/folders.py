@@ -18,7 +18,7 @@ from .._core.rowreaders import encoding_of
 from .._core.text import quoted, warn
 from . import ipc, parquet, shards, table_note, tables
 from .registry import FORMATS, HEAD_BYTES, detect
-from .structure import Loaded, ReadOptions
+from .structure import NOTE, Loaded, ReadOptions
 
 pa = import_pyarrow()
 
@@ -172,6 +172,12 @@ class _Shards:
                 self.schema
             ):
                 self.schema = _merged(self.schema, source.schema, names[0], name, options)
+            if options.columns is None and _tree(source) != _tree(first):
+                raise InvalidInput(
+                    f"the shards differ: {quoted(names[0])} and {quoted(name)} were saved from "
+                    "dicts with other plain values or nesting; choose the columns with columns=, "
+                    "or load each file"
+                )
         if any(_notes(source) != _notes(first) for source in self._sources.values()):
             # Each describes its own shard, with categories that the others may lack.
             metadata = dict(self.schema.metadata or {})
@@ -198,6 +204,13 @@ class _Shards:
 
 def _notes(source: tables.Source) -> Any:
     return (source.schema.metadata or {}).get(table_note.KEY)
+
+
+def _tree(source: tables.Source) -> bytes:
+    """The last part of a saved dict's note, which has what is not in its columns."""
+    note: bytes = (source.schema.metadata or {}).get(NOTE.encode(), b"")
+    _, found, tree = note.rpartition(b'"tree": ')
+    return found and tree
 
 
 def _marks(fields: Any) -> list[str | None]:

@@ -228,6 +228,15 @@ def test_shards_of_bytes_that_mean_different_things_are_not_mixed(store, tmp_pat
             folder(*shards)
 
 
+def test_shards_of_dicts_lose_no_plain_value(store, tmp_path):
+    for i in range(2):
+        store.put("shard", {"x": np.arange(2), "step": i})
+        store.save("shard", tmp_path / f"{i}.parquet")
+    with pytest.raises(tl.InvalidInput, match="other plain values"):
+        store.load("all", tmp_path)
+    assert store.attach(store.load("all", tmp_path, columns=["x"]))["x"].tolist() == [0, 1, 0, 1]
+
+
 def test_a_folder_that_is_not_one_table_says_why(store, tmp_path):
     listing = {"_data_files": [{"filename": "../a.arrow"}]}
     for i, (names, texts, reason) in enumerate(
