@@ -15,6 +15,9 @@ from . import (
 )
 from ._bundle import Bundle
 from ._client.attach import attach
+from ._client.channels.channel import Channel
+from ._client.channels.loan import Loan
+from ._client.channels.subscription import Claim, Subscription
 from ._client.draft import Draft
 from ._client.launch import connect, temporary_store
 from ._client.queue import Queue
@@ -29,6 +32,7 @@ from ._core.errors import (
     Busy,
     CopyRequired,
     Damaged,
+    EndOfStream,
     InvalidInput,
     LimitExceeded,
     NotFound,
@@ -58,16 +62,20 @@ __all__ = [
     "AlreadyExists",
     "Bundle",
     "Busy",
+    "Channel",
+    "Claim",
     "Column",
     "CopyRequired",
     "Damaged",
     "Draft",
+    "EndOfStream",
     "Event",
     "Handle",
     "Info",
     "InvalidInput",
     "Layout",
     "LimitExceeded",
+    "Loan",
     "NotFound",
     "Pickled",
     "PutOptions",
@@ -79,6 +87,7 @@ __all__ = [
     "Stats",
     "Store",
     "StoreFull",
+    "Subscription",
     "Tensor",
     "TensorlibError",
     "UnsupportedType",

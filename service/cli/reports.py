@@ -191,6 +191,7 @@ def usage(stats: tl.Stats, as_json: bool) -> None:
     meanings = {
         "stored": count(stats.objects, "name"),
         "queued": count(stats.queue_items, "item"),
+        "channels": "their rings and large messages",
         "shared": "nameless, and held",
         "retired": "deleted or replaced, but still held",
         "drafts": "being written",

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tensorlib._core import protocol as p
 from tensorlib._core.handle import parse_handle
 from tensorlib._core.parts import Wanted
+from tensorlib._core.ring import Kind
 
 from ..store.engine import Engine, Record, Written
 from .credentials import OWNER, READER, WRITER
@@ -131,6 +132,27 @@ class Operations:
     async def delete_queue(self, r: p.DeleteQueue) -> None:
         await self.session.delete_queue(r.token, r.name)
 
+    async def open_channel(self, r: p.OpenChannel) -> p.Joined:
+        return await self._engine.channels.open(r.name, r.depth)
+
+    async def find_channel(self, r: p.FindChannel) -> p.Joined:
+        return self._engine.channels.find(r.name, r.depth)
+
+    async def join_channel(self, r: p.Join) -> p.Joined:
+        channels, fds = self._engine.channels, self.session.fds
+        if r.kind == "worker":
+            return await channels.join_named(r.channel, r.subscription, r.max_attempts, r.pid, fds)
+        return channels.join(r.channel, Kind[r.kind.upper()], r.pid, True, fds)
+
+    async def listen_to_channel(self, r: p.Listen) -> p.Joined:
+        return self._engine.channels.join(r.channel, Kind.LOSSY, r.pid, False, self.session.fds)
+
+    async def grow_channel(self, r: p.MessageFile) -> int:
+        return await self._engine.channels.message_file(r.channel, r.size, self.session.fds)
+
+    async def delete_channel(self, r: p.DeleteChannel) -> None:
+        self.session.delete_channel(r.token, r.channel, r.subscription)
+
     async def fetch(self, r: p.Fetch) -> None:
         wanted = Wanted(parse_handle(r.handle), r.rows, r.outline)
         await self._attach(await _peers_of(self._engine).fetch(wanted))
@@ -159,6 +181,12 @@ TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.IsHeld: (Operations.is_held, READER),
     p.GetStats: (Operations.stats, READER),
     p.Fetch: (Operations.fetch, READER),
+    p.FindChannel: (Operations.find_channel, READER),
+    p.Listen: (Operations.listen_to_channel, READER),
+    p.OpenChannel: (Operations.open_channel, WRITER),
+    p.Join: (Operations.join_channel, WRITER),
+    p.MessageFile: (Operations.grow_channel, WRITER),
+    p.DeleteChannel: (Operations.delete_channel, WRITER),
     p.Pull: (Operations.pull, WRITER),
     p.Put: (Operations.put, WRITER),
     p.Create: (Operations.create, WRITER),

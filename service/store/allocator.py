@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Awaitable, Callable
 
 from tensorlib._core.errors import StoreFull
 from tensorlib._core.mapping import PAGE
@@ -27,6 +28,7 @@ class Allocator:
         self, space: Space, reclaimer: Reclaimer, catalogue: Catalogue, spill: Spill | None
     ) -> None:
         self.evictions = self.spills = self.refusals = 0
+        self.sweeps: list[Callable[[], Awaitable[None]]] = []  # others that can give room back
         self._space = space
         self._reclaimer = reclaimer
         self._catalogue = catalogue
@@ -72,6 +74,8 @@ class Allocator:
                 else:
                     await self._space.reserved()
                     await self._reclaimer.probe_all()
+                    for sweep in self.sweeps:
+                        await sweep()
                     probed_all = True
 
     async def _evict(self, size: int, zeroed: bool) -> int:
@@ -162,6 +166,8 @@ class Allocator:
             remedy = space.budget.remedy
         elif by_state["queued"] > used // 2:
             remedy = "give the queues a maxsize, check their consumers, or raise --capacity"
+        elif by_state["channel"] > used // 2:
+            remedy = "let go of received messages, give channels less depth, or raise --capacity"
         elif by_state["writing"] > used // 2:
             remedy = "wait for the other writers, abort unwanted drafts, or raise --capacity"
         else:
@@ -170,6 +176,7 @@ class Allocator:
         uses = {
             "named tensors": by_state["stored"] + by_state["spilled"],
             "queues": by_state["queued"],
+            "channels": by_state["channel"],
             "unsealed writes": by_state["writing"],
         }
         taken = "".join(f"{use} take {format_size(n)}, " for use, n in uses.items() if n)

@@ -16,8 +16,9 @@ from ..tally import Tally
 from ..work import background
 from .allocator import Allocator
 from .catalogue import Catalogue
+from .channels import Channels
 from .journal import Journal
-from .lifecycle import Ledger, Record
+from .lifecycle import Ledger, Record, State
 from .linux import cgroups, pages
 from .linux.files import Files
 from .linux.holders import Holder, holders_of
@@ -69,8 +70,9 @@ class Engine:
         self._allocator = allocator = Allocator(space, reclaimer, catalogue, spill)
         self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
         self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
+        self.channels = channels = Channels(space, allocator)
         self._parts = Parts(
-            files, ledger, catalogue, queues, writes, reclaimer, receipts, Locks(waiters)
+            files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, Locks(waiters)
         )
         background.start(int)  # so that there is always a thread
         for record in found.stored:
@@ -213,6 +215,7 @@ class Engine:
             huge_pages=self._space.huge,
             leases=self._files.leases,
             pid=os.getpid(),
+            channels=by_state["channel"],
         )
 
     def check_intact(self) -> None:
@@ -241,7 +244,8 @@ class Engine:
     def drain(self) -> int:
         """Free the pool, and say how many bytes stay in use once the service has stopped."""
         self._space.drain()
-        return sum(self._ledger.bytes[state] for state in ("stored", "spilled", "queued", "shared"))
+        kept: tuple[State, ...] = "stored", "spilled", "queued", "shared", "channel"
+        return sum(self._ledger.bytes[state] for state in kept)
 
     def __len__(self) -> int:
         return len(self._catalogue)
@@ -255,6 +259,7 @@ class Engine:
             try:
                 await self._catalogue.expire()
                 await self._catalogue.note_reads(batches=64)
+                await self.channels.sweep()
             except OSError as error:
                 log.error("housekeeping failed (%s), and will be tried again", error.strerror)
             await asyncio.sleep(0.5)

@@ -18,13 +18,14 @@ State: TypeAlias = Literal[
     "spilled",  # under a name, with only its header in memory
     "queued",  # waiting in a queue
     "shared",  # without a name, and in use: from Store.share, or taken from a queue
+    "channel",  # not an object, but one of a channel's files
     "retired",  # no longer wanted, and freed once nobody holds it
     "pooled",  # free, and kept briefly for reuse
     "freed",
 ]
 Event: TypeAlias = Literal[
     "store", "enqueue", "share", "disconnect", "reconnect", "abort", "remove", "spill", "restore",
-    "take", "put back", "pool", "reuse", "free",
+    "take", "put back", "join", "pool", "reuse", "free",
 ]  # fmt: skip
 
 # Every transition is in this table. Any other is a fault, and raises.
@@ -33,6 +34,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
         "store": "stored",
         "enqueue": "queued",
         "share": "shared",
+        "join": "channel",
         "disconnect": "abandoned",
         "abort": "retired",
         "free": "freed",
@@ -42,6 +44,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     "spilled": {"remove": "freed", "restore": "stored"},
     "queued": {"take": "shared"},
     "shared": {"put back": "queued", "pool": "pooled", "free": "freed"},
+    "channel": {"free": "freed"},
     "retired": {"put back": "queued", "pool": "pooled", "free": "freed"},
     "pooled": {"reuse": "writing", "free": "freed"},
     "freed": {},

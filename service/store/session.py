@@ -9,6 +9,7 @@ from tensorlib._core.objectfile import SHARED
 from tensorlib._core.protocol import NO_TOKEN, Target
 
 from .catalogue import Catalogue
+from .channels import Channels
 from .lifecycle import Ledger, Record
 from .linux.files import Files
 from .queues import Queues
@@ -28,6 +29,7 @@ class Parts(NamedTuple):
     ledger: Ledger
     catalogue: Catalogue
     queues: Queues
+    channels: Channels
     writes: Writes
     reclaimer: Reclaimer
     receipts: Receipts
@@ -162,6 +164,11 @@ class Session:
         if locked := await self._parts.locks.acquire(name, timeout):
             self._locks.add(name)
         return locked
+
+    def delete_channel(self, token: bytes, channel_id: str, subscription: str | None) -> None:
+        if not self._parts.receipts.recall(token):
+            self._parts.channels.delete(channel_id, subscription)
+        self._remember(token)
 
     # Queues
 

@@ -28,6 +28,7 @@ from .._core.protocol import Sealed, Target
 from .._core.text import quoted, warn
 from .._ingest import plan
 from .._value import Value
+from .channels.channel import Channel, open_channel
 from .connection import Link, link_to
 from .draft import Draft
 from .opening import Kind, check_kind, from_reply, of_kind, open_name
@@ -326,6 +327,21 @@ class Store(_Reader):
         if maxsize is not None:
             self._link.call(protocol.OpenQueue(name, count(maxsize, "maxsize"), os.urandom(16)))
         return Queue(self._link, name)
+
+    def channel(self, name: str, depth: int | None = None) -> Channel:
+        """Open a channel, first making it if there is none. Channels have names of their own.
+
+        Args:
+            name: The channel's name, under the same rules as a tensor's.
+            depth: How many messages a subscription can be behind before senders wait for it, up
+                to 1,024. `None` takes the channel as it is, or gives a new one a depth of 8.
+
+        Raises:
+            InvalidInput: The channel exists, with another depth.
+            NotFound: There is no such channel, and this user may only read.
+            StoreFull: There is no room for a new channel.
+        """
+        return open_channel(self._link, name, depth)
 
     def load(
         self,

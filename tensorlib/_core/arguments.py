@@ -6,7 +6,7 @@ import time
 from typing import TypedDict
 
 from .directory import file_name
-from .errors import InvalidInput, UnsupportedType
+from .errors import InvalidInput, LimitExceeded, UnsupportedType
 from .protocol import Target
 from .text import quoted
 
@@ -28,6 +28,14 @@ def count(value: object, what: str) -> int | None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 0:
         raise InvalidInput(f"{what} must be a whole number from 0 up, not {quoted(value)}")
     return min(int(value), (1 << 63) - 1)
+
+
+def positive(value: object, what: str, most: int = 1 << 62) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise InvalidInput(f"{what} must be a whole number from 1 up, not {quoted(value)}")
+    if int(value) > most:
+        raise LimitExceeded(f"{what} can be at most {most}, not {quoted(value)}")
+    return int(value)
 
 
 def seconds(timeout: object) -> float:

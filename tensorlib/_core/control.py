@@ -24,7 +24,7 @@ DEFAULT_TIMEOUT = 10.0
 # _PING. For a call with no deadline they are instead shares of the client's timeout.
 _LATE, _PING = 0.2, 0.8
 _SPIN = 0.0003
-_ANCILLARY = socket.CMSG_SPACE(2 * 4)
+_ANCILLARY = socket.CMSG_SPACE(4 * 4)
 _CLOEXEC, _NOSIGNAL = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_NOSIGNAL)
 
 
@@ -37,18 +37,18 @@ class Silent(Lost):
 
 
 _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
-_fork_lock = threading.RLock()
+fork_lock = threading.RLock()  # no thread forks while another holds it
 
 
 def _close_after_fork() -> None:
     # A child that kept its parent's sockets would hide the parent's death from the service.
-    _fork_lock.release()
+    fork_lock.release()
     for connection in list(_connections):
         connection.close()
 
 
 os.register_at_fork(
-    before=_fork_lock.acquire, after_in_parent=_fork_lock.release, after_in_child=_close_after_fork
+    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_close_after_fork
 )
 
 
@@ -107,7 +107,7 @@ class Connection:
         self._store = store
         self._timeout = timeout
         self._buffer = [memoryview(bytearray(protocol.MESSAGE_BYTES))]
-        with _fork_lock:
+        with fork_lock:
             self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             _connections.add(self)
         self._poller = select.poll()

@@ -100,8 +100,15 @@ class CopyRequired(TensorlibError, BufferError, ValueError):
 
 
 class QueueEmpty(TensorlibError, queue.Empty, TimeoutError):
-    """No item arrived before the `timeout` of `Queue.get`."""
+    """No item of a queue, or message of a channel, arrived before the `timeout`."""
 
 
 class QueueFull(TensorlibError, queue.Full, TimeoutError):
-    """The queue stayed at its `maxsize` until the `timeout` of `Queue.put`. Nothing was added."""
+    """A queue or a channel stayed full until the `timeout`. Nothing was added."""
+
+
+class EndOfStream(TensorlibError, EOFError):
+    """The channel was finished, so it takes no more messages, and has no more to give.
+
+    To start a new stream under its name, delete it and open it again.
+    """

@@ -12,7 +12,7 @@ import msgspec
 
 from . import errors
 from .handle import Count, ObjectId
-from .limits import HEADER_BYTES, KIB
+from .limits import CHANNEL_DEPTH, HEADER_BYTES, KIB
 from .parts import MOST_ROWS
 
 VERSION = b"\x01"
@@ -89,7 +89,7 @@ class Stats(msgspec.Struct, frozen=True):
     Attributes:
         store: The store's directory.
         capacity: The most memory that the store may use.
-        used: The sum of `stored`, `queued`, `shared`, `retired`, `drafts` and `pooled`.
+        used: The sum of `stored`, `queued`, `channels`, `shared`, `retired`, `drafts` and `pooled`.
         stored: Named objects, and the headers of spilled ones.
         queued: Items that wait in queues.
         shared: Objects with no name that a process holds.
@@ -108,6 +108,7 @@ class Stats(msgspec.Struct, frozen=True):
         huge_pages: Whether large objects get huge pages.
         leases: Whether file leases work here, so that the service can tell what is held.
         pid: The service's process id.
+        channels: The rings of channels, and their large messages.
     """
 
     store: str
@@ -131,6 +132,7 @@ class Stats(msgspec.Struct, frozen=True):
     huge_pages: bool
     leases: bool
     pid: int
+    channels: int = 0
 
     @property
     def free(self) -> int:
@@ -140,6 +142,14 @@ class Stats(msgspec.Struct, frozen=True):
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, `free` included."""
         return msgspec.structs.asdict(self) | {"free": self.free}
+
+
+class Joined(_Message):
+    channel: ObjectId
+    depth: int
+    member: int = 0
+    start: int = 0  # the number of the first message that a new subscriber sees
+    subscription: int = 0  # the id of a named one
 
 
 class Request(_Message, Generic[Reply]):
@@ -312,6 +322,55 @@ class PutBack(Request[None], tag=24):
 
     token: Token
     name: str
+
+
+class OpenChannel(Request[Joined], tag=25):
+    """Find a channel by its name, first making it if there is none."""
+
+    name: str
+    depth: Annotated[int, msgspec.Meta(ge=1, le=CHANNEL_DEPTH)] | None
+
+
+class FindChannel(Request[Joined], tag=26):
+    """As ``OpenChannel``, for a reader, who cannot make one."""
+
+    name: str
+    depth: Count | None
+
+
+class Join(Request[Joined], tag=27):
+    """Become a member of a channel, for as long as the first descriptor of the reply is open.
+
+    That is the member's bell. The others are the ring, the locks and a worker's claims.
+    """
+
+    channel: ObjectId
+    kind: Literal["sender", "lossless", "lossy", "worker"]
+    pid: Size
+    subscription: str = ""
+    max_attempts: Size | None = None
+
+
+class Listen(Request[Joined], tag=28):
+    """As ``Join``, for a reader: a lossy subscriber, with a read-only ring and no locks."""
+
+    channel: ObjectId
+    pid: Size
+
+
+class MessageFile(Request[int], tag=29):
+    """The number of a file for a large message, with a writable descriptor that holds it."""
+
+    channel: ObjectId
+    size: Annotated[int, msgspec.Meta(ge=64, le=1 << 62)]
+
+
+class DeleteChannel(Request[None], tag=30):
+    """Delete a channel, or only one of its named subscriptions."""
+
+    token: Token
+    channel: ObjectId
+    subscription: str | None = None
 
 
 class Failure(_Message):

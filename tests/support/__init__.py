@@ -188,6 +188,12 @@ class Service:
                     continue
         return total
 
+    def channel_files(self):
+        return list(Path(self.path, "channels").iterdir())
+
+    def channel_bytes(self):
+        return sum(path.stat().st_blocks * 512 for path in self.channel_files())
+
     def close(self):
         if self.process and self.process.poll() is None:
             self.kill()

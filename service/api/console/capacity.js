@@ -7,6 +7,7 @@ import { $, count, el, oneAtATime, setText, size } from "./dom.js";
 const STATES = [
   ["stored", "Stored", true],
   ["queued", "Queued", false],
+  ["channels", "Channels", false],
   ["shared", "Shared", false],
   ["drafts", "Being written", false],
   ["retired", "Retired but held", true],

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 import msgspec
 
-from tensorlib._core import directory
+from tensorlib._core import directory, ring
 from tensorlib._core.directory import FOLDERS
 from tensorlib._core.errors import AccessDenied, Busy, InvalidInput
 from tensorlib._core.objectfile import DRAFT_MODE
@@ -23,7 +23,7 @@ from .access import admit
 from .leases import lease, leases_work
 
 _FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
-_OWN = {*FOLDERS, *_FILES, "lost+found"}
+_OWN = {*FOLDERS, ring.FOLDER, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -65,6 +65,7 @@ class Files:
             raise already_served(self.path) from None
         admit(self.root, self.groups)
         self.objects, self.names, self.stubs, self.queues, self.damaged = map(self._folder, FOLDERS)
+        self.channels = self._folder(ring.FOLDER)
         self.leases = leases_work(self.root)
 
     def _folder(self, name: str) -> int:

@@ -1,0 +1,68 @@
+"""The table of a channel's members and subscriptions, whose entries only the service hands out.
+
+It takes no lock that a member takes, so a stopped member cannot hold the service up.
+"""
+
+import os
+
+from tensorlib._core import limits, ring
+from tensorlib._core.errors import LimitExceeded
+from tensorlib._core.ring import CURSOR, HEAD, ID, KIND, Kind, Ring
+
+_DEFAULT_ATTEMPTS = 3
+
+
+def free_id(table: Ring) -> int:
+    """An id for a new entry, whose last byte is the entry's number."""
+    for number in range(limits.CHANNEL_MEMBERS):
+        if table.words[ring.entry_of(number) + KIND] == Kind.FREE:
+            return (int.from_bytes(os.urandom(7)) | 1 << 54) << 8 | number
+    raise LimitExceeded(
+        f"the channel has {limits.CHANNEL_MEMBERS} senders, subscribers and named subscriptions; "
+        "close some, and keep one Channel in each process"
+    )
+
+
+def enter(table: Ring, member: int, kind: Kind, pid: int = 0, is_read_only: bool = False) -> int:
+    """Fill in an entry, and give the number of the first message that it will see."""
+    words, entry, number = table.words, ring.entry_of(member), member & 0xFF
+    words[entry + ID], words[entry + ring.PID] = member, pid
+    words[entry + CURSOR] = words[HEAD] if kind in (Kind.LOSSLESS, Kind.NAMED) else ring.NO_CURSOR
+    table.bytes[ring.FOR_MESSAGE_BYTES + number] = ring.ALWAYS * is_read_only
+    table.bytes[ring.FOR_ROOM_BYTES + number] = 0
+    words[ring.ENTRIES_USED] = max(words[ring.ENTRIES_USED], number + 1)
+    ring.fence()
+    words[entry + KIND] = kind
+    ring.fence()
+    # A sender that has not seen the entry may overwrite what is older than the head is now.
+    start = words[HEAD]
+    if words[entry + CURSOR] != ring.NO_CURSOR:
+        words[entry + CURSOR] = start
+    return start
+
+
+def free(table: Ring, entry: int) -> None:
+    table.words[entry + KIND] = Kind.FREE
+    table.bytes[ring.FOR_MESSAGE_BYTES + (entry - ring.ENTRY) // ring.ENTRY_WORDS] = 0
+
+
+def find_named(table: Ring, name: str) -> int | None:
+    named = table.of_kind(Kind.NAMED)
+    return next((entry for entry in named if table.text(table.block_of(entry)) == name), None)
+
+
+def enter_named(table: Ring, member: int, name: str) -> None:
+    """The block of one that has left is still taken, as its workers may yet write to it."""
+    words, entry = table.words, ring.entry_of(member)
+    owners = table.of_kind(Kind.NAMED, Kind.LEFT)
+    taken = {table.block_of(each) for each in owners if not words[each + ring.PID]}
+    for words[entry + ring.BLOCK] in range(limits.NAMED_SUBSCRIPTIONS):
+        if (block := table.block_of(entry)) not in taken:
+            size = 8 * ring.BLOCK_WORDS
+            table.bytes[8 * block : 8 * block + size] = name.encode().ljust(size, b"\0")
+            words[block + ring.MAX_ATTEMPTS] = _DEFAULT_ATTEMPTS
+            enter(table, member, Kind.NAMED)
+            return
+    raise LimitExceeded(
+        f"the channel has {limits.NAMED_SUBSCRIPTIONS} named subscriptions; unsubscribe one"
+    )

@@ -1,0 +1,302 @@
+"""The files of channels: making them, counting them and freeing them. No message passes here."""
+
+import asyncio
+import logging
+import os
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from io import FileIO
+
+from tensorlib._core import limits, ring
+from tensorlib._core.directory import file_name
+from tensorlib._core.errors import Damaged, InvalidInput, LimitExceeded, NotFound
+from tensorlib._core.fill import write_all
+from tensorlib._core.objectfile import NewerFormat
+from tensorlib._core.protocol import Joined
+from tensorlib._core.ring import ID, KIND, Kind, Ring
+from tensorlib._core.text import quoted
+
+from ..work import background
+from . import channel_table as table
+from .allocator import Allocator
+from .lifecycle import Record
+from .linux import bells, pages
+from .linux.files import new_id
+from .pacing import Pacer
+from .space import Space
+
+log = logging.getLogger("tensorlib")
+
+DEFAULT_DEPTH = 8
+_IDLE_SECONDS = 3.0
+
+
+class Channel:
+    def __init__(self, channel_id: str) -> None:
+        self.id = channel_id
+        self.name = ""
+        self.ring: Ring | None = None  # None once it is deleted, when only held files stay
+        self.files: dict[tuple[str, int], Record] = {}  # by what they are, and their number
+
+
+class Channels:
+    """A file is made as a draft, and joins its channel by a rename. The ring comes last."""
+
+    def __init__(self, space: Space, allocator: Allocator) -> None:
+        self._space = space
+        self._files = space.files
+        self._folder = space.files.channels
+        self._by_id: dict[str, Channel] = {}
+        self._by_name: dict[str, Channel] = {}
+        self._changing = asyncio.Lock()  # for making a channel or a named subscription
+        self._sweeping = asyncio.Lock()
+        self._allocator = allocator
+        allocator.sweeps.append(partial(self.sweep, idle=0))
+        self._recover()
+
+    def _recover(self) -> None:
+        bell_names = []
+        for entry in os.scandir(self._folder):
+            try:
+                channel_id, what, text = entry.name.split(".")
+                number = int(text, 16)
+            except ValueError:
+                continue
+            channel = self._by_id.setdefault(channel_id, Channel(channel_id))
+            if what == "bell":
+                bell_names.append((channel, number))
+            elif what != "locks":
+                size = pages.file_size(entry.stat().st_size, False)
+                channel.files[what, number] = self._space.ledger.add(
+                    Record(new_id(), size, size, "channel")
+                )
+        for channel in self._by_id.values():
+            try:
+                self._publish(channel)
+            except NewerFormat:
+                raise
+            except (Damaged, FileNotFoundError) as error:
+                log.error("a channel is dropped, as it is damaged or half made: %s", error)
+        for channel, member in bell_names:
+            entry_at = ring.entry_of(member)
+            words = channel.ring.words if channel.ring else None
+            if not words or words[entry_at + ID] != member or words[entry_at + KIND] == Kind.FREE:
+                self._discard(channel, "bell", member)
+
+    def _publish(self, channel: Channel) -> None:
+        with self._open(channel, "ring") as file:
+            found = Ring(channel.id, self._folder, file.fileno(), writable=True)
+        if not found.words[ring.DELETED]:
+            channel.ring, channel.name = found, found.text(ring.NAME)
+            self._by_name[channel.name] = channel
+
+    def _open(self, channel: Channel, what: str, number: int = 0, write: bool = True) -> FileIO:
+        flags = os.O_NOFOLLOW | (os.O_RDWR if write else os.O_RDONLY)
+        name = ring.file_name(channel.id, what, number)
+        return FileIO(os.open(name, flags, dir_fd=self._folder), "r+" if write else "r")
+
+    def _held(self, channel: Channel, what: str, number: int = 0, write: bool = True) -> int:
+        """A descriptor for a member, which holds the file for as long as it is mapped."""
+        with self._open(channel, what, number, write) as file:
+            ring.try_lock(file.fileno(), ring.SHARED)
+            return os.dup(file.fileno())
+
+    def _discard(self, channel: Channel, what: str, number: int = 0) -> None:
+        self._files.discard(ring.file_name(channel.id, what, number), self._folder)
+
+    async def _add(
+        self, channel: Channel, what: str, number: int, size: int, first: bytes = b""
+    ) -> None:
+        record, fd = await self._allocator.allocate(size, zeroed=True)
+        try:
+            if what != "ring":
+                self._live(channel.id)
+            write_all(fd, first, 0)
+            os.fchmod(fd, 0o644)
+            name = ring.file_name(channel.id, what, number)
+            os.rename(record.id, name, src_dir_fd=self._files.objects, dst_dir_fd=self._folder)
+        except BaseException:
+            self._space.free(record, fd)
+            raise
+        self._space.ledger.apply(record, "join")
+        channel.files[what, number] = record
+        self._by_id[channel.id] = channel
+        os.close(fd)
+
+    def _live(self, channel_id: str) -> tuple[Channel, Ring]:
+        channel = self._by_id.get(channel_id)
+        if channel is None or channel.ring is None:
+            raise NotFound("the channel was deleted; open it again with Store.channel")
+        return channel, channel.ring
+
+    # Requests. Those that give descriptors add them to ``fds``, whose owner closes them.
+
+    def find(self, name: str, depth: int | None) -> Joined:
+        file_name(name)
+        if name not in self._by_name:
+            raise NotFound(
+                f"no channel is named {quoted(name)}, and only a writer can make one; start the "
+                "sender first"
+            )
+        channel, found = self._live(self._by_name[name].id)
+        if depth not in (None, found.depth):
+            raise InvalidInput(
+                f"the channel {quoted(name)} has depth {found.depth}, not {depth}; leave the "
+                "depth out, or delete the channel first"
+            )
+        return Joined(channel.id, found.depth)
+
+    async def open(self, name: str, depth: int | None) -> Joined:
+        file_name(name)
+        if name not in self._by_name:
+            async with self._changing:
+                if name not in self._by_name:
+                    await self._create(name, depth or DEFAULT_DEPTH)
+        return self.find(name, depth)
+
+    async def _create(self, name: str, depth: int) -> None:
+        if len(self._by_name) >= limits.CHANNELS:
+            raise LimitExceeded(f"the store has {limits.CHANNELS} channels; delete some")
+        channel = Channel(new_id())
+        await self._add(channel, "ring", 0, ring.ring_bytes(depth), Ring.first_bytes(name, depth))
+        try:
+            self._publish(channel)
+        except BaseException:  # else the next start would find two of one name
+            self._discard(channel, "ring")
+            self._space.ledger.apply(channel.files.pop(("ring", 0)), "free")
+            raise
+
+    def join(self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]) -> Joined:
+        """The descriptors are the member's bell, the ring and, for a writer, the locks."""
+        channel, found = self._live(channel_id)
+        member = self._free_id(channel, found)
+        try:
+            fds.append(bells.new_bell(ring.bell_address(self._folder, channel.id, member)))
+            fds.append(self._held(channel, "ring", write=write))
+            if write:
+                name = ring.file_name(channel.id, "locks")
+                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+                fds.append(os.open(name, flags, 0o600, dir_fd=self._folder))
+        except BaseException:
+            self._discard(channel, "bell", member)
+            raise
+        start = table.enter(found, member, kind, max(pid, 1), not write)
+        return Joined(channel.id, found.depth, member, start)
+
+    def _free_id(self, channel: Channel, found: Ring) -> int:
+        if len(found.entries()) == limits.CHANNEL_MEMBERS:
+            self._drop_ended(channel, found)
+        return table.free_id(found)
+
+    async def join_named(
+        self, channel_id: str, name: str, max_attempts: int | None, pid: int, fds: list[int]
+    ) -> Joined:
+        """A fourth descriptor is that of the subscription's claims."""
+        file_name(name)
+        async with self._changing:
+            channel, found = self._live(channel_id)
+            if (entry := table.find_named(found, name)) is None:
+                entry = await self._create_named(channel, found, name)
+        named = found.words[entry + ID]
+        joined = self.join(channel_id, Kind.WORKER, pid, True, fds)
+        fds.append(self._held(channel, "claims", named))
+        if max_attempts:
+            found.words[found.block_of(entry) + ring.MAX_ATTEMPTS] = max_attempts
+        joined.subscription = named
+        return joined
+
+    async def _create_named(self, channel: Channel, found: Ring, name: str) -> int:
+        # Its entry is chosen only once the file is there, as other members join meanwhile.
+        unused = int.from_bytes(os.urandom(7))  # less than any id
+        await self._add(channel, "claims", unused, 8 * limits.CLAIMS * ring.SLOT_WORDS)
+        named = self._free_id(channel, found)
+        old, new = (ring.file_name(channel.id, "claims", number) for number in (unused, named))
+        os.rename(old, new, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        channel.files["claims", named] = channel.files.pop(("claims", unused))
+        table.enter_named(found, named, name)
+        return ring.entry_of(named)
+
+    async def message_file(self, channel_id: str, size: int, fds: list[int]) -> int:
+        """The number of a file that nobody needs, or of a new one. Its descriptor holds it."""
+        channel, found = self._live(channel_id)
+        needed, pace = found.needed_files(), Pacer()
+        for (what, number), record in list(channel.files.items()):
+            if what == "message" and size <= record.size <= 2 * size and number not in needed:
+                await pace()
+                with suppress(FileNotFoundError), self._open(channel, what, number) as file:
+                    if self._seize(channel, what, number, file) and file.seek(0, os.SEEK_END):
+                        ring.try_lock(file.fileno(), ring.SHARED)
+                        fds.append(os.dup(file.fileno()))
+                        return number
+        number = int.from_bytes(os.urandom(8)) | 1
+        await self._add(channel, "message", number, size)
+        fds.append(self._held(channel, "message", number))
+        return number
+
+    def delete(self, channel_id: str, subscription: str | None) -> None:
+        """Delete a channel or one of its named subscriptions, if it is there."""
+        channel = self._by_id.get(channel_id)
+        if channel is None or (found := channel.ring) is None:
+            return
+        if subscription is None:
+            found.words[ring.DELETED], channel.ring = 1, None
+            del self._by_name[channel.name]
+        elif (entry := table.find_named(found, subscription)) is not None:
+            found.words[entry + KIND] = Kind.LEFT
+        for member in (found.words[entry + ID] for entry in found.entries()):
+            bells.ring_bell(ring.bell_address(self._folder, channel.id, member))
+            if subscription is None:
+                self._discard(channel, "bell", member)
+
+    # Freeing
+
+    def _seize(self, channel: Channel, what: str, number: int, file: FileIO) -> bool:
+        """Lock a file, if nobody holds it. A sender may have named it until the lock was ours."""
+        return ring.try_lock(file.fileno(), ring.EXCLUSIVE) and not (
+            what == "message" and channel.ring and number in channel.ring.needed_files()
+        )
+
+    def _drop_ended(self, channel: Channel, found: Ring) -> None:
+        for entry in found.entries():
+            member, kind = found.words[entry + ID], found.words[entry + KIND]
+            if kind in (Kind.FREE, Kind.NAMED) or ("claims", member) in channel.files:
+                continue
+            if not found.has_bell(member):
+                self._discard(channel, "bell", member)
+                table.free(found, entry)
+
+    def _spare(self, channel: Channel) -> list[tuple[str, int]]:
+        """The files that the ring has no use for. Processes may still hold them."""
+        if (found := channel.ring) is None:
+            return list(channel.files)
+        wanted = {("ring", 0), *(("message", number) for number in found.needed_files())}
+        wanted.update(("claims", found.words[entry + ID]) for entry in found.of_kind(Kind.NAMED))
+        return [key for key in channel.files if key not in wanted]
+
+    async def sweep(self, idle: float = _IDLE_SECONDS) -> None:
+        """Free the entries of members that have ended, and the files that nobody needs."""
+        pace = Pacer()
+        async with self._sweeping:
+            for channel in list(self._by_id.values()):
+                if channel.ring:
+                    self._drop_ended(channel, channel.ring)
+                for what, number in self._spare(channel):
+                    await pace()
+                    await self._free(channel, what, number, idle if channel.ring else 0)
+                if not channel.files:
+                    self._discard(channel, "locks")
+                    del self._by_id[channel.id]
+                await pace()
+
+    async def _free(self, channel: Channel, what: str, number: int, idle: float) -> None:
+        with ExitStack() as stack, suppress(FileNotFoundError):  # removed by hand
+            file = stack.enter_context(self._open(channel, what, number))
+            last_use = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
+            is_recent = what == "message" and abs(time.time() - last_use) < idle
+            if is_recent or not self._seize(channel, what, number, file):
+                return
+            if what == "message":  # senders keep it mapped, and look at its size when they lock it
+                await background.in_thread(file.truncate, 0)
+        self._discard(channel, what, number)
+        self._space.ledger.apply(channel.files.pop((what, number)), "free")

@@ -1,0 +1,1 @@
+"""Channels: streams whose senders and subscribers use shared memory directly."""

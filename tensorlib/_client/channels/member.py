@@ -1,0 +1,328 @@
+"""What senders and subscribers have in common: an entry in the ring, a bell, and waiting.
+
+A call that may wait is written once, as a generator of steps. `run` and `run_async` carry it out.
+"""
+
+import ctypes
+import fcntl
+import os
+import select
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
+from typing import Any, TypeAlias, TypeVar
+
+from ..._core import limits, protocol, ring
+from ..._core.control import Connection, fork_lock
+from ..._core.errors import Busy, InvalidInput, NotFound, TensorlibError
+from ..._core.ring import Kind, Ring
+from ..connection import Link
+
+T = TypeVar("T")
+# A step is a time to sleep on the bell, or a call that blocks, whose result is sent back.
+Steps: TypeAlias = Generator[float | Callable[[], Any], Any, T]
+
+PAUSE = 0.1  # the longest sleep, as whoever was to ring the bell may have died
+NOBODY = bytes(limits.CHANNEL_MEMBERS)
+_SPIN = 0.0001
+_LOCK_SECONDS = 1.0  # the least that a lock is waited for, whatever the timeout
+_NOSIGNAL = int(socket.MSG_NOSIGNAL)
+
+
+class Locked(Exception):
+    """Another thread or process has a lock, which it normally keeps for microseconds."""
+
+
+# Whatever has a descriptor or a mapping that a forked child must not keep.
+unshared: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _drop_after_fork() -> None:
+    # A child would share its parent's locks, and hide its parent's death.
+    for each in list(unshared):
+        each.drop()
+
+
+os.register_at_fork(after_in_child=_drop_after_fork)
+
+
+class Member:
+    """It lives for as long as its bell, which is a socket, is open in some process."""
+
+    is_open = False
+
+    def __init__(self, link: Link, request: protocol.Join | protocol.Listen, flags: int) -> None:
+        self.link = link
+        self.mutex = threading.Lock()  # as all threads share the descriptor of the locks
+        self.poller: select.epoll | None = None
+        self.must_ring = False  # so that the poller is readable while there may be messages
+        self._fds: list[int] = []
+        self._bells: dict[int, socket.socket | None] = {}  # by member; None if it has ended
+        self._waiters: set[object] = set()
+        self._tasks: dict[Any, dict[Any, None]] = {}  # by event loop, the futures that sleep
+        self._spins_to_skip = self._spin_backoff = 0
+        self.is_writer = isinstance(request, protocol.Join)
+        unshared.add(self)
+        link.run(lambda connection: self._join(connection, request))
+        self.words, self.entry = self.ring.words, ring.entry_of(self.id)
+        self._flag = flags + (self.id & 0xFF)
+        self.is_open = True
+
+    def _join(self, connection: Connection, request: protocol.Join | protocol.Listen) -> None:
+        joined = connection.call(request)
+        connection.fd(3 if joined.subscription else 1 + self.is_writer)
+        with fork_lock:
+            folder = os.path.join(self.link.directory.path, ring.FOLDER)
+            self.folder = self._own(os.open(folder, os.O_PATH | os.O_DIRECTORY))
+            self.ring = Ring(joined.channel, self.folder, connection.fds[1], self.is_writer)
+            self._entered(joined, connection.fds)
+            self.locks = self._own(connection.fds.pop(2)) if self.is_writer else -1
+            self.bell = self._own(connection.fds.pop(0))
+        os.set_blocking(self.bell, False)
+        self.id = joined.member
+
+    def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
+        """Take what else the reply has."""
+
+    def _own(self, fd: int) -> int:
+        self._fds.append(fd)
+        return fd
+
+    def check(self) -> None:
+        if not self.is_open:
+            raise InvalidInput(
+                "this end of the channel was closed, or belongs to the process that forked this "
+                "one; open the channel or subscribe again"
+            )
+        if self.words[ring.DELETED]:
+            raise NotFound("the channel was deleted; open it again with Store.channel")
+
+    def close(self) -> None:
+        """Leave at once. The descriptors go with the object, as other threads may wait on them."""
+        if self.is_open:
+            with self.mutex:
+                self.is_open = False
+                if self.is_writer:
+                    self.words[self.entry + ring.KIND] = Kind.LEFT
+            self.ring_bell(self.id)
+            if self.is_writer:
+                self.wake(ring.FOR_ROOM_BYTES)
+
+    def drop(self, close: Callable[[int], None] = os.close) -> None:
+        self.is_open = False
+        while self._fds:
+            close(self._fds.pop())
+        while self._bells:
+            if bell := self._bells.popitem()[1]:
+                bell.close()
+        if self.poller:
+            self.poller.close()
+
+    __del__ = drop
+
+    def lock(self, request: bytes) -> None:
+        """Take this member's mutex and a lock of the channel. Unless it raises, call `unlock`."""
+        if not self.mutex.acquire(False):
+            raise Locked
+        try:
+            fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, request)
+        except BlockingIOError:
+            self.mutex.release()
+            raise Locked from None
+        except BaseException:
+            self.unlock()
+            raise
+
+    def unlock(self) -> None:
+        """It is also the fence between a change to the ring and the look for sleepers."""
+        try:
+            fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, ring.UNLOCK)
+        finally:
+            self.mutex.release()
+
+    # Waking
+
+    def wake(self, flags: int) -> None:
+        memory = self.ring.bytes
+        if (asleep := memory[flags : flags + len(NOBODY)].tobytes()) == NOBODY:
+            return
+        for number, flag in enumerate(asleep.rstrip(b"\0")):
+            if flag == ring.ASLEEP:
+                memory[flags + number] = 0
+            if flag:
+                self.ring_bell(self.words[ring.entry_of(number) + ring.ID])
+
+    def ring_bell(self, member: int) -> None:
+        try:
+            if member not in self._bells:
+                self._connect(member)
+            if bell := self._bells.get(member):
+                bell.send(b"\0", _NOSIGNAL)
+        except OSError:  # it is ringing already or has ended; at worst it sleeps for one pause
+            pass
+
+    def _connect(self, member: int) -> None:
+        for old in list(self._bells):
+            is_gone = self.words[ring.entry_of(old) + ring.ID] != old
+            if is_gone and (bell := self._bells.pop(old, None)):
+                bell.close()
+        bell = ring.connect_bell(ring.bell_address(self.folder, self.ring.id, member))
+        if self._bells.setdefault(member, bell) is not bell and bell:
+            bell.close()
+
+    # Waiting
+
+    def until(self, attempt: Callable[[bool], T | None], deadline: float) -> Steps[T | None]:
+        """The first result that is not None, or None at the deadline.
+
+        `attempt` is told whether it is the last, which must look for members that have ended.
+        """
+        with suppress(Locked):
+            if (result := attempt(False)) is not None:
+                return result
+        waiter, locked_since = object(), 0.0
+        self._waiters.add(waiter)
+        try:
+            while True:
+                self._prepare_to_sleep()
+                now = time.monotonic()
+                try:
+                    if (result := attempt(now >= deadline)) is not None or now >= deadline:
+                        return result
+                    locked_since = 0.0
+                except Locked:
+                    locked_since = locked_since or now
+                    if now >= max(deadline, locked_since + _LOCK_SECONDS):
+                        raise _stuck() from None
+                    yield min((now - locked_since) / 4, PAUSE)
+                else:
+                    yield min(deadline - now, PAUSE)
+        finally:
+            self._waiters.discard(waiter)
+            if self._waiters:  # this one may have taken a ring that was meant for them too
+                self.ring_bell(self.id)
+            elif self.is_writer and self.is_open and not self.poller:
+                self.ring.bytes[self._flag] = 0
+
+    def _prepare_to_sleep(self) -> None:
+        """The flag is set last: a ring that it causes must not be among those that are read."""
+        self.check()
+        for fd in (self.bell, self._timer) if self.poller else (self.bell,):
+            with suppress(BlockingIOError):
+                while True:
+                    os.read(fd, 8)
+        if self.is_writer:
+            self.ring.bytes[self._flag] = ring.ASLEEP
+            ring.fence()
+        self.must_ring = self.poller is not None
+
+    def spin(self, attempt: Callable[[bool], T | None], deadline: float) -> T | None:
+        """Try for less time than sleeping and waking take; ever more rarely where that fails."""
+        if self._spins_to_skip > 0:
+            self._spins_to_skip -= 1
+            return None
+        clock = time.monotonic
+        end = min(deadline, clock() + _SPIN)
+        while clock() < end:
+            try:
+                if (result := attempt(False)) is not None:
+                    self._spin_backoff = 0
+                    return result
+            except Locked:
+                os.sched_yield()
+        self._spins_to_skip = self._spin_backoff
+        self._spin_backoff = min(2 * self._spin_backoff + 1, 31)
+        return None
+
+    def run(self, steps: Steps[T]) -> T:
+        with closing(steps):
+            try:
+                step = next(steps)
+                while True:
+                    try:
+                        result = step() if callable(step) else self._sleep(step)
+                    except TensorlibError as error:
+                        step = steps.throw(error)
+                    else:
+                        step = steps.send(result)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+
+    async def run_async(self, steps: Steps[T]) -> T:
+        """Nothing is awaited after the last step, so cancelling cannot lose its result."""
+        import asyncio
+
+        with closing(steps):
+            try:
+                step = next(steps)
+                while True:
+                    try:
+                        work = asyncio.to_thread(step) if callable(step) else self._doze(step)
+                        result = await work
+                    except TensorlibError as error:
+                        step = steps.throw(error)
+                    else:
+                        step = steps.send(result)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+
+    def _sleep(self, seconds: float) -> object:
+        poller = select.poll()
+        poller.register(self.bell, select.POLLIN)
+        return poller.poll(1000 * seconds)
+
+    async def _doze(self, seconds: float) -> None:
+        """A loop has one reader for a descriptor. It wakes the task that has slept longest."""
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        woken, tasks = loop.create_future(), self._tasks.setdefault(loop, {})
+        if not tasks:
+            loop.add_reader(self.bell, lambda: _resolve(next(iter(tasks))))
+        tasks[woken] = None
+        timer = loop.call_later(seconds, _resolve, woken)
+        try:
+            await woken
+        finally:
+            timer.cancel()
+            del tasks[woken]
+            if not tasks:
+                del self._tasks[loop]
+                loop.remove_reader(self.bell)
+
+    def fileno(self) -> int:
+        """An epoll over the bell and a timer, which stands in for the bound on a sleep."""
+        with fork_lock:
+            if self.poller is None:
+                self._timer = self._own(_repeating_timer(PAUSE))
+                poller = select.epoll()
+                for fd in (self.bell, self._timer):
+                    poller.register(fd, select.EPOLLIN)
+                self.poller = poller
+                self.ring_bell(self.id)
+        return self.poller.fileno()
+
+
+def _resolve(future: Any) -> None:
+    if not future.done():
+        future.set_result(None)
+
+
+def _repeating_timer(seconds: float) -> int:
+    """Python has timerfd only from 3.13."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    fd: int = libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    libc.timerfd_settime(fd, 0, (ctypes.c_long * 4)(*(0, int(seconds * 1e9)) * 2), None)
+    return fd
+
+
+def _stuck() -> Busy:
+    return Busy(
+        "another process holds a lock of the channel and does not let go; if it is stopped, "
+        "continue or kill it"
+    )

@@ -1,0 +1,286 @@
+"""The receiving ends of a channel: a lone subscriber, and a worker of a named subscription."""
+
+import fcntl
+import os
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from ..._core import limits, protocol, ring
+from ..._core.errors import AccessDenied, Damaged, EndOfStream, NotFound
+from ..._core.ring import HEAD, IS_ORDERED, Area, Kind
+from ..connection import Link
+from ..opening import of_kind
+from .member import Locked, Member
+from .messages import damaged, open_message, read_slot
+
+_PROBE_SECONDS = 0.05
+_STAYS = "it stays in the channel, so "
+
+
+class Receiver(Member):
+    missed = 0
+
+    def __init__(self, link: Link, request: protocol.Join | protocol.Listen) -> None:
+        self.unread: deque[Any] = deque()  # taken for a batch that was interrupted
+        self._copy_on_write = link.directory.copy_on_write
+        super().__init__(link, request, ring.FOR_MESSAGE_BYTES)
+
+    def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
+        """The next message, or None. After any error but `Damaged` it is still the next."""
+        raise NotImplementedError
+
+    def _take_unread(self, kind: object) -> Any:
+        with self.mutex:
+            if not self.unread:
+                return None
+            of_kind(self.unread[0], kind, _STAYS)
+            return self.unread.popleft()
+
+    def _read(self, area: Area, slot: int, number: int) -> Any:
+        """None if the slot does not have that message, from before the read until after it."""
+        words = area.words
+        if not IS_ORDERED:
+            ring.fence()
+        if words[slot] != number + 1:
+            return None
+        try:
+            packed, memory = read_slot(self, area, slot)
+        except (Damaged, Locked):
+            self.check()
+            if words[slot] != number + 1:
+                return None
+            raise
+        if not IS_ORDERED:
+            ring.fence()
+        if words[slot] != number + 1:
+            return None
+        return open_message(packed, memory, self._copy_on_write)
+
+    def _taken(self) -> None:
+        if self.is_writer:
+            self.wake(ring.FOR_ROOM_BYTES)
+        if self.must_ring:
+            self.must_ring = False
+            self.ring_bell(self.id)
+
+
+def _end() -> EndOfStream:
+    return EndOfStream("the channel was finished, and all of its messages have been received")
+
+
+def _overwritten() -> Damaged:
+    return damaged("something other than a sender wrote to the ring")
+
+
+class Subscriber(Receiver):
+    def __init__(self, link: Link, channel: str, lossy: bool) -> None:
+        self.lossy, pid = lossy, os.getpid()
+        try:
+            super().__init__(link, protocol.Join(channel, "lossy" if lossy else "lossless", pid))
+        except AccessDenied:
+            if not lossy:
+                raise AccessDenied(
+                    "a subscriber that can hold senders back must be in the service's "
+                    "--write-group; subscribe with lossy=True"
+                ) from None
+            super().__init__(link, protocol.Listen(channel, pid))
+
+    def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
+        self._next = joined.start
+
+    def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
+        words = self.words
+        if self.unread and not newest:
+            return self._take_unread(kind)
+        if words[HEAD] == self._next and not self.unread:
+            self.check()
+            if words[ring.FINISHED]:
+                ring.fence()
+                if words[HEAD] == self._next:
+                    raise _end()
+            return None
+        with self.mutex:  # whose release is the fence before the look for sleepers
+            if words[ring.DELETED] or not self.is_open:
+                self.check()
+            message = self._next_kept(newest, kind) if self.lossy else self._next_of_all(kind)
+        self._taken()
+        return message
+
+    def _next_of_all(self, kind: object) -> Any:
+        words, number, depth = self.words, self._next, self.ring.depth
+        if (head := words[HEAD]) == number:
+            return None
+        try:
+            slot = ring.SLOTS + number % depth * ring.SLOT_WORDS
+            if (message := self._read(self.ring, slot, number)) is None:
+                raise _overwritten()
+        except Damaged:
+            self._next = words[self.entry + ring.CURSOR] = min(max(number + 1, head - depth), head)
+            raise
+        if kind is not None:
+            of_kind(message, kind, _STAYS)
+        self._next = words[self.entry + ring.CURSOR] = number + 1
+        return message
+
+    def _next_kept(self, newest: bool, kind: object) -> Any:
+        table = self.ring
+        while (head := self.words[HEAD]) != self._next:
+            number = min(max(self._next, head - (1 if newest else table.depth)), head - 1)
+            self.missed += max(number - self._next, 0)
+            self._next = number
+            try:
+                message = self._read(table, table.slot_of(number), number)
+            except Damaged:
+                self._next += 1
+                raise
+            if message is not None:
+                of_kind(message, kind, _STAYS)
+            self._next += 1
+            if message is not None:
+                self.missed += len(self.unread) * newest
+                self.unread = deque() if newest else self.unread
+                return message
+            self.missed += 1
+        if not (newest and self.unread):
+            return None
+        of_kind(message := self.unread[-1], kind, _STAYS)
+        self.missed, self.unread = self.missed + len(self.unread) - 1, deque()
+        return message
+
+
+class Claimed(NamedTuple):
+    message: Any
+    place: int  # in the table of claims
+    is_again: bool
+
+
+class Worker(Receiver):
+    """The workers of one subscription share its cursor and its claims, under one lock."""
+
+    def __init__(self, link: Link, channel: str, name: str, max_attempts: int | None) -> None:
+        super().__init__(link, protocol.Join(channel, "worker", os.getpid(), name, max_attempts))
+        self._request = ring.lock_request(fcntl.F_WRLCK, 1 + (self._named & 0xFF))
+        self._cursor = ring.entry_of(self._named) + ring.CURSOR
+        self._block = block = self.ring.block_of(ring.entry_of(self._named))
+        self._owners = self.words[block + ring.OWNERS : block + ring.PINS]
+        self._ended = {ring.RETURNED}
+        self._next_probe = 0.0
+
+    def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
+        self._named = joined.subscription
+        self._claims = Area(fds[3], 8 * limits.CLAIMS * ring.SLOT_WORDS, writable=True)
+
+    @property
+    def dropped(self) -> int:
+        return self.words[self._block + ring.DROPPED]
+
+    def check(self) -> None:
+        super().check()
+        if self.words[ring.entry_of(self._named) + ring.KIND] != Kind.NAMED:
+            raise NotFound("the subscription was removed with unsubscribe; subscribe again")
+
+    def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
+        if self.unread:
+            return self._take_unread(kind)
+        found = self._next(False, True, kind, is_last)
+        return None if found is None else found.message
+
+    def claim(self, may_repeat: bool, is_last: bool = False) -> Claimed | None:
+        return self._next(True, may_repeat, None, is_last)
+
+    def _next(self, claim: bool, may_repeat: bool, kind: object, is_last: bool) -> Claimed | None:
+        words, is_finished = self.words, self.words[ring.FINISHED]
+        self.check()
+        if not IS_ORDERED:
+            ring.fence()
+        is_drained = words[self._cursor] == words[HEAD]
+        if not IS_ORDERED:
+            ring.fence()
+        others = set(self._owners) - {0, self.id}  # after the cursor, which moves after a claim
+        has_repeats = may_repeat and others and self._any_ended(others, is_last)
+        if is_drained and not has_repeats:
+            if is_finished and not others:
+                raise _end()
+            return None
+        self.lock(self._request)
+        try:
+            self.check()
+            found = self._repeat(claim, kind) if has_repeats else None
+            found = found or self._fresh(claim, kind)
+        finally:
+            self.unlock()
+        if found:
+            self._taken()
+        elif has_repeats:  # they were dropped, which may have been all that the end waited for
+            return self._next(claim, may_repeat, kind, is_last)
+        return found
+
+    def _any_ended(self, owners: set[int], is_last: bool) -> bool:
+        if is_last or time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + _PROBE_SECONDS
+            self._ended = {ring.RETURNED, *(o for o in owners if not self.ring.is_alive(o))}
+        return not self._ended.isdisjoint(owners)
+
+    def _checked(self, area: Area, slot: int, number: int, kind: object) -> Any:
+        message = self._read(area, slot, number)
+        self.check()  # once the subscription is removed, nothing keeps senders from its messages
+        if message is None:
+            raise _overwritten()
+        return of_kind(message, kind, _STAYS)
+
+    def _repeat(self, claim: bool, kind: object) -> Claimed | None:
+        owners, held, words = self._owners, self._claims.words, self.words
+        places = [place for place, owner in enumerate(owners) if owner in self._ended]
+        for place in sorted(places, key=lambda place: held[place * ring.SLOT_WORDS]):
+            slot = place * ring.SLOT_WORDS
+            if held[slot + ring.ATTEMPTS] >= words[self._block + ring.MAX_ATTEMPTS]:
+                owners[place] = 0
+                words[self._block + ring.DROPPED] += 1
+                continue
+            try:
+                message = self._checked(self._claims, slot, held[slot] - 1, kind)
+            except Damaged:
+                owners[place] = 0
+                raise
+            owners[place] = self.id if claim else 0
+            held[slot + ring.ATTEMPTS] += 1
+            return Claimed(message, place, True)
+        return None
+
+    def _fresh(self, claim: bool, kind: object) -> Claimed | None:
+        words, table, owners = self.words, self.ring, self._owners.tolist() if claim else [0]
+        number, head = words[self._cursor], words[HEAD]
+        if number == head or 0 not in owners:
+            return None
+        slot, place = table.slot_of(number), owners.index(0)
+        try:
+            message = self._checked(table, slot, number, kind)
+        except Damaged:
+            words[self._cursor] = min(max(number + 1, head - table.depth), head)
+            raise
+        if claim:
+            # In this order, a worker that dies at any point leaves the message somewhere.
+            size = 8 * ring.SLOT_WORDS
+            self._claims.bytes[size * place :][:size] = table.bytes[8 * slot :][:size]
+            self._claims.words[place * ring.SLOT_WORDS + ring.ATTEMPTS] = 1
+            words[self._block + ring.PINS + place] = words[slot + ring.FILE]
+            ring.fence()
+            self._owners[place] = self.id
+            ring.fence()
+        words[self._cursor] = number + 1
+        return Claimed(message, place, False)
+
+    def settle(self, claims: list[Claimed], is_done: bool, was_tried: bool = True) -> None:
+        """After `close`, or in a forked child, the claims are no longer this worker's."""
+        if not self.is_open:
+            return
+        with self.mutex:
+            was_full = 0 not in self._owners
+            for _, place, _ in claims if self.is_open else ():
+                attempts = place * ring.SLOT_WORDS + ring.ATTEMPTS
+                if not was_tried and self._claims.words[attempts]:
+                    self._claims.words[attempts] -= 1
+                self._owners[place] = 0 if is_done else ring.RETURNED
+        if was_full or not is_done or self.words[ring.FINISHED]:
+            self.wake(ring.FOR_MESSAGE_BYTES)
