@@ -1,8 +1,8 @@
 """The way to a store's service: connections that are pooled, and exchanges that are retried."""
 
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
 
 from .._core.control import DEFAULT_TIMEOUT, Connection, Lost, Silent
 from .._core.directory import Directory, is_folder
@@ -13,6 +13,12 @@ from .._core.text import quoted
 T = TypeVar("T")
 
 _MOST_IDLE = 8
+
+
+class _Outage(NamedTuple):
+    tries: int
+    since: float
+    pause: float  # before the next try
 
 
 class Link:
@@ -62,31 +68,31 @@ class Link:
         With one it gives up ``grace`` seconds after it, so that even a call with a timeout of 0
         outlasts a quick restart.
         """
-        tries, away_since = 0, 0.0
+        outage = None
         while True:
             began = time.monotonic()
             try:
-                connection = self.take()
-                try:
-                    result = exchange(connection)
-                except TensorlibError:
-                    self.give_back(connection)
-                    raise
-                except BaseException:
-                    connection.close()
-                    raise
-                self.give_back(connection)
-                return result
+                with _Borrowed(self) as connection:
+                    return exchange(connection)
             except Lost as lost:
-                now = time.monotonic()
-                if not tries or now - began > 0.25:
-                    tries, away_since = 0, now  # it was back meanwhile, so this is a new outage
-                if deadline is None:
-                    end = away_since + self.timeout
-                else:
-                    end = max(deadline, away_since) + min(grace, self.timeout)
-                time.sleep(self._pause(lost, tries, end))
-                tries += 1
+                outage = self._outage(lost, outage, began, deadline, grace)
+            time.sleep(outage.pause)
+
+    async def run_async(
+        self, exchange: Callable[[Connection], Awaitable[T]], deadline: float, grace: float = 1
+    ) -> T:
+        """As ``run``. Cancelling hangs up, and the service then undoes what is unfinished."""
+        import asyncio
+
+        outage = None
+        while True:
+            began = time.monotonic()
+            try:
+                with _Borrowed(self) as connection:
+                    return await exchange(connection)
+            except Lost as lost:
+                outage = self._outage(lost, outage, began, deadline, grace)
+            await asyncio.sleep(outage.pause)
 
     def call(self, request: Request[Reply], *, deadline: float | None = None) -> Reply:
         return self.run(lambda connection: connection.call(request, deadline=deadline), deadline)
@@ -97,19 +103,22 @@ class Link:
         return self.run(lambda connection: connection.call(request, deadline=now), now, grace=0)
 
     async def call_async(self, make: Callable[[], Request[Reply]], deadline: float) -> Reply:
-        import asyncio
+        return await self.run_async(lambda c: c.call_async(make(), deadline), deadline, grace=0)
 
-        tries = 0
-        while True:
-            try:
-                connection = self.take()
-                try:
-                    return await connection.call_async(make(), deadline)
-                finally:
-                    self.give_back(connection)
-            except Lost as lost:
-                await asyncio.sleep(self._pause(lost, tries, deadline))
-                tries += 1
+    def _outage(
+        self, lost: Lost, last: _Outage | None, began: float, deadline: float | None, grace: float
+    ) -> _Outage:
+        """The outage after one more failed try. Raises when it is time to stop."""
+        now = time.monotonic()
+        if last is None or now - began > 0.25:  # it was back meanwhile, so this is a new outage
+            tries, since = 0, now
+        else:
+            tries, since = last.tries + 1, last.since
+        if deadline is None:
+            end = since + self.timeout
+        else:
+            end = max(deadline, since) + min(grace, self.timeout)
+        return _Outage(tries, since, self._pause(lost, tries, end))
 
     def _pause(self, lost: Lost, tries: int, until: float) -> float:
         """How long to wait before trying a lost service again. Raises when it is time to stop."""
@@ -132,6 +141,24 @@ class Link:
                 "use tensorlib.connect(start=True). Reading works without one"
             ) from None
         return min(0.05, 0.002 * tries)
+
+
+class _Borrowed:
+    """A connection for one exchange. After a foreign error, only closing it surely cleans up."""
+
+    __slots__ = ("_connection", "_link")
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._connection = link, link.take()
+
+    def __enter__(self) -> Connection:
+        return self._connection
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
+        if kind is None or issubclass(kind, TensorlibError):
+            self._link.give_back(self._connection)
+        else:
+            self._connection.close()
 
 
 _links: dict[tuple[str, float, bool], Link] = {}

@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 from .._core import protocol
@@ -18,6 +19,7 @@ from .._core.payload import Payload
 from .._core.protocol import Reply, Request, Sealed, Target
 from .._core.specs import spec_of
 from .connection import Link
+from .steps import Exchange, Steps, carry_out
 
 T = TypeVar("T")
 Progress: TypeAlias = Callable[[int, int], object]  # takes the bytes copied, and the total
@@ -32,6 +34,18 @@ def store_payload(
     progress: Progress | None = None,
 ) -> T:
     """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
+    exchange = put_exchange(payload, target, finish, deadline, progress)
+    return link.run(partial(carry_out, exchange, deadline), deadline)
+
+
+def put_exchange(
+    payload: Payload,
+    target: Target,
+    finish: Callable[[Connection, Sealed], T],
+    deadline: float | None,
+    progress: Progress | None = None,
+) -> Exchange[T]:
+    """The put takes effect once, however often the exchange is carried out."""
     if target.mutable and spec_of(decode_manifest(payload.manifest, payload.data_size).tree):
         raise UnsupportedType(
             "only tensors can be written in place, and this is a column or a pickled object; "
@@ -43,11 +57,11 @@ def store_payload(
     small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
     body = inline_body(payload, name_size) if small else None
 
-    def call(connection: Connection, request: Request[Reply]) -> Reply:
+    def call(request: Request[Reply]) -> Steps[Reply]:
         if deadline is not None:
             target.timeout = seconds_left(deadline)
         try:
-            return connection.call(request, deadline=deadline)
+            reply: Reply = yield request
         except InvalidInput as error:
             if not str(error).startswith("the manifest"):
                 raise
@@ -56,26 +70,28 @@ def store_payload(
                 "the service is too old for columns and pickled objects; upgrade it and restart "
                 "it, which keeps its tensors"
             ) from error
+        return reply
 
-    def exchange(connection: Connection) -> T:
+    def exchange(connection: Connection) -> Steps[T]:
         if body is not None:
-            return finish(connection, call(connection, protocol.Put(token, target, *sizes, body)))
-        created = call(connection, protocol.Create(token, target, *sizes))
+            return finish(connection, (yield from call(protocol.Put(token, target, *sizes, body))))
+        created = yield from call(protocol.Create(token, target, *sizes))
         if created.done:
             return finish(connection, created.done)
         try:
             advance = _counter(payload, progress) if progress else None
-            fill(connection.fd(), payload, name_size, created.size, created.huge, advance)
+            fd = connection.fd()
+            yield partial(fill, fd, payload, name_size, created.size, created.huge, advance)
             connection.close_fds()
-            sealed = call(connection, protocol.Seal(token, target, created.id))
+            sealed = yield from call(protocol.Seal(token, target, created.id))
         except TensorlibError:
             connection.close_fds()
             with suppress(Lost):
-                connection.call(protocol.Abort(created.id), deadline=deadline)
+                yield protocol.Abort(created.id)
             raise
         return finish(connection, sealed)
 
-    return link.run(exchange, deadline)
+    return exchange
 
 
 def _counter(payload: Payload, progress: Progress) -> Callable[[int], None]:

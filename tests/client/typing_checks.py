@@ -22,6 +22,8 @@ async def misspellings_are_refused(store: tl.Store, handle: tl.Handle) -> None:
     store.share([1]).nunpy()  # type: ignore[union-attr]
     store.get_or_put("x", list).nunpy()  # type: ignore[union-attr]
     store.queue("q").get().nunpy()  # type: ignore[union-attr]
+    (await store.queue("q").get_async()).nunpy()  # type: ignore[union-attr]
+    store.channel("c").subscribe().receive().nunpy()  # type: ignore[union-attr]
     store.get("x", kind=tl.Tensor).keys()  # type: ignore[attr-defined]
     store.get("x", kind=int)  # type: ignore[type-var]
 
@@ -44,6 +46,10 @@ async def a_kind_gives_the_exact_type(store: tl.Store, handle: tl.Handle) -> Non
     assert_type(store.share([1], kind=tl.Tensor), tl.Tensor)
     assert_type(store.get_or_put("x", dict, kind=tl.Bundle, ttl=3), tl.Bundle)
     assert_type(store.queue("q").get(timeout=1, kind=tl.Tensor), tl.Tensor)
+    assert_type(await store.queue("q").get_async(kind=tl.Bundle), tl.Bundle)
+    subscription = store.channel("c").subscribe(lossy=True)
+    assert_type(subscription.receive(newest=True, kind=tl.Tensor), tl.Tensor)
+    assert_type(await subscription.receive_async(1, kind=tl.Bundle), tl.Bundle)
 
 
 async def the_other_results_are_public_classes() -> None:
@@ -62,6 +68,27 @@ async def the_other_results_are_public_classes() -> None:
             assert_type(watch, tl.Watch)
             assert_type(next(watch), tl.Event)
             assert_type(await anext(watch), tl.Event)
+
+
+async def streams_give_values(store: tl.Store) -> None:
+    assert_type(await store.queue("q").put_async([1], timeout=1, metadata={"k": 1}), None)
+    assert_type(await store.queue("q").get_async(), tl.Value)
+    channel = assert_type(store.channel("c", depth=4), tl.Channel)
+    assert_type(channel.send([1], metadata={"k": 1}, timeout=1), None)
+    assert_type(await channel.send_async([1]), None)
+    loan = assert_type(channel.loan({"image": ((2, 2), "uint8")}), tl.Loan)
+    assert_type(loan.tensor, tl.Value)
+    with channel.loan((2, 2), np.uint8) as frame, channel.subscribe("workers") as workers:
+        frame.numpy()[:] = 1
+        assert_type(workers, tl.Subscription)
+        assert_type(next(workers), tl.Value)
+        assert_type(await anext(workers), tl.Value)
+        assert_type(workers.receive_many(4, wait=0.1), list[tl.Value])
+        assert_type(await workers.receive_many_async(4), list[tl.Value])
+        with assert_type(workers.claim(), tl.Claim[tl.Value]) as message:
+            assert_type(message, tl.Value)
+        async with workers.claim_many(4, wait=0.1) as batch:
+            assert_type(batch, list[tl.Value])
 
 
 def programs_for_release_1_pass(store: tl.Store, options: dict[str, Any]) -> tl.Tensor:
