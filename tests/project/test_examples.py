@@ -10,11 +10,13 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
-from support import KIB, ROOT, eventually, memory_of, run_python
+from support import KIB, ROOT, eventually, memory_of, pattern, python, run_python
 from support.frameworks import installed
 
 EXAMPLES = ROOT / "examples"
@@ -33,8 +35,57 @@ def test_parallel_fill():
     assert re.fullmatch("122 MiB array, 12[2-5] MiB in the store", memory)
 
 
-def test_frame_pipeline():
-    assert run(EXAMPLES / "frame_pipeline.py") == "200 frames received; the row was found in 200\n"
+def test_camera():
+    recorder, detectors, display = run(EXAMPLES / "camera.py").splitlines()
+    assert recorder == "recorded every frame in order: True"
+    assert detectors == "detected each frame once: True"
+    assert re.fullmatch(r"displayed frame 199 last, and skipped \d+", display)
+
+
+WORKER_THAT_HANGS = """
+    import batching_server
+    batching_server.model = lambda images: (print(len(images), flush=True), time.sleep(600))
+    batching_server.work()
+"""
+
+
+def test_every_request_is_answered_although_a_model_worker_is_killed(serve, tmp_path):
+    service, address = serve(), str(tmp_path / "web")
+    env = os.environ | {"TENSORLIB_STORE": service.path, "PYTHONPATH": str(EXAMPLES)}
+    images = [pattern(28 * 28, seed) for seed in range(40)]
+    sent = service.connect().channel("classify/requests", depth=256).subscribe()
+
+    with contextlib.ExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(len(images)))
+
+        def started(process):
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        command = [sys.executable, "-m", "uvicorn", "batching_server:app", "--uds", address]
+        web = started(subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True))
+        assert any("Uvicorn running" in line for line in web.stderr)
+        transport = httpx.HTTPTransport(uds=address, verify=False)
+        client = stack.enter_context(httpx.Client(transport=transport, timeout=120))
+        ask = partial(client.post, "http://web/classify")
+        assert ask(content=b"too short").status_code == 422
+
+        calls = [threads.submit(ask, content=image.tobytes()) for image in images]
+        for _ in images:  # so they all wait for a worker
+            sent.receive(timeout=60)
+        doomed = started(python(WORKER_THAT_HANGS, env=env))
+        assert doomed.stdout.readline() == "16\n"
+        started(subprocess.Popen([sys.executable, EXAMPLES / "batching_server.py"], env=env))
+        eventually(lambda: sum(call.done() for call in calls) == len(images) - 16, 60)
+        doomed.kill()
+        replies = [call.result().raise_for_status().json() for call in calls]
+        web.terminate()
+        assert "Traceback" not in web.stderr.read()
+
+    weights = np.random.default_rng(0).normal(size=(28 * 28, 10))
+    assert np.allclose([reply["scores"] for reply in replies], np.stack(images) / 255 @ weights)
+    assert Counter(reply["batch"] for reply in replies) == {16: 16, 8: 8, 1: 16}
 
 
 def test_dataloader():
