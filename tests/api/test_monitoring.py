@@ -37,11 +37,14 @@ def test_bytes_are_counted_by_state(serve):
         store.put("retired", pattern(4 * MIB))
         held.append(store.get("retired"))
         store.delete("retired")
+        subscription = store.channel("frames", depth=1).subscribe()
+        store.channel("frames").send(pattern(6 * MIB))
+        held.append(subscription.receive())
         with store.create("draft", 5 * MIB, "uint8"):
-            found, on_tmpfs = scrape(http), service.object_bytes()
+            found, on_tmpfs = scrape(http), service.object_bytes() + service.channel_bytes()
         used = {key[1]: value for key, value in found.items() if key[0] == "used_bytes"}
         sizes = {"stored": 1, "queued": 2, "shared": 3, "retired": 4, "drafts": 5, "pooled": 0}
-        assert {state: size // MIB for state, size in used.items()} == sizes
+        assert {state: size // MIB for state, size in used.items()} == sizes | {"channels": 6}
         assert sum(used.values()) == on_tmpfs
         assert found["capacity_bytes",] == 128 * MIB == found["free_bytes",] + on_tmpfs
         assert (found["objects",], found["queue_items",]) == (1, 1)

@@ -331,7 +331,9 @@ def test_stats_stop_and_reading_with_no_service(serve, tmp_path):
         store.put("old", np.zeros(5 * MIB, "uint8"))
         store.put("new", np.zeros(5 * MIB, "uint8"))
         store.put("x", GRID)
+        store.channel("frames")
     stats = as_json(service, "stats")
+    assert stats["channels"] == service.channel_bytes() > 0
     assert (stats["capacity"], stats["objects"], stats["pid"]) == (8 * MIB, 3, service.pid)
     assert ["spilled", "5.0 MiB", "on disk"] in columns(ok(service, "stats"))
     assert "--no-http" in refused(service, "console")

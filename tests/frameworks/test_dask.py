@@ -85,6 +85,12 @@ def test_what_is_not_a_stored_tensor_is_refused(store):
         from_tensor(store.share({"x": ARRAY}))
     with pytest.raises(tl.InvalidInput, match="put or share it first"):
         from_tensor(tl.from_dlpack(ARRAY))
+    with (channel := store.channel("dask")).subscribe() as subscription:
+        channel.send(ARRAY)
+        with pytest.raises(tl.InvalidInput, match="put or share it first"):
+            from_tensor(message := subscription.receive())
+    channel.delete()
+    assert from_tensor(store.share(message)).sum().compute() == ARRAY.sum()
 
 
 def test_the_plugin_says_what_a_cluster_lacks(shm_path, shared_service):

@@ -1,6 +1,7 @@
 """What torch, JAX and TensorFlow must all do."""
 
 import gc
+import importlib
 
 import numpy as np
 import pytest
@@ -168,3 +169,32 @@ def test_no_framework_is_imported_until_it_is_used(store):
         print([name for name in ("torch", "jax", "tensorflow", "pyarrow") if name in sys.modules])
     """
     assert run_python(code, store.path) == "[]"
+
+
+@each_framework
+@apart
+def test_messages_and_loans_of_a_channel(store, framework):
+    channel, held = store.channel(framework), []
+    module = importlib.import_module(framework)
+    with channel.subscribe() as subscription:
+        for length in [*range(1, 33), 50_000]:  # the small ones start at all sorts of addresses
+            expected = np.arange(length, dtype=np.float32)
+            with channel.loan(length, "float32") as loaned:
+                if framework == "torch":
+                    loaned.torch().copy_(native(framework, expected))
+                else:
+                    loaned[:] = expected
+                same(values(getattr(loaned, framework)()), expected)
+            channel.send(native(framework, expected))
+            for message in subscription.receive_many(2):
+                held.append((getattr(message, framework)(), expected))
+                if framework == "tensorflow":
+                    held.append(
+                        (module.experimental.dlpack.from_dlpack(message.__dlpack__()), expected)
+                    )
+                else:
+                    held.append((getattr(module, "numpy", module).from_dlpack(message), expected))
+    assert pointer(getattr(message, framework)(copy=False)) == address(message.numpy())
+    channel.delete()
+    for value, expected in held:
+        same(values(value), expected)
