@@ -64,6 +64,7 @@ nav:
       - guides/tables.md
       - guides/objects.md
       - guides/filling.md
+      - guides/channels.md
       - guides/queues.md
       - guides/files.md
       - guides/memory.md

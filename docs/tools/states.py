@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorlib_service.store.lifecycle import TRANSITIONS
 
-GETTABLE = ("stored", "spilled", "queued", "shared")
+IN_USE = ("stored", "spilled", "queued", "shared", "channel")
 UNUSED = ("pooled", "freed")
 
 lines = [
@@ -13,12 +13,12 @@ lines = [
     'node [shape=box, style="rounded,filled", color="#4a5568", fontname=Helvetica, fontsize=14]',
     'edge [color="#4a5568", arrowsize=0.7, fontname=Helvetica, fontsize=11]',
     "{rank=source; writing}",
-    "{rank=same; stored; abandoned; queued}",
+    "{rank=same; stored; abandoned; queued; channel}",
     "{rank=same; spilled; retired; shared}",
     "{rank=sink; freed}",
 ]
 for state, events in TRANSITIONS.items():
-    fill = "#cfe0ff" if state in GETTABLE else "#eeeeee" if state in UNUSED else "#ffe9b8"
+    fill = "#cfe0ff" if state in IN_USE else "#eeeeee" if state in UNUSED else "#ffe9b8"
     lines.append(f'{state} [fillcolor="{fill}"]')
     for event, after in events.items():
         faint = ', color="#a0a8b4", fontcolor="#667080"' if after in UNUSED else ""
