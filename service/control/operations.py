@@ -142,10 +142,11 @@ class Operations:
         channels, fds = self._engine.channels, self.session.fds
         if r.kind == "worker":
             return await channels.join_named(r.channel, r.subscription, r.max_attempts, r.pid, fds)
-        return channels.join(r.channel, Kind[r.kind.upper()], r.pid, True, fds)
+        return await channels.join(r.channel, Kind[r.kind.upper()], r.pid, True, fds)
 
     async def listen_to_channel(self, r: p.Listen) -> p.Joined:
-        return self._engine.channels.join(r.channel, Kind.LOSSY, r.pid, False, self.session.fds)
+        channels = self._engine.channels
+        return await channels.join(r.channel, Kind.LOSSY, r.pid, False, self.session.fds)
 
     async def grow_channel(self, r: p.MessageFile) -> int:
         return await self._engine.channels.message_file(r.channel, r.size, self.session.fds)

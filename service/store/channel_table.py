@@ -10,15 +10,22 @@ from tensorlib._core.errors import LimitExceeded
 from tensorlib._core.ring import CURSOR, HEAD, ID, KIND, Kind, Ring
 
 _DEFAULT_ATTEMPTS = 3
+_KEPT_FOR_WRITERS = 32
 
 
-def free_id(table: Ring) -> int:
+def free_number(table: Ring, is_read_only: bool) -> int | None:
+    """Readers never get the last entries, or they could keep every sender out."""
+    numbers = range(limits.CHANNEL_MEMBERS - _KEPT_FOR_WRITERS * is_read_only)
+    return next((n for n in numbers if table.words[ring.entry_of(n) + KIND] == Kind.FREE), None)
+
+
+def free_id(table: Ring, is_read_only: bool = False) -> int:
     """An id for a new entry, whose last byte is the entry's number."""
-    for number in range(limits.CHANNEL_MEMBERS):
-        if table.words[ring.entry_of(number) + KIND] == Kind.FREE:
-            return (int.from_bytes(os.urandom(7)) | 1 << 54) << 8 | number
+    if (number := free_number(table, is_read_only)) is not None:
+        return (int.from_bytes(os.urandom(7)) | 1 << 54) << 8 | number
+    most = limits.CHANNEL_MEMBERS - _KEPT_FOR_WRITERS * is_read_only
     raise LimitExceeded(
-        f"the channel has {limits.CHANNEL_MEMBERS} senders, subscribers and named subscriptions; "
+        f"the channel has {most} senders, subscribers and named subscriptions; "
         "close some, and keep one Channel in each process"
     )
 

@@ -5,7 +5,6 @@ import logging
 import os
 import time
 from contextlib import ExitStack, suppress
-from functools import partial
 from io import FileIO
 
 from tensorlib._core import limits, ring
@@ -30,6 +29,8 @@ log = logging.getLogger("tensorlib")
 
 DEFAULT_DEPTH = 8
 _IDLE_SECONDS = 3.0
+_TIDY_SECONDS = 0.003  # of processor time, for each round of housekeeping
+_MOST_TRIED = 64  # held files, before a new one is made
 
 
 class Channel:
@@ -38,6 +39,7 @@ class Channel:
         self.name = ""
         self.ring: Ring | None = None  # None once it is deleted, when only held files stay
         self.files: dict[tuple[str, int], Record] = {}  # by what they are, and their number
+        self.bells: set[int] = set()
 
 
 class Channels:
@@ -52,11 +54,11 @@ class Channels:
         self._changing = asyncio.Lock()  # for making a channel or a named subscription
         self._sweeping = asyncio.Lock()
         self._allocator = allocator
-        allocator.sweeps.append(partial(self.sweep, idle=0))
+        self._time_left = 0.0
+        allocator.sweeps.append(self.make_room)
         self._recover()
 
     def _recover(self) -> None:
-        bell_names = []
         for entry in os.scandir(self._folder):
             try:
                 channel_id, what, text = entry.name.split(".")
@@ -65,7 +67,7 @@ class Channels:
                 continue
             channel = self._by_id.setdefault(channel_id, Channel(channel_id))
             if what == "bell":
-                bell_names.append((channel, number))
+                channel.bells.add(number)
             elif what != "locks":
                 size = pages.file_size(entry.stat().st_size, False)
                 channel.files[what, number] = self._space.ledger.add(
@@ -78,16 +80,13 @@ class Channels:
                 raise
             except (Damaged, FileNotFoundError) as error:
                 log.error("a channel is dropped, as it is damaged or half made: %s", error)
-        for channel, member in bell_names:
-            entry_at = ring.entry_of(member)
-            words = channel.ring.words if channel.ring else None
-            if not words or words[entry_at + ID] != member or words[entry_at + KIND] == Kind.FREE:
-                self._discard(channel, "bell", member)
 
     def _publish(self, channel: Channel) -> None:
         with self._open(channel, "ring") as file:
             found = Ring(channel.id, self._folder, file.fileno(), writable=True)
         if not found.words[ring.DELETED]:
+            if found.text(ring.NAME) in self._by_name:
+                raise Damaged("it has the name of another")
             channel.ring, channel.name = found, found.text(ring.NAME)
             self._by_name[channel.name] = channel
 
@@ -104,6 +103,10 @@ class Channels:
 
     def _discard(self, channel: Channel, what: str, number: int = 0) -> None:
         self._files.discard(ring.file_name(channel.id, what, number), self._folder)
+
+    def _discard_bell(self, channel: Channel, member: int) -> None:
+        self._discard(channel, "bell", member)
+        channel.bells.discard(member)
 
     async def _add(
         self, channel: Channel, what: str, number: int, size: int, first: bytes = b""
@@ -167,10 +170,14 @@ class Channels:
             self._space.ledger.apply(channel.files.pop(("ring", 0)), "free")
             raise
 
-    def join(self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]) -> Joined:
+    async def join(
+        self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]
+    ) -> Joined:
         """The descriptors are the member's bell, the ring and, for a writer, the locks."""
+        await self._find_entry(channel_id, write)
         channel, found = self._live(channel_id)
-        member = self._free_id(channel, found)
+        member = table.free_id(found, not write)
+        channel.bells.add(member)
         try:
             fds.append(bells.new_bell(ring.bell_address(self._folder, channel.id, member)))
             fds.append(self._held(channel, "ring", write=write))
@@ -179,15 +186,15 @@ class Channels:
                 flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
                 fds.append(os.open(name, flags, 0o600, dir_fd=self._folder))
         except BaseException:
-            self._discard(channel, "bell", member)
+            self._discard_bell(channel, member)
             raise
         start = table.enter(found, member, kind, max(pid, 1), not write)
         return Joined(channel.id, found.depth, member, start)
 
-    def _free_id(self, channel: Channel, found: Ring) -> int:
-        if len(found.entries()) == limits.CHANNEL_MEMBERS:
-            self._drop_ended(channel, found)
-        return table.free_id(found)
+    async def _find_entry(self, channel_id: str, write: bool = True) -> None:
+        channel, found = self._live(channel_id)
+        if table.free_number(found, not write) is None:
+            await self._drop_ended(channel, Pacer())
 
     async def join_named(
         self, channel_id: str, name: str, max_attempts: int | None, pid: int, fds: list[int]
@@ -195,12 +202,19 @@ class Channels:
         """A fourth descriptor is that of the subscription's claims."""
         file_name(name)
         async with self._changing:
+            await self._find_entry(channel_id)
             channel, found = self._live(channel_id)
-            if (entry := table.find_named(found, name)) is None:
-                entry = await self._create_named(channel, found, name)
-        named = found.words[entry + ID]
-        joined = self.join(channel_id, Kind.WORKER, pid, True, fds)
-        fds.append(self._held(channel, "claims", named))
+            existing = table.find_named(found, name)
+            entry = existing or await self._create_named(channel, found, name)
+            named = found.words[entry + ID]
+            try:
+                fds.append(self._held(channel, "claims", named))  # which keeps its entry from reuse
+                joined = await self.join(channel_id, Kind.WORKER, pid, True, fds)
+            except BaseException:
+                if not existing:  # it would hold senders back, with no worker
+                    found.words[entry + KIND] = Kind.LEFT
+                raise
+        fds.append(fds.pop(0))
         if max_attempts:
             found.words[found.block_of(entry) + ring.MAX_ATTEMPTS] = max_attempts
         joined.subscription = named
@@ -210,7 +224,7 @@ class Channels:
         # Its entry is chosen only once the file is there, as other members join meanwhile.
         unused = int.from_bytes(os.urandom(7))  # less than any id
         await self._add(channel, "claims", unused, 8 * limits.CLAIMS * ring.SLOT_WORDS)
-        named = self._free_id(channel, found)
+        named = table.free_id(found)
         old, new = (ring.file_name(channel.id, "claims", number) for number in (unused, named))
         os.rename(old, new, src_dir_fd=self._folder, dst_dir_fd=self._folder)
         channel.files["claims", named] = channel.files.pop(("claims", unused))
@@ -220,15 +234,21 @@ class Channels:
     async def message_file(self, channel_id: str, size: int, fds: list[int]) -> int:
         """The number of a file that nobody needs, or of a new one. Its descriptor holds it."""
         channel, found = self._live(channel_id)
-        needed, pace = found.needed_files(), Pacer()
-        for (what, number), record in list(channel.files.items()):
-            if what == "message" and size <= record.size <= 2 * size and number not in needed:
-                await pace()
+        needed, pace, tried = found.needed_files(), Pacer(), 0
+        for what, number in list(channel.files):
+            await pace()
+            record = channel.files.get((what, number))
+            if what != "message" or not record or number in needed:
+                continue
+            if size <= record.size <= 2 * size:
+                channel.files[what, number] = channel.files.pop((what, number))  # last, next time
                 with suppress(FileNotFoundError), self._open(channel, what, number) as file:
                     if self._seize(channel, what, number, file) and file.seek(0, os.SEEK_END):
                         ring.try_lock(file.fileno(), ring.SHARED)
                         fds.append(os.dup(file.fileno()))
                         return number
+                if (tried := tried + 1) == _MOST_TRIED:
+                    break
         number = int.from_bytes(os.urandom(8)) | 1
         await self._add(channel, "message", number, size)
         fds.append(self._held(channel, "message", number))
@@ -244,10 +264,13 @@ class Channels:
             del self._by_name[channel.name]
         elif (entry := table.find_named(found, subscription)) is not None:
             found.words[entry + KIND] = Kind.LEFT
-        for member in (found.words[entry + ID] for entry in found.entries()):
-            bells.ring_bell(ring.bell_address(self._folder, channel.id, member))
-            if subscription is None:
-                self._discard(channel, "bell", member)
+        ring.fence()
+        for number in range(len(found.entries())):
+            if any(
+                found.bytes[at + number] for at in (ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
+            ):
+                member = found.words[ring.entry_of(number) + ID]
+                bells.ring_bell(ring.bell_address(self._folder, channel.id, member))
 
     # Freeing
 
@@ -257,14 +280,21 @@ class Channels:
             what == "message" and channel.ring and number in channel.ring.needed_files()
         )
 
-    def _drop_ended(self, channel: Channel, found: Ring) -> None:
-        for entry in found.entries():
+    async def _drop_ended(self, channel: Channel, pace: Pacer) -> None:
+        for entry in channel.ring.entries() if channel.ring else ():
+            await pace()
+            if (found := channel.ring) is None:
+                break
             member, kind = found.words[entry + ID], found.words[entry + KIND]
             if kind in (Kind.FREE, Kind.NAMED) or ("claims", member) in channel.files:
                 continue
             if not found.has_bell(member):
-                self._discard(channel, "bell", member)
                 table.free(found, entry)
+        for member in list(channel.bells):
+            words, entry = channel.ring and channel.ring.words, ring.entry_of(member)
+            if not words or words[entry + ID] != member or words[entry + KIND] == Kind.FREE:
+                self._discard_bell(channel, member)
+                await pace()
 
     def _spare(self, channel: Channel) -> list[tuple[str, int]]:
         """The files that the ring has no use for. Processes may still hold them."""
@@ -274,22 +304,43 @@ class Channels:
         wanted.update(("claims", found.words[entry + ID]) for entry in found.of_kind(Kind.NAMED))
         return [key for key in channel.files if key not in wanted]
 
-    async def sweep(self, idle: float = _IDLE_SECONDS) -> None:
-        """Free the entries of members that have ended, and the files that nobody needs."""
+    async def make_room(self) -> None:
+        """Free all the files that nobody needs."""
         pace = Pacer()
+        for channel in list(self._by_id.values()):
+            if len(channel.files) > 1 or not channel.ring:
+                await self._sweep(channel, 0, pace)
+
+    async def tidy(self) -> None:
+        """Sweep the channels in turn. Sweeps that free no file are rationed, to keep the cost flat.
+
+        Nothing waits for this. Members notice each other's end, and a full store sweeps at once.
+        """
+        pace, self._time_left = Pacer(), min(self._time_left, 0) + _TIDY_SECONDS
+        for channel in list(self._by_id.values()):
+            if self._time_left <= 0:
+                break
+            if channel.id in self._by_id:
+                self._by_id[channel.id] = self._by_id.pop(channel.id)
+                began, files = time.thread_time(), len(channel.files)
+                await self._sweep(channel, _IDLE_SECONDS, pace)
+                if len(channel.files) >= files:
+                    # Other requests are served meanwhile, so the debt has a bound.
+                    self._time_left -= min(time.thread_time() - began, 10 * _TIDY_SECONDS)
+
+    async def _sweep(self, channel: Channel, idle: float, pace: Pacer) -> None:
+        """Free the entries of members that have ended, and the files that nobody needs."""
         async with self._sweeping:
-            for channel in list(self._by_id.values()):
-                if channel.ring:
-                    self._drop_ended(channel, channel.ring)
-                for what, number in self._spare(channel):
-                    await pace()
-                    await self._free(channel, what, number, idle if channel.ring else 0)
-                if not channel.files:
-                    self._discard(channel, "locks")
-                    del self._by_id[channel.id]
+            await self._drop_ended(channel, pace)
+            for what, number in self._spare(channel):
                 await pace()
+                await self._free(channel, what, number, idle if channel.ring else 0)
+            if not (channel.files or channel.bells) and self._by_id.pop(channel.id, None):
+                self._discard(channel, "locks")
+        await pace()
 
     async def _free(self, channel: Channel, what: str, number: int, idle: float) -> None:
+        last = None
         with ExitStack() as stack, suppress(FileNotFoundError):  # removed by hand
             file = stack.enter_context(self._open(channel, what, number))
             last_use = int.from_bytes(os.pread(file.fileno(), 8, 0), "little")
@@ -298,5 +349,9 @@ class Channels:
                 return
             if what == "message":  # senders keep it mapped, and look at its size when they lock it
                 await background.in_thread(file.truncate, 0)
+            else:
+                last = os.dup(file.fileno())
         self._discard(channel, what, number)
-        self._space.ledger.apply(channel.files.pop((what, number)), "free")
+        self._space.ledger.apply(record := channel.files.pop((what, number)), "free")
+        if last is not None:
+            self._space.close_last(last, record.size)

@@ -259,7 +259,7 @@ class Engine:
             try:
                 await self._catalogue.expire()
                 await self._catalogue.note_reads(batches=64)
-                await self.channels.sweep()
+                await self.channels.tidy()
             except OSError as error:
                 log.error("housekeeping failed (%s), and will be tried again", error.strerror)
             await asyncio.sleep(0.5)

@@ -152,15 +152,16 @@ class Connection:
 
     def receive(self) -> Any:
         """Read the reply to the last request, which has arrived."""
-        try:
-            size, ancillary, _, _ = self.socket.recvmsg_into(self._buffer, _ANCILLARY, _CLOEXEC)
-        except OSError:
-            raise Lost from None
+        with fork_lock:  # a child closes only the descriptors that are listed
+            try:
+                size, extra, _, _ = self.socket.recvmsg_into(self._buffer, _ANCILLARY, _CLOEXEC)
+            except OSError:
+                raise Lost from None
+            for _, _, data in extra:
+                self.fds += struct.unpack(f"{len(data) // 4}i", data)
         if not size:
             raise Lost
         self.reusable = True
-        for _, _, data in ancillary:
-            self.fds += struct.unpack(f"{len(data) // 4}i", data)
         return protocol.decode_reply(self._buffer[0][:size], self._sent)
 
     def fd(self, position: int = 0) -> int:

@@ -6,13 +6,14 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from ..._core import limits, protocol, ring
 from ..._core.arguments import count as whole_number
 from ..._core.arguments import deadline_after, plain_name, positive
-from ..._core.errors import AccessDenied, Busy, InvalidInput, UnsupportedType
+from ..._core.errors import AccessDenied, Busy, Damaged, InvalidInput, UnsupportedType
 from ..._core.layout import Integers
 from ..._core.payload import Payload
 from ..._core.ring import Kind
@@ -242,7 +243,10 @@ def open_channel(link: Link, name: str, depth: int | None) -> Channel:
         raise UnsupportedType(
             "the service is too old for channels; upgrade and restart it, which keeps its tensors"
         ) from None
-    return Channel(link, name, found.channel, found.depth, Sender(link, found.channel))
+    sender = None
+    with suppress(Damaged):  # its first use says so, and it can still be deleted
+        sender = Sender(link, found.channel)
+    return Channel(link, name, found.channel, found.depth, sender)
 
 
 def _unpickle(path: str, name: str, channel_id: str, depth: int, *settings: Any) -> Channel:

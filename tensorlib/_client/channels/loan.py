@@ -11,7 +11,7 @@ import numpy as np
 from ..._core.arguments import deadline_after
 from ..._core.control import fork_lock
 from ..._core.dtype import native, resolve
-from ..._core.errors import Busy, InvalidInput, QueueFull
+from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
 from ..._core.layout import Layout
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
@@ -24,7 +24,16 @@ from .messages import open_held, open_message
 from .sender import MessageFile, Sender
 
 _forks = [0]
-os.register_at_fork(before=lambda: _forks.__setitem__(0, _forks[0] + 1))
+
+
+def _count_fork() -> None:
+    fork_lock.acquire()  # so that no loan begins between the count and the fork
+    _forks[0] += 1
+
+
+os.register_at_fork(
+    before=_count_fork, after_in_parent=fork_lock.release, after_in_child=fork_lock.release
+)
 
 
 def _regions(shape: Any, dtype: object) -> Any:
@@ -61,7 +70,9 @@ class Loan:
 
     def __init__(self, sender: Sender, shape: Any, dtype: object, timeout: float | None) -> None:
         deadline, payload = deadline_after(timeout), plan(_regions(shape, dtype))
-        self._sender, self._timeout, self._forks = sender, timeout, _forks[0]
+        self._sender, self._timeout = sender, timeout
+        with fork_lock:
+            self._forks = _forks[0]
         self._file: MessageFile | None = None
         self._is_open, self._is_sent = True, False
         if payload.data_size <= INLINE_BYTES:
@@ -129,6 +140,9 @@ class Loan:
             try:
                 self._is_open = False
                 self._mapping.replace(fd, shared=False)
+            except (OSError, LimitExceeded):
+                self._reopen(file)
+                raise
             finally:
                 os.close(fd)
         return True
@@ -139,10 +153,13 @@ class Loan:
         try:
             sender.run(sender.succeed(commit, deadline))
         except (QueueFull, Busy):  # after any other error, it may have been sent
-            self._mapping.replace(file.fd, shared=True)
-            self._is_open = True
+            self._reopen(file)
             raise
         sender.give_back(file)
+
+    def _reopen(self, file: MessageFile) -> None:
+        self._mapping.replace(file.fd, shared=True)
+        self._is_open = True
 
     def abort(self) -> None:
         """Give it up. Arrays taken from it stay valid. It does nothing once the loan is sent."""

@@ -102,14 +102,20 @@ class Member:
 
     def close(self) -> None:
         """Leave at once. The descriptors go with the object, as other threads may wait on them."""
-        if self.is_open:
-            with self.mutex:
-                self.is_open = False
-                if self.is_writer:
-                    self.words[self.entry + ring.KIND] = Kind.LEFT
-            self.ring_bell(self.id)
-            if self.is_writer:
-                self.wake(ring.FOR_ROOM_BYTES)
+        if not self.is_open:
+            return
+        self.is_open = False
+        self.ring_bell(self.id)
+        # Whoever takes the mutex from now on sees that. It is not taken here, as this may be a
+        # signal handler that has interrupted its holder; the member then ends when it is dropped.
+        give_up = time.monotonic() + _LOCK_SECONDS
+        while self.mutex.locked():
+            if time.monotonic() > give_up:
+                return
+            time.sleep(0.001)
+        if self.is_writer:
+            self.words[self.entry + ring.KIND] = Kind.LEFT
+            self.wake(ring.FOR_ROOM_BYTES)
 
     def drop(self, close: Callable[[int], None] = os.close) -> None:
         self.is_open = False
@@ -121,27 +127,27 @@ class Member:
         if self.poller:
             self.poller.close()
 
-    __del__ = drop
+    def __del__(self, kind: int = ring.KIND, left: int = Kind.LEFT) -> None:
+        if self.is_open and self.is_writer:  # a child that is forked just now keeps the bell
+            self.words[self.entry + kind] = left
+        self.drop()
 
-    def lock(self, request: bytes) -> None:
-        """Take this member's mutex and a lock of the channel. Unless it raises, call `unlock`."""
-        if not self.mutex.acquire(False):
+    def locked(self, request: bytes, work: Callable[..., T], *args: Any) -> T:
+        """Do some work under this member's mutex and a lock of the channel.
+
+        KeyboardInterrupt can come at the start of any Python function, so none may stand between
+        the work and the unlocking. That is also the fence before the look for sleepers.
+        """
+        if self.mutex.locked():
             raise Locked
-        try:
-            fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, request)
-        except BlockingIOError:
-            self.mutex.release()
-            raise Locked from None
-        except BaseException:
-            self.unlock()
-            raise
-
-    def unlock(self) -> None:
-        """It is also the fence between a change to the ring and the look for sleepers."""
-        try:
-            fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, ring.UNLOCK)
-        finally:
-            self.mutex.release()
+        with self.mutex:
+            try:
+                fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, request)
+                return work(*args)
+            except BlockingIOError:
+                raise Locked from None
+            finally:
+                fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, ring.UNLOCK)
 
     # Waking
 

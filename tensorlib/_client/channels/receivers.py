@@ -114,6 +114,7 @@ class Subscriber(Receiver):
         try:
             slot = ring.SLOTS + number % depth * ring.SLOT_WORDS
             if (message := self._read(self.ring, slot, number)) is None:
+                self.check()  # once the channel is deleted, this subscriber holds nobody back
                 raise _overwritten()
         except Damaged:
             self._next = words[self.entry + ring.CURSOR] = min(max(number + 1, head - depth), head)
@@ -183,13 +184,16 @@ class Worker(Receiver):
     def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
         if self.unread:
             return self._take_unread(kind)
-        found = self._next(False, True, kind, is_last)
+        found = self._next(None, True, kind, is_last)
         return None if found is None else found.message
 
-    def claim(self, may_repeat: bool, is_last: bool = False) -> Claimed | None:
-        return self._next(True, may_repeat, None, is_last)
+    def claim(self, held: list[Claimed], may_repeat: bool, is_last: bool = False) -> Claimed | None:
+        """The claim joins `held` as it is made, so that no interruption can mislay it."""
+        return self._next(held, may_repeat, None, is_last)
 
-    def _next(self, claim: bool, may_repeat: bool, kind: object, is_last: bool) -> Claimed | None:
+    def _next(
+        self, held: list[Claimed] | None, may_repeat: bool, kind: object, is_last: bool
+    ) -> Claimed | None:
         words, is_finished = self.words, self.words[ring.FINISHED]
         self.check()
         if not IS_ORDERED:
@@ -203,17 +207,11 @@ class Worker(Receiver):
             if is_finished and not others:
                 raise _end()
             return None
-        self.lock(self._request)
-        try:
-            self.check()
-            found = self._repeat(claim, kind) if has_repeats else None
-            found = found or self._fresh(claim, kind)
-        finally:
-            self.unlock()
+        found = self.locked(self._request, self._repeat if has_repeats else self._fresh, held, kind)
         if found:
             self._taken()
         elif has_repeats:  # they were dropped, which may have been all that the end waited for
-            return self._next(claim, may_repeat, kind, is_last)
+            return self._next(held, may_repeat, kind, is_last)
         return found
 
     def _any_ended(self, owners: set[int], is_last: bool) -> bool:
@@ -229,37 +227,42 @@ class Worker(Receiver):
             raise _overwritten()
         return of_kind(message, kind, _STAYS)
 
-    def _repeat(self, claim: bool, kind: object) -> Claimed | None:
-        owners, held, words = self._owners, self._claims.words, self.words
+    def _repeat(self, held: list[Claimed] | None, kind: object) -> Claimed | None:
+        self.check()
+        owners, claims, words = self._owners, self._claims.words, self.words
         places = [place for place, owner in enumerate(owners) if owner in self._ended]
-        for place in sorted(places, key=lambda place: held[place * ring.SLOT_WORDS]):
+        for place in sorted(places, key=lambda place: claims[place * ring.SLOT_WORDS]):
             slot = place * ring.SLOT_WORDS
-            if held[slot + ring.ATTEMPTS] >= words[self._block + ring.MAX_ATTEMPTS]:
+            if claims[slot + ring.ATTEMPTS] >= words[self._block + ring.MAX_ATTEMPTS]:
                 owners[place] = 0
-                words[self._block + ring.DROPPED] += 1
+                words[self._block + ring.DROPPED] = (words[self._block + ring.DROPPED] + 1) % 2**64
                 continue
             try:
-                message = self._checked(self._claims, slot, held[slot] - 1, kind)
+                message = self._checked(self._claims, slot, claims[slot] - 1, kind)
             except Damaged:
                 owners[place] = 0
                 raise
-            owners[place] = self.id if claim else 0
-            held[slot + ring.ATTEMPTS] += 1
-            return Claimed(message, place, True)
-        return None
+            found = Claimed(message, place, True)
+            claims[slot + ring.ATTEMPTS] += 1
+            owners[place] = 0 if held is None else self.id
+            if held is not None:
+                held.append(found)
+            return found
+        return self._fresh(held, kind)
 
-    def _fresh(self, claim: bool, kind: object) -> Claimed | None:
-        words, table, owners = self.words, self.ring, self._owners.tolist() if claim else [0]
+    def _fresh(self, held: list[Claimed] | None, kind: object) -> Claimed | None:
+        words, table = self.words, self.ring
+        owners = [0] if held is None else self._owners.tolist()
         number, head = words[self._cursor], words[HEAD]
         if number == head or 0 not in owners:
             return None
         slot, place = table.slot_of(number), owners.index(0)
         try:
-            message = self._checked(table, slot, number, kind)
+            found = Claimed(self._checked(table, slot, number, kind), place, False)
         except Damaged:
             words[self._cursor] = min(max(number + 1, head - table.depth), head)
             raise
-        if claim:
+        if held is not None:
             # In this order, a worker that dies at any point leaves the message somewhere.
             size = 8 * ring.SLOT_WORDS
             self._claims.bytes[size * place :][:size] = table.bytes[8 * slot :][:size]
@@ -267,20 +270,25 @@ class Worker(Receiver):
             words[self._block + ring.PINS + place] = words[slot + ring.FILE]
             ring.fence()
             self._owners[place] = self.id
+            held.append(found)
             ring.fence()
         words[self._cursor] = number + 1
-        return Claimed(message, place, False)
+        return found
 
-    def settle(self, claims: list[Claimed], is_done: bool, was_tried: bool = True) -> None:
-        """After `close`, or in a forked child, the claims are no longer this worker's."""
-        if not self.is_open:
-            return
-        with self.mutex:
-            was_full = 0 not in self._owners
-            for _, place, _ in claims if self.is_open else ():
-                attempts = place * ring.SLOT_WORDS + ring.ATTEMPTS
-                if not was_tried and self._claims.words[attempts]:
-                    self._claims.words[attempts] -= 1
-                self._owners[place] = 0 if is_done else ring.RETURNED
-        if was_full or not is_done or self.words[ring.FINISHED]:
+    def settle(self, held: list[Claimed], is_done: bool, was_tried: bool = True) -> None:
+        """Empty `held`. After `close`, or in a forked child, its claims are no longer ours.
+
+        It takes no lock, as the garbage collector may call it. Python changes threads only at a
+        call or a loop, so `close` cannot come between the test and the write.
+        """
+        was_full, owner = 0 not in self._owners, 0 if is_done else ring.RETURNED
+        while held and self.is_open:
+            place = held[-1].place
+            attempts = place * ring.SLOT_WORDS + ring.ATTEMPTS
+            if not was_tried and self._claims.words[attempts]:
+                self._claims.words[attempts] -= 1
+            self._owners[place] = owner
+            del held[-1]
+        held.clear()
+        if self.is_open and (was_full or not is_done or self.words[ring.FINISHED]):
             self.wake(ring.FOR_MESSAGE_BYTES)

@@ -9,7 +9,7 @@ from typing import Any
 from ..._core import mapping, protocol, ring
 from ..._core.control import Connection, fork_lock
 from ..._core.dtype import Array
-from ..._core.errors import EndOfStream, QueueFull, ServiceUnavailable, StoreFull
+from ..._core.errors import Damaged, EndOfStream, QueueFull, ServiceUnavailable, StoreFull
 from ..._core.fill import fill_mapped
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, HEAD, INLINE_BYTES, IS_ORDERED, Kind
@@ -20,6 +20,7 @@ from .messages import encode
 
 _PROBE_SECONDS = 0.02
 _SPARE_FILES = 8
+_MOST_FILES = 256  # each takes a descriptor, and many processes may have only 1,024
 
 
 class MessageFile:
@@ -35,7 +36,8 @@ class MessageFile:
 
     @cached_property
     def memory(self) -> Array:
-        self._mapping = mapping.Mapping(self.fd, self.size, shared=True)
+        with fork_lock:
+            self._mapping = mapping.Mapping(self.fd, self.size, shared=True)
         return self._mapping.array(writable=True)
 
     def drop(self) -> None:
@@ -65,6 +67,8 @@ class Sender(Member):
     def has_room(self, is_last: bool = False) -> bool | None:
         self.check()
         table, head = self.ring, self.words[HEAD]
+        if head >> 63:
+            raise Damaged("the channel's ring was overwritten; delete the channel")
         if head >= self._limit:
             self._limit = table.oldest_unread(self._ended) + table.depth
         if head >= self._limit and (is_last or time.monotonic() >= self._next_probe):
@@ -78,33 +82,34 @@ class Sender(Member):
         self, file: int, data_size: int, data: bytes, manifest: bytes, is_last: bool = False
     ) -> bool | None:
         """Put a message into the next slot, if there is room. Advancing the head sends it."""
-        words, table = self.words, self.ring
-        if words[HEAD] >= self._limit and not self.has_room(is_last):
+        if self.words[HEAD] >= self._limit and not self.has_room(is_last):
             return None
-        self.lock(ring.EXCLUSIVE)
-        try:
-            head = words[HEAD]
-            is_over = words[ring.FINISHED] or words[ring.DELETED] or not self.is_open
-            if (head >= self._limit or is_over) and not self.has_room(is_last):
-                return None
-            slot = ring.SLOTS + head % table.depth * ring.SLOT_WORDS
-            words[slot] = 0  # first, for a lossy subscriber that is reading it
-            if not IS_ORDERED:
-                ring.fence()
-            words[slot + ring.FILE] = file
-            words[slot + ring.DATA_SIZE] = data_size
-            words[slot + ring.MANIFEST_SIZE] = len(manifest)
-            start = 8 * slot + ring.SLOT_HEADER_BYTES
-            table.bytes[start : (end := start + len(data))] = data
-            if len(manifest) <= INLINE_BYTES:
-                table.bytes[end : end + len(manifest)] = manifest
-            words[slot] = head + 1
-            if not IS_ORDERED:
-                ring.fence()
-            words[HEAD] = head + 1
-        finally:
-            self.unlock()
+        if not self.locked(ring.EXCLUSIVE, self._write, file, data_size, data, manifest, is_last):
+            return None
         self.wake(ring.FOR_MESSAGE_BYTES)
+        return True
+
+    def _write(self, file: int, size: int, data: bytes, manifest: bytes, is_last: bool) -> bool:
+        words, table = self.words, self.ring
+        head = words[HEAD]
+        is_over = words[ring.FINISHED] or words[ring.DELETED] or not self.is_open
+        if (head >= self._limit or is_over) and not self.has_room(is_last):
+            return False
+        slot = ring.SLOTS + head % table.depth * ring.SLOT_WORDS
+        words[slot] = 0  # first, for a lossy subscriber that is reading it
+        if not IS_ORDERED:
+            ring.fence()
+        words[slot + ring.FILE] = file
+        words[slot + ring.DATA_SIZE] = size
+        words[slot + ring.MANIFEST_SIZE] = len(manifest)
+        start = 8 * slot + ring.SLOT_HEADER_BYTES
+        table.bytes[start : (end := start + len(data))] = data
+        if len(manifest) <= INLINE_BYTES:
+            table.bytes[end : end + len(manifest)] = manifest
+        words[slot] = head + 1
+        if not IS_ORDERED:
+            ring.fence()
+        words[HEAD] = head + 1
         return True
 
     def succeed(self, attempt: Callable[[bool], bool | None], deadline: float) -> Steps[None]:
@@ -131,11 +136,8 @@ class Sender(Member):
 
     def finish(self, is_last: bool) -> bool:
         Member.check(self)
-        self.lock(ring.EXCLUSIVE)  # so that no message comes after it
-        try:
-            self.words[ring.FINISHED] = 1
-        finally:
-            self.unlock()
+        # Under the lock, so that no message comes after it.
+        self.locked(ring.EXCLUSIVE, self.words.__setitem__, ring.FINISHED, 1)
         self.wake(ring.FOR_MESSAGE_BYTES)
         self.wake(ring.FOR_ROOM_BYTES)
         return True
@@ -174,7 +176,8 @@ class Sender(Member):
                     raise
                 yield partial(time.sleep, 0.005)
             except StoreFull:
-                if not (yield from self.until(self._drop_oldest, deadline)):
+                drop = partial(self.locked, ring.EXCLUSIVE, self._drop_oldest)
+                if not (yield from self.until(drop, deadline)):
                     raise
         os.pwrite(file.fd, int(time.time()).to_bytes(8, "little"), 0)
         return file
@@ -189,16 +192,24 @@ class Sender(Member):
                 self._files.remove(file)
             except ValueError:  # another thread has it
                 continue
-            if not ring.try_lock(file.fd, ring.EXCLUSIVE):
-                self._files.insert(0, file)
-            elif os.fstat(file.fd).st_size != file.size:  # the service has freed it
+            try:
+                if self._seize(file):
+                    return file
+            except BaseException:  # a traceback may keep the file, and subscribers out of it
                 ring.try_lock(file.fd, ring.UNLOCK)
-            elif file.number in self.ring.needed_files():  # another sender has just sent it
-                self.give_back(file)
-            else:
-                ring.try_lock(file.fd, ring.SHARED)  # which lets subscribers in once it is sent
-                return file
+                raise
         return None
+
+    def _seize(self, file: MessageFile) -> bool:
+        if not ring.try_lock(file.fd, ring.EXCLUSIVE):
+            self._files.insert(0, file)
+        elif os.fstat(file.fd).st_size != file.size:  # the service has freed it
+            ring.try_lock(file.fd, ring.UNLOCK)
+        elif file.number in self.ring.needed_files():  # another sender has just sent it
+            self.give_back(file)
+        else:
+            return ring.try_lock(file.fd, ring.SHARED)  # which lets subscribers in once it is sent
+        return False
 
     def _ask_for_file(self, size: int) -> MessageFile:
         now = time.monotonic()
@@ -215,20 +226,17 @@ class Sender(Member):
         if file.fd >= 0:
             ring.try_lock(file.fd, ring.UNLOCK)
             self._files.append(file)
-            del self._files[: -self.ring.depth - _SPARE_FILES]
+            del self._files[: -min(self.ring.depth + _SPARE_FILES, _MOST_FILES)]
 
     def _drop_oldest(self, is_last: bool) -> bool:
         """Free the file of a message that only lossy subscribers can want, if there is one."""
         table, words = self.ring, self.words
-        self.lock(ring.EXCLUSIVE)
-        try:
-            first, end = max(words[HEAD] - table.depth, 0), table.oldest_unread(self._ended)
-            for slot in map(table.slot_of, range(first, end)):
-                if words[slot + ring.FILE]:
-                    words[slot] = 0
-                    ring.fence()
-                    words[slot + ring.FILE] = 0
-                    return True
-        finally:
-            self.unlock()
+        head = words[HEAD]
+        numbers = range(max(head - table.depth, 0), min(table.oldest_unread(self._ended), head))
+        for slot in map(table.slot_of, numbers):
+            if words[slot + ring.FILE]:
+                words[slot] = 0
+                ring.fence()
+                words[slot + ring.FILE] = 0
+                return True
         return False

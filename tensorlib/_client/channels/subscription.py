@@ -334,24 +334,26 @@ class Claim(Generic[T]):
         worker, deadline = self._worker, deadline_after(self._timeout)
         if self._held:
             raise InvalidInput("this claim is in use; call claim() for each block")
-        found = [(yield from _first(worker, partial(worker.claim, True), deadline))]
+        held = self._held = []
         try:
-            if not found[0].is_again:
-                yield from _more(
-                    worker, partial(worker.claim, False), found, self._count, self._wait
-                )
+            first = yield from _first(worker, partial(worker.claim, held, True), deadline)
+            if not first.is_again:
+                more = partial(worker.claim, held, False)
+                yield from _more(worker, more, [first], self._count, self._wait)
         except BaseException:
-            worker.settle(found, is_done=False, was_tried=False)
+            worker.settle(held, is_done=False, was_tried=False)
             raise
-        self._held = found
-        return self._result([each.message for each in found])
+        return self._result([each.message for each in held])
 
     def __enter__(self) -> T:
         return self._worker.run(self._steps())
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        held, self._held = self._held, []
-        self._worker.settle(held, is_done=kind is None)
+        self._worker.settle(self._held, is_done=kind is None)
+
+    def __del__(self) -> None:
+        if getattr(self, "_held", None):  # KeyboardInterrupt came just outside the block
+            self._worker.settle(self._held, is_done=False)
 
     async def __aenter__(self) -> T:
         return await self._worker.run_async(self._steps())
