@@ -14,6 +14,7 @@ SLOW = (
     # Sweeps, and long runs.
     "api/test_openapi.py",
     "client/test_async_queues.py::test_waiting_calls_outlast",
+    "channels/test_channels_faults.py::test_stopped_and_killed",
     "client/test_workloads_queues.py::test_each_item_goes_to_one_of_many",
     "control/test_retries.py::test_every_request_of_every_operation",
     "formats/test_files_fuzz.py",

@@ -1,6 +1,7 @@
 """Writers and readers on a nearly full store, while clients and the service are killed at random.
 
-Every byte that is read is checked. It exits with 1 on any wrong byte, lost put or leaked byte.
+Every byte that is read is checked. It exits with 1 on any wrong byte, lost put or leaked byte, and
+on any fault of the channel that soak_channels.py runs in the same store.
 """
 
 import argparse
@@ -20,12 +21,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import soak_channels
 from support import COMMAND, KIB, MIB, Service, memory_of
 from support.kinds import KINDS, array_in, as_kind, pieces_in
 
 import tensorlib as tl
 
 WRITERS, READERS, NAMES = 2, 2, 12
+CLIENTS = WRITERS + READERS  # those of the channel come after them
 SIZES = [8, 4 * KIB, 200 * KIB, 200 * KIB, MIB, MIB, 4 * MIB]
 WRONG, LOST, ERRORS, PUTS, READ, FULL = range(6)
 ABSENT = 0
@@ -55,7 +58,7 @@ def shared_integers(*shape):
 
 # These outlive the killed. The ledger has, for each name, the seed of its last acknowledged put
 # and of the one under way.
-counts = shared_integers(WRITERS + READERS + 1, 6)
+counts = shared_integers(CLIENTS + 1, 6)
 ledger = shared_integers(WRITERS, NAMES, 2)
 RAMP = np.arange(max(SIZES) // 8, dtype=np.int64)
 
@@ -173,10 +176,12 @@ def read(store, mine, held, handles):
 def start_client(path, slot):
     if pid := os.fork():
         return pid
-    mine, supervisor = counts[slot], os.getppid()
+    mine, supervisor = counts[min(slot, CLIENTS)], os.getppid()
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)
         store, held, handles = tl.connect(path, timeout=60), deque(maxlen=2), deque(maxlen=50)
+        if slot >= CLIENTS:
+            soak_channels.play(store, slot - CLIENTS, lambda: os.getppid() == supervisor)
         if slot < WRITERS:
             settle(store, slot, mine)
         while os.getppid() == supervisor:
@@ -197,13 +202,19 @@ def kill(pid):
     os.waitpid(pid, 0)
 
 
-def torment(service, seconds, least_kills):
+def torment(service, seconds, least_kills, with_channel):
     """The service is spared for the last two fifths, to show whether it grows."""
-    clients = [start_client(service.path, slot) for slot in range(WRITERS + READERS)]
+    slots = range(CLIENTS + len(soak_channels.ROLES) * with_channel)
+    clients = [start_client(service.path, slot) for slot in slots]
     began, kills, restarts, samples = time.monotonic(), 0, 0, []
     try:
         while (progress := min((time.monotonic() - began) / seconds, kills / least_kills)) < 1:
+            stopped = [pid for pid in clients[CLIENTS:] if random.random() < 0.03]
+            for pid in stopped:
+                os.kill(pid, signal.SIGSTOP)
             time.sleep(random.uniform(0.01, 0.15))
+            for pid in stopped:
+                os.kill(pid, signal.SIGCONT)
             kills += 1
             if progress < 0.6 and random.random() < 0.1:
                 service.restart()
@@ -215,6 +226,8 @@ def torment(service, seconds, least_kills):
             if progress > 0.6:
                 descriptors = len(os.listdir(f"/proc/{service.pid}/fd"))
                 samples.append((memory_of(service.pid, "RssAnon"), descriptors))
+        if with_channel:
+            soak_channels.check_flow()
     finally:
         for pid in clients:
             kill(pid)
@@ -239,6 +252,7 @@ def leaked_bytes(service, disk):
     while True:
         on_disk = sum(path.stat().st_size for path in Path(disk).rglob("*") if path.is_file())
         leaked = max(service.object_bytes(), store.stats().used) + on_disk
+        leaked += len(service.channel_files())  # some have no bytes
         if not leaked or time.monotonic() > deadline:
             return leaked
         time.sleep(0.2)
@@ -248,18 +262,33 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--kills", type=int, default=200, help="go on until there were this many")
-    parser.add_argument("--without", choices=WITHOUT, help="take a protection out")
+    parser.add_argument(
+        "--without", choices=[*WITHOUT, *soak_channels.WITHOUT], help="take a protection out"
+    )
     args = parser.parse_args()
     list(as_kind(RAMP[:5], "column"))  # imports pyarrow once, for all the clients
     gc.freeze()  # or each of them would spend its short life copying that
-    command = (
-        [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])] if args.without else COMMAND
-    )
+    command, with_channel = COMMAND, args.without not in WITHOUT
+    if not with_channel:
+        command = [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])]
+    elif args.without:
+        setattr(*soak_channels.WITHOUT[args.without])
     with tempfile.TemporaryDirectory() as disk:
-        options = ("--capacity", "24MiB", "--spill-dir", disk, "--grace", 1)
+        options = (
+            "--capacity",
+            "28MiB" if with_channel else "24MiB",
+            "--spill-dir",
+            disk,
+            "--grace",
+            1,
+        )
         with Service(*options, command=command) as service:
             service.connect().queue("q", maxsize=2)
-            kills, restarts, early, late = torment(service, args.seconds, args.kills)
+            if with_channel:
+                soak_channels.prepare(service.connect())
+            kills, restarts, early, late = torment(service, args.seconds, args.kills, with_channel)
+            if with_channel:
+                soak_channels.drain(service.connect())
             stats = service.connect().stats()
             try:
                 leaked = leaked_bytes(service, disk)
@@ -274,6 +303,8 @@ def main():
     print(f"service memory {early[0] / MIB:.1f} to {late[0] / MIB:.1f} MiB", end=", ")
     print(f"descriptors {early[1]:g} to {late[1]:g}")
     print(f"{wrong} wrong bytes, {lost} lost puts, {leaked} leaked bytes, {errors} errors")
+    if with_channel and not soak_channels.report():
+        return 1
     return int(bool(wrong or lost or leaked or errors or not flat or not puts or not read_bytes))
 
 

@@ -273,7 +273,7 @@ IDS = range(60)
 def test_cancelling_loses_nothing(channel, run):
     async def cancelled(call, then=lambda: None):
         task = asyncio.ensure_future(call)
-        await asyncio.sleep(0.01)
+        await asyncio.sleep(0)  # in which it runs until it waits
         then()
         task.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -339,9 +339,11 @@ def test_closing_and_deleting_end_a_wait(channel):
         (lambda _: channel.delete(), tl.NotFound),
     ):
         subscription = channel.subscribe()
-        threading.Timer(0.02, end, [subscription]).start()
+        timer = threading.Timer(0.02, end, [subscription])
+        timer.start()
         with pytest.raises(error, match=r"closed|deleted"):
             subscription.receive(60)
+        timer.join()
     with pytest.raises(tl.NotFound, match="deleted"):
         channel.send(1)
 
@@ -351,8 +353,10 @@ def test_waiting_for_subscribers(channel):
     channel.subscribe().close()
     with pytest.raises(tl.Busy, match="2 of 3"):
         channel.wait_for_subscribers(3, timeout=0.01)
-    threading.Timer(0.02, lambda: kept.append(channel.subscribe(lossy=True))).start()
+    timer = threading.Timer(0.02, lambda: kept.append(channel.subscribe(lossy=True)))
+    timer.start()
     channel.wait_for_subscribers(3, timeout=60)
+    timer.join()
 
 
 def test_bad_arguments_and_limits(store, channel):
@@ -397,7 +401,7 @@ def test_held_messages_count_and_all_memory_comes_back(serve):
     assert [m.metadata["i"] for m in lossy.receive_many(9)] == [7, 8]
     store.delete("a")
     service.restart()
-    assert store.stats().channels == service.channel_bytes() > 3 * MIB
+    eventually(lambda: store.stats().channels == service.channel_bytes() > 3 * MIB)
     channel.delete()
     lossy.close()
     eventually(lambda: store.stats().channels == MIB)

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import msgspec
 import pytest
-from support import COMMAND, MIB, Service, need_root, pattern, run_python, unavailable
+from support import COMMAND, MIB, Service, need_root, pattern, python, run_python, unavailable
 
 import tensorlib as tl
 from tensorlib._core import directory
@@ -94,6 +94,52 @@ def test_other_users_with_an_unprivileged_service(serve, shm_path, options, allo
         service.connect().put("m", [0], mutable=True)
         assert run_python(ATTEMPTS, service.path, group, handle).split() == allowed.get(group, [])
     assert service.connect().stats().leases
+    assert "Traceback" not in service.log
+
+
+SUBSCRIBER = """
+    os.setgroups([int(sys.argv[2])]); os.setgid(60000); os.setuid(60000)
+    channel = tl.connect(sys.argv[1]).channel("c")
+    lossy = channel.subscribe(lossy=True)
+    attempts = {
+        "lossless": channel.subscribe,
+        "named": lambda: channel.subscribe("w"),
+        "send": lambda: channel.send(np.ones(1 << 20, "u1")),
+        "loan": lambda: channel.loan(1 << 20, "u1").abort(),
+        "unsubscribe": lambda: channel.unsubscribe("w"),
+    }
+    for file in os.scandir(sys.argv[1] + "/channels"):
+        attempts[file.name] = lambda file=file: os.open(file.path, os.O_WRONLY)
+    allowed = []
+    for name, attempt in attempts.items():
+        try:
+            attempt()
+            allowed.append(name)
+        except OSError:
+            pass
+    print(*allowed, flush=True)
+    print(*(message.numpy().sum() for message in lossy))
+"""
+
+
+def test_the_write_group_may_use_a_channel_and_the_read_group_may_listen(serve, shm_path):
+    need_root()
+    os.chown(shm_path, OWNER, OWNER)
+    shm_path.chmod(0o755)
+    start = {"path": shm_path / "store", "command": [sys.executable, "-c", AS_OWNER]}
+    service = serve("--read-group", READERS, "--write-group", WRITERS, **start)
+    channel = service.connect().channel("c")
+    with python(SUBSCRIBER, service.path, READERS) as reader:
+        try:
+            assert reader.stdout.readline() == "\n"
+            with python(SUBSCRIBER, service.path, WRITERS) as writer:
+                allowed = writer.stdout.readline()
+                channel.send(7)
+                channel.finish()
+                assert allowed == "lossless named send loan unsubscribe\n"
+                assert writer.stdout.read() == reader.stdout.read() == f"{MIB} 7\n"
+        finally:
+            reader.kill()
     assert "Traceback" not in service.log
 
 

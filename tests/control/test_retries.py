@@ -37,7 +37,7 @@ class Proxy:
 
     def __init__(self, store, path):
         self.store, self.path = store, str(path)
-        for entry in ("names", "objects", "stubs", "store.json"):
+        for entry in ("names", "objects", "stubs", "channels", "store.json"):
             os.symlink(f"{store}/{entry}", f"{path}/{entry}")
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"{path}/control.sock")
@@ -72,7 +72,7 @@ class Proxy:
                     self._relay(service, client)
 
     def _relay(self, service, client):
-        reply, fds, _, _ = socket.recv_fds(service, p.MESSAGE_BYTES, 2)
+        reply, fds, _, _ = socket.recv_fds(service, p.MESSAGE_BYTES, 4)
         with ExitStack() as stack:
             for fd in fds:
                 stack.callback(os.close, fd)
@@ -194,6 +194,12 @@ def test_a_retry_does_not_undo_what_others_did_meanwhile(proxied, restart):
     cut_after(p.OpenQueue, lambda: direct.queue("q", maxsize=9))
     client.queue("q", maxsize=1)
     queue.put(7, timeout=0)
+    channel, again = client.channel("c"), []
+    channel.subscribe("w")
+    cut_after(p.DeleteChannel, lambda: again.append(direct.channel("c").subscribe("w")))
+    channel.unsubscribe("w")
+    channel.send(8)
+    assert again[0].receive(0).item() == 8
     service.options += ["--grace", "60"]
     cut_after(p.Take, lambda: queue.get().item())
     assert client.queue("q").get().item() == 4

@@ -183,11 +183,12 @@ class Unknown(protocol.Request[object], tag=255):
 
 
 def test_control_messages():
-    with Service("--capacity", "4MiB") as service:
+    with Service("--capacity", "16MiB") as service:
         store = service.connect()
         oid, token, p = store.put("kept", 7).id, bytes(range(16)), protocol
         sizes = len(PAYLOAD.manifest), PAYLOAD.data_size
         draft = store.create("a", 5, "uint8")
+        channel, doomed = (store.channel(name)._id for name in ("c", "d"))
         good = [
             p.Put(token, p.Target("a", ttl=9), *sizes, inline_body(PAYLOAD, 1)),
             p.Put(token, p.Target(queue="q", timeout=0), *sizes, inline_body(PAYLOAD, 0)),
@@ -201,6 +202,12 @@ def test_control_messages():
             p.DeleteQueue("q"),
             p.Confirm(token),
             p.PutBack(token, "q"),
+            p.Join(channel, "lossless", 1),
+            p.Join(channel, "worker", 1, "w", 2),
+            p.Listen(channel, 1),
+            p.MessageFile(channel, 100_000),
+            p.DeleteChannel(token, doomed, "w"),
+            *(kind("c", 8) for kind in (p.OpenChannel, p.FindChannel)),
             p.Fetch(str(store.get("kept").handle), (0, 2), True),
             p.Pull(token, p.Target("a"), "http://127.0.0.1:1", "a"),
             *(kind(oid) for kind in (p.Abort, p.OpenWritable, p.OpenDraft, p.Restore, p.IsHeld)),

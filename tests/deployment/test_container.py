@@ -103,6 +103,29 @@ def test_groups_decide_who_reads_and_who_writes(site):
     assert "only the owner" in token
 
 
+def test_a_channel_reaches_a_container_whose_mount_is_read_only(site):
+    listen = """
+        channel = tl.connect().channel("frames")
+        for message in channel.subscribe(lossy=True):
+            print("sum", message.numpy().sum())
+    """
+    site.service.exec(*python("tl.connect().channel('frames')"))
+    reader = site.dock.start(*site.options(READER), command=python(listen))
+    send = """
+        channel = tl.connect().channel("frames")
+        channel.wait_for_subscribers(1, timeout=60)
+        own = channel.subscribe("workers")
+        channel.send([3, 4])
+        with channel.loan(1 << 22, "uint8") as frame:
+            frame.numpy()[:] = 1
+        channel.finish()
+        print(len(list(own)))
+    """
+    assert site.run(WRITER, send) == "2"
+    assert reader.says("sum", 2).splitlines() == ["sum 7", f"sum {4 * MIB}"]
+    site.service.exec(*python("tl.connect().channel('frames').delete()"))
+
+
 def test_a_handle_attaches_where_the_volume_has_another_path_and_not_without_it(site):
     handle = site.service.exec(*python("print(tl.connect().put('moved', np.arange(5)))"))
     attach = python(f"print(tl.attach({handle!r}).numpy().sum())")

@@ -61,8 +61,14 @@ def test_a_released_client_reads_the_rest_and_leaves_an_item_in_its_queue(store,
                 call()
         store.put("pickled", 1)
         store.delete("table")
+        assert store.stats().used > store.stats().stored
     """
+    channel = store.channel("tensor")
+    subscription = channel.subscribe()
+    channel.send(ARRAY)
     printed = run_python(code, store.path, env=os.environ | old, cwd=tmp_path)
+    assert np.array_equal(subscription.receive(0), ARRAY)
+    channel.delete()
     assert printed == f"column numbers pickled table tensor {len(ARRAY)} [1, 2]"
     command, options = [*COMMAND, "ls", "--store", store.path], {"text": True, "cwd": tmp_path}
     assert "numbers" in subprocess.check_output(command, env=os.environ | old, **options)
@@ -79,6 +85,11 @@ def test_a_released_service_is_to_be_upgraded_and_keeps_nothing(nodes, kind):
             with pytest.raises(tl.UnsupportedType, match=r"too old .* upgrade it"):
                 call(value)
     assert ("new" in store, store.queue("q").qsize(), store.stats().drafts) == (False, 0, 0)
+
+
+def test_a_released_service_is_too_old_for_channels(nodes):
+    with pytest.raises(tl.UnsupportedType, match="too old for channels; upgrade"):
+        nodes[0].connect().channel("c")
 
 
 def test_a_released_node_asks_for_an_upgrade_and_still_gets_tensors(nodes):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, MIB, ROOT, Service, eventually, pattern
+from support import KIB, MIB, ROOT, Service, eventually, pattern, scenarios
 from support.kinds import array_in, as_kind
 
 import tensorlib as tl
@@ -125,6 +125,36 @@ def test_a_crash_at_every_step_loses_nothing_and_repeats_nothing(scenario, tmp_p
                 break
     assert crashes >= 3
     print(f"{scenario}: {crashes} crash points")
+
+
+def use_a_channel(store):
+    channel = store.channel("c")
+    workers = channel.subscribe("w")
+    channel.send(NEW)
+    channel.finish()
+    assert [message.numpy().tobytes() for message in workers] == [NEW.tobytes()]
+    channel.delete()
+
+
+def test_a_crash_at_every_step_of_a_channel_loses_and_leaks_nothing(serve):
+    service = serve("--capacity", scenarios.CAPACITY, "--grace", 0, command=CRASHING)
+    store, arm = service.connect(timeout=60), Path(service.path).with_name("arm")
+    with ThreadPoolExecutor(1) as thread:
+        for step in itertools.count(1):
+            arm.with_name("next").write_text(str(step))
+            arm.with_name("next").rename(arm)
+            job = thread.submit(use_a_channel, store)
+            eventually(lambda job=job: job.done() or service.process.poll() is not None, 60)
+            if job.done():
+                break
+            arm.unlink()
+            service.start()
+            job.result(60)
+            eventually(lambda: scenarios.flush(store) and not service.channel_files())
+            assert not store.stats().channels and "Traceback" not in service.log
+    job.result()
+    assert step > 10
+    print(f"a channel: {step - 1} crash points")
 
 
 def test_a_late_retry_does_not_bring_back_a_deleted_name(serve):

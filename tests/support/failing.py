@@ -1,6 +1,7 @@
 """Failing one system call, in this process or, run as a script, in the real service.
 
-``close`` is left out, as Linux releases the descriptor whatever it returns.
+``close`` is left out, as Linux releases the descriptor whatever it returns. So is unlocking a
+whole file, which takes no resource.
 """
 
 import ctypes
@@ -13,13 +14,13 @@ import sys
 import threading
 from pathlib import Path
 
-from tensorlib._core import mapping
+from tensorlib._core import mapping, ring
 
 CALLS = {
     os: """chmod fchmod fstat fstatvfs fsync ftruncate link listdir open posix_fadvise
         posix_fallocate pread preadv pwrite read rename stat unlink""",
     fcntl: "fcntl",
-    socket.socket: "__init__ accept connect getsockopt recv_into recvmsg_into send sendmsg",
+    socket.socket: "__init__ accept bind connect getsockopt recv_into recvmsg_into send sendmsg",
 }
 
 
@@ -55,7 +56,8 @@ class Fuse:
         def failing(name, function):
             def call(*args, **options):
                 wraps = "fileno" in options  # a socket made from a descriptor is no system call
-                if not wraps and applies() and (code := self.step(name)):
+                unlocks = name == "fcntl" and args[-1] is ring.UNLOCK
+                if not (wraps or unlocks) and applies() and (code := self.step(name)):
                     raise OSError(code, os.strerror(code))
                 return function(*args, **options)
 

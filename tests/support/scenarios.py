@@ -18,6 +18,7 @@ import tensorlib as tl
 from support import KIB, MIB, comparable, eventually, pattern
 from support.kinds import array_in, as_kind
 from support.peers import LOOPBACK, Relay, node
+from tensorlib._core import protocol
 
 OLD, NEW = pattern(300 * KIB, 1), pattern(300 * KIB, 2)
 SMALL, HUGE = NEW[:9], pattern(9 * MIB, 3)
@@ -140,6 +141,25 @@ def delete_queue(store, attempt, origin):
 
 
 @scenario
+def channel(store, attempt, origin):
+    made = attempt(lambda: store.channel("c"))
+    workers = attempt(lambda: made.subscribe("w"))
+    loan = attempt(lambda: made.loan(NEW.shape, NEW.dtype))
+    loan.tensor[:] = NEW
+    attempt(loan.send)
+    claim = workers.claim(30)
+    same(attempt(claim.__enter__), NEW)
+    claim.__exit__(None)
+    attempt(lambda: made.send(OLD))  # in the same file
+    attempt(made.finish)
+    same(attempt(workers.receive), OLD)
+    assert attempt(lambda: list(workers)) == []
+    for as_a_reader in (protocol.FindChannel("c", None), protocol.Listen(made._id, 1)):
+        assert attempt(lambda request=as_a_reader: store._link.call(request)).depth == 8
+    attempt(made.delete)
+
+
+@scenario
 def evict(store, attempt, origin):
     attempt(lambda: store.put("cached", HUGE[: 8 * MIB], evictable=True))
     attempt(lambda: store.put("new", HUGE[: 6 * MIB]), may_land=True)
@@ -212,6 +232,7 @@ def assert_nothing_leaked(service, store):
         files = [
             *Path(service.path).glob("objects/*"),
             *Path(service.path).glob("stubs/*"),
+            *service.channel_files(),
             *Path(service.path).glob("staging"),
             *Path(service.spill_dir).glob("*/*"),
         ]
