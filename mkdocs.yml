@@ -88,5 +88,6 @@ nav:
       - reference/performance.md
   - Internals:
       - internals/architecture.md
+      - internals/channels.md
       - internals/format.md
       - CONTRIBUTING.md
