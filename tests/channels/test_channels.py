@@ -201,6 +201,7 @@ def test_a_loan_is_sent_as_it_was_filled(channel, value):
     with channel.loan(value.shape, "uint8") as tensor:
         kept = tensor.numpy()
         kept[:] = value
+        assert kept.ctypes.data % 64 == 0
     kept[:9] = 0
     assert np.array_equal(subscription.receive(0), value) and not tensor.writable
     with pytest.raises(KeyError), channel.loan(value.shape, "uint8") as tensor:

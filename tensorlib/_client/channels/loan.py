@@ -19,6 +19,7 @@ from ..._core.payload import Region
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES
 from ..._core.text import quoted
 from ..._ingest import plan
+from ..._interop.dlpack import aligned_copy
 from ..._value import Value
 from .messages import open_held, open_message
 from .sender import MessageFile, Sender
@@ -77,7 +78,7 @@ class Loan:
         self._is_open, self._is_sent = True, False
         if payload.data_size <= INLINE_BYTES:
             sender.run(sender.succeed(sender.has_room, deadline))
-            memory = np.zeros(payload.data_size, np.uint8)
+            memory = aligned_copy(np.zeros(payload.data_size, np.uint8))
         else:
             end = FILE_HEADER_BYTES + payload.data_size
             self._file = file = sender.run(sender.take_file(end, deadline))

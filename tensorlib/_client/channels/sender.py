@@ -3,13 +3,21 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
 from ..._core import mapping, protocol, ring
 from ..._core.control import Connection, fork_lock
 from ..._core.dtype import Array
-from ..._core.errors import Damaged, EndOfStream, QueueFull, ServiceUnavailable, StoreFull
+from ..._core.errors import (
+    Damaged,
+    EndOfStream,
+    LimitExceeded,
+    QueueFull,
+    ServiceUnavailable,
+    StoreFull,
+)
 from ..._core.fill import fill_mapped
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, HEAD, INLINE_BYTES, IS_ORDERED, Kind
@@ -42,7 +50,8 @@ class MessageFile:
 
     def drop(self) -> None:
         if self._mapping:
-            mapping.blank(self._mapping.address, self.size)
+            with suppress(LimitExceeded):  # the rest must be dropped all the same
+                mapping.blank(self._mapping.address, self.size)
         self.__del__()
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
