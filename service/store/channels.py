@@ -207,6 +207,8 @@ class Channels:
             existing = table.find_named(found, name)
             entry = existing or await self._create_named(channel, found, name)
             named = found.words[entry + ID]
+            if ("claims", named) not in channel.files:
+                raise Damaged("the subscription was overwritten; remove it with unsubscribe")
             try:
                 fds.append(self._held(channel, "claims", named))  # which keeps its entry from reuse
                 joined = await self.join(channel_id, Kind.WORKER, pid, True, fds)
@@ -335,7 +337,8 @@ class Channels:
             for what, number in self._spare(channel):
                 await pace()
                 await self._free(channel, what, number, idle if channel.ring else 0)
-            if not (channel.files or channel.bells) and self._by_id.pop(channel.id, None):
+            if not (channel.files or channel.bells) and channel.id in self._by_id:
+                del self._by_id[channel.id]
                 self._discard(channel, "locks")
         await pace()
 

@@ -174,7 +174,7 @@ def test_a_signal_handler_may_close_a_subscription_that_it_interrupts(channel, m
         channel.send(7, timeout=0)
         with suppress(tl.InvalidInput), at_step(step, subscription.close, signals=True):
             assert subscription.receive(0).item() == 7
-        del subscription
+        subscription.close()
         channel.unsubscribe("w")
 
 
