@@ -23,7 +23,7 @@ WEIGHTS = np.random.default_rng(0).normal(size=(PIXELS, 10))
 store = tl.connect(start=True)
 requests = store.channel("classify/requests", depth=256)
 replies = store.channel("classify/replies", depth=256)
-waiting = {}  # the future of each open request of this process, by its id
+waiting: dict[str, asyncio.Future[tl.Value]] = {}  # this process's open requests, by id
 
 
 def model(images):

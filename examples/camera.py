@@ -33,6 +33,7 @@ def record(camera):
 
 def display(camera):
     """It is slow, and wants only the newest frame. The camera never waits for it."""
+    shown = None
     with camera.subscribe(lossy=True) as frames, suppress(tl.EndOfStream):
         while True:
             shown = bright_row(frames.receive(newest=True))
