@@ -313,7 +313,6 @@ class Bundle(Sourced, Mapping[Any, Any]):
         def named(error: TensorlibError, path: Path) -> TensorlibError:
             return type(error)(f"member {quoted(dotted(path[len(self._path) :]))}: {error}")
 
-        @cache  # so that tied tensors are one object
         def convert(member: int) -> Any:
             assert export
             try:
@@ -331,7 +330,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
                 raise named(error, member.path) from None
             return deepcopy(value) if copy else value
 
-        converted: dict[Any, Any] = stored.unpack(node, convert if export else array, other)
+        # The cache makes tied tensors one object.
+        converted: dict[Any, Any] = stored.unpack(node, cache(convert) if export else array, other)
         return converted
 
     def __deepcopy__(self, memo: object) -> Any:

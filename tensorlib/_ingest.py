@@ -94,10 +94,10 @@ def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
         if isinstance(value := to_member(value), Packed):
             table = _Table()
             manifest = Manifest(table.entries, table.add(value), encoded)
-            return Payload(_pack(manifest, table.size), table.size, table.parts)
+            return Payload(pack_manifest(manifest, table.size), table.size, table.parts)
     entry = _entry(value, 0)
     size = entry.nbytes
-    return Payload(_pack(Manifest([entry], 0, encoded), size), size, [(entry, value)])
+    return Payload(pack_manifest(Manifest([entry], 0, encoded), size), size, [(entry, value)])
 
 
 def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
@@ -120,10 +120,10 @@ def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
     tree = pack_tree(value, table.add, branch)
     beside = {path_key(path): [*map(table.add, each.encode())] for path, each in tables.items()}
     manifest = Manifest(table.entries, tree, metadata, tables=beside or None)
-    packed = _pack(manifest, table.size)
+    packed = pack_manifest(manifest, table.size)
     if found:
         _add_module_metadata(manifest, found, limits.HEADER_BYTES - len(packed))
-        packed = _pack(manifest, table.size)
+        packed = pack_manifest(manifest, table.size)
     return Payload(packed, table.size, table.parts)
 
 
@@ -147,7 +147,7 @@ def _add_module_metadata(manifest: Manifest, found: dict[Path, Any], room: int) 
             room -= len(encoded)
 
 
-def _pack(manifest: Manifest, data_size: int) -> bytes:
+def pack_manifest(manifest: Manifest, data_size: int) -> bytes:
     if data_size >= 1 << 62:
         raise LimitExceeded("the value has more bytes than this machine can address")
     try:

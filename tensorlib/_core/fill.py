@@ -145,9 +145,13 @@ def fill_mapped(fd: int, memory: Array, start: int, payload: Payload) -> None:
     for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "order", 0)):
         if isinstance(part, Stream):
             _write_stream(fd, part, start + entry.offset, entry.nbytes, None)
+        elif threads == 1 and isinstance(part, np.ndarray) and part.dtype.isbuiltin == 1:
+            source = part.T if entry.column_major else part
+            np.ndarray(source.shape, source.dtype, memory, start + entry.offset)[...] = source
         else:
             tasks += _copies(entry, part, memory[start:], piece)
-    run_all(tasks, threads)
+    if tasks:
+        run_all(tasks, threads)
 
 
 def _reported(copy: "partial[None]", advance: Callable[[int], object]) -> None:

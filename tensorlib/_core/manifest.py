@@ -94,11 +94,14 @@ def decode_manifest(packed: bytes | memoryview, data_size: int) -> Manifest:
 
 def format_of(tree: Any) -> int:
     """The oldest object format that can hold it, so that release 1 reads all that it could."""
-    kind = type(tree)
-    if kind is dict or kind is list:
-        items = tree.values() if kind is dict else tree
-        return max((format_of(item) for item in items if type(item) is not int), default=1)
-    return 2 if kind is msgspec.msgpack.Ext and tree.code != _INTEGER else 1
+    for node in tree.values() if type(tree) is dict else tree if type(tree) is list else (tree,):
+        kind = type(node)
+        if kind is msgspec.msgpack.Ext:
+            if node.code != _INTEGER:
+                return 2
+        elif (kind is dict or kind is list) and format_of(node) > 1:
+            return 2
+    return 1
 
 
 def _is_sound_spec(node: msgspec.msgpack.Ext, entries: list[Entry]) -> bool:
@@ -183,10 +186,7 @@ def pack_tree(
     if isinstance(value, (list, tuple)):
         return [pack_tree(item, leaf, branch, (*path, i)) for i, item in enumerate(value)]
     if type(value) is int:
-        if value.bit_length() > 4096:
-            raise LimitExceeded(f"member {quoted(dotted(path))} has more than 4096 bits")
-        data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-        return msgspec.msgpack.Ext(_INTEGER, data)
+        return pack_integer(value, path)
     if isinstance(value, str) or type(value) in _SCALARS:
         return _plain(value)
     try:
@@ -198,6 +198,12 @@ def pack_tree(
         if not is_key(key):
             raise UnsupportedType(f"a bundle's keys must be str or int, not {quoted(key)}")
     return {_plain(key): pack_tree(item, leaf, branch, (*path, key)) for key, item in _items(value)}
+
+
+def pack_integer(value: int, path: Path) -> msgspec.msgpack.Ext:
+    if (bits := value.bit_length()) > 4096:
+        raise LimitExceeded(f"member {quoted(dotted(path))} has more than 4096 bits")
+    return msgspec.msgpack.Ext(_INTEGER, value.to_bytes(bits // 8 + 1, "little", signed=True))
 
 
 def is_key(key: object) -> bool:

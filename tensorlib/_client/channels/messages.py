@@ -1,32 +1,49 @@
 """Messages: what goes into a slot, and the value that comes out of one."""
 
 import os
+import struct
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from itertools import pairwise
+from operator import attrgetter
+from types import NoneType
+from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from ..._core import limits, mapping, ring
 from ..._core.control import fork_lock
-from ..._core.dtype import Array, DType, numpy_dtype
+from ..._core.dtype import KINDS, Array, DType, numpy_dtype
 from ..._core.errors import Damaged, InvalidInput, LimitExceeded
 from ..._core.fill import flat_bytes
 from ..._core.handle import Handle, Place
+from ..._core.index import Shape
 from ..._core.layout import Layout
-from ..._core.manifest import Manifest, decode_manifest, format_of
+from ..._core.manifest import (
+    Entry,
+    Manifest,
+    decode_manifest,
+    encode_metadata,
+    format_of,
+    pack_integer,
+)
+from ..._core.memory import address_of
 from ..._core.objectfile import Header
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES, Area
-from ..._ingest import plan
+from ..._ingest import pack_manifest, plan
 from ..._source import Sourced
 from ..._stored import Stored
 from ..._tensor import make_tensor
 from .member import Locked, Member
 
 _CACHED_BYTES = 4 * limits.KIB
+_FLAT_MEMBERS = 64
+_owns_memory = attrgetter("flags.owndata")
 
 
-class Form(NamedTuple):
+class Form(msgspec.Struct, frozen=True):
     """A decoded manifest. The messages of a stream mostly have the same one."""
 
     header: Header
@@ -62,7 +79,8 @@ class Message(Stored):
     copy_on_write = True
 
     def __init__(self, form: Form, memory: Array) -> None:
-        self.header, self.manifest, _ = form
+        self.header = form.header
+        self.manifest = form.manifest
         self.memory = memory
 
     def handle(self, place: Place) -> Handle:
@@ -100,7 +118,7 @@ def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
         raise damaged("it is larger than its slot")
     end = body + data_size
     memory = area.memory[body:end].copy()
-    memory.setflags(write=False)
+    memory.setflags(False)  # read-only; the keyword would double the time
     return area.bytes[end : end + manifest_size].tobytes(), memory
 
 
@@ -144,16 +162,90 @@ def open_held(member: Member, file: int) -> int:
     return fd
 
 
-# The manifests of plain arrays, by their dtype, shape and strides.
-_manifests: dict[tuple[Any, ...], bytes] = {}
+# Sending. Arrays, and flat dicts of arrays and numbers, get the manifest that `plan` would give
+# them, but from what is remembered of their shapes.
+
+Small: TypeAlias = tuple[int, bytes, bytes]  # the size of the data, the data and the manifest
 
 
-def encode(value: Any, metadata: Any) -> tuple[int, bytes, bytes] | Payload:
-    """A small value as the size of its data, its data and its manifest; else its payload."""
-    is_plain = type(value) is np.ndarray and metadata is None
-    if is_plain and (packed := _manifests.get(key := (value.dtype, value.shape, value.strides))):
-        return value.nbytes, value.tobytes(), packed
-    payload = plan(value, metadata)
+class _Places(msgspec.Struct, frozen=True):
+    """Where some arrays go in a message."""
+
+    entries: list[Entry]
+    size: int
+    join: Callable[..., bytes] | None  # from their bytes to the data, if that fits a slot
+    manifest: bytes  # of the first array alone, with no metadata
+
+
+@lru_cache(maxsize=256)
+def _name_of(dtype: DType) -> str | None:
+    """None unless the bytes of such an array are those of a tensor."""
+    return dtype.name if dtype.name in KINDS and dtype.isnative and not dtype.names else None
+
+
+@lru_cache(maxsize=256)
+def _places(*arrays: tuple[DType, Shape, bool]) -> _Places | None:
+    """Each array is its dtype, its shape and whether it is column-major. None if one is unusual."""
+    entries, size = [], 0
+    for dtype, shape, column_major in arrays:
+        if (name := _name_of(dtype)) is None:
+            return None
+        entries.append(entry := Entry(name, shape, (size + 63) & -64, column_major))
+        size = entry.offset + entry.nbytes
+    join = None
+    if size <= INLINE_BYTES:
+        spans = pairwise([*(entry.offset for entry in entries), size])
+        join = struct.Struct("".join(f"{end - start}s" for start, end in spans)).pack
+    return _Places(entries, size, join, pack_manifest(Manifest(entries[:1]), size))
+
+
+def encode(value: Any, metadata: Any) -> Small | Payload:
+    """A value's bytes if it fits a slot, and else its payload."""
+    if type(value) is np.ndarray:
+        if places := _places((value.dtype, value.shape, value.flags.fnc)):
+            manifest = places.manifest
+            if metadata is not None:
+                described = Manifest(places.entries, 0, encode_metadata(metadata))
+                manifest = pack_manifest(described, places.size)
+            if places.size + len(manifest) <= INLINE_BYTES:
+                return places.size, value.tobytes("A"), manifest
+            return Payload(manifest, places.size, [(places.entries[0], value)])
+    elif type(value) is dict and (encoded := _encode_flat(value, metadata)):
+        return encoded
+    return _encode_planned(plan(value, metadata))
+
+
+def _encode_flat(value: dict[Any, Any], metadata: Any) -> Small | Payload | None:
+    if len(value) > _FLAT_MEMBERS:
+        return None
+    tree, arrays, forms = value.copy(), list[Array](), []
+    for key, item in value.items():
+        kind = type(item)
+        if type(key) is not str:
+            return None
+        if kind is np.ndarray:
+            tree[key] = len(arrays)
+            arrays.append(item)
+            forms.append((item.dtype, item.shape, item.flags.fnc))
+        elif kind is int:
+            tree[key] = pack_integer(item, (key,))
+        elif kind not in (float, bool, NoneType) and (kind is not str or len(item) > INLINE_BYTES):
+            return None
+    if not (places := _places(*forms)) or _may_be_tied(arrays):
+        return None
+    manifest = pack_manifest(Manifest(places.entries, tree, encode_metadata(metadata)), places.size)
+    if places.join and places.size + len(manifest) <= INLINE_BYTES:
+        return places.size, places.join(*[array.tobytes("A") for array in arrays]), manifest
+    return Payload(manifest, places.size, list(zip(places.entries, arrays, strict=True)))
+
+
+def _may_be_tied(arrays: list[Array]) -> bool:
+    """Addresses are slow to get, and arrays that each own their memory have no need of them."""
+    identity = id if all(map(_owns_memory, arrays)) else address_of
+    return len(set(map(identity, arrays))) < len(arrays)
+
+
+def _encode_planned(payload: Payload) -> Small | Payload:
     if payload.data_size + len(payload.manifest) > INLINE_BYTES:
         return payload
     data = bytearray(payload.data_size)
@@ -162,9 +254,4 @@ def encode(value: Any, metadata: Any) -> tuple[int, bytes, bytes] | Payload:
             return payload
         flat = flat_bytes(part.T if entry.column_major else part).data
         data[entry.offset : entry.offset + len(flat)] = flat
-    is_as_given = is_plain and payload.parts[0][1] is value
-    if is_as_given and value.dtype.isnative and not value.flags.fnc:
-        if len(_manifests) >= 256:
-            _manifests.clear()
-        _manifests[key] = payload.manifest
     return len(data), bytes(data), payload.manifest
