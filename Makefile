@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-lowest test-container lint docs soak bench bench-data bench-stalls bench-cluster clean
+.PHONY: run test test-slow test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -49,6 +49,9 @@ soak: $(VENV)/.test
 
 bench: $(VENV)/.bench $(VENV)-peers/.ready
 	$(BIN)/python -m benchmarks --peers $(VENV)-peers/bin/python $(ARGS)
+
+bench-channels: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.channels $(ARGS)
 
 bench-data: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.data $(ARGS)
