@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from ..._core.arguments import deadline_after
 from ..._core.control import fork_lock
 from ..._core.dtype import native, resolve
 from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
-from ..._core.layout import Layout
+from ..._core.layout import checked_shape
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
 from ..._core.payload import Region
@@ -24,6 +24,7 @@ from ..._value import Value
 from .messages import open_held, open_message
 from .sender import MessageFile, Sender
 
+_plan_tensor = lru_cache(maxsize=64)(plan)
 _forks = [0]
 
 
@@ -41,7 +42,7 @@ def _regions(shape: Any, dtype: object) -> Any:
     if not isinstance(shape, Mapping):
         if dtype is None:
             raise InvalidInput("a loan needs a shape and a dtype, or a dict of such pairs")
-        return Region(native(resolve(dtype)), Layout(shape).shape, 0)
+        return Region(native(resolve(dtype)), checked_shape(shape), 0)
     if dtype is not None:
         raise InvalidInput("each member of a dict has its own dtype; leave out dtype")
     members = {}
@@ -70,7 +71,8 @@ class Loan:
     """
 
     def __init__(self, sender: Sender, shape: Any, dtype: object, timeout: float | None) -> None:
-        deadline, payload = deadline_after(timeout), plan(_regions(shape, dtype))
+        deadline, regions = deadline_after(timeout), _regions(shape, dtype)
+        payload = _plan_tensor(regions) if isinstance(regions, Region) else plan(regions)
         self._sender, self._timeout = sender, timeout
         with fork_lock:
             self._forks = _forks[0]
@@ -124,7 +126,8 @@ class Loan:
                 self._source.manifest, metadata=encode_metadata(metadata)
             )
             manifest = msgspec.msgpack.encode(changed)
-        sender.run(sender.succeed(sender.has_room, deadline))
+        if not sender.has_room():
+            sender.run(sender.succeed(sender.has_room, deadline))
         if self._file and len(manifest) <= INLINE_BYTES and self._detach(self._file):
             self._commit(self._file, manifest, deadline)
         else:

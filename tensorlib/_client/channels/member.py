@@ -206,6 +206,11 @@ class Member:
                     yield min((now - locked_since) / 4, PAUSE)
                 else:
                     yield min(deadline - now, PAUSE)
+                    try:  # at once, as the bell can wait until before the next sleep
+                        if (result := attempt(False)) is not None:
+                            return result
+                    except Locked:
+                        pass
         finally:
             self._waiters.discard(waiter)
             if self._waiters:  # this one may have taken a ring that was meant for them too

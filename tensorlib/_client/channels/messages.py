@@ -118,7 +118,7 @@ def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
         raise damaged("it is larger than its slot")
     end = body + data_size
     memory = area.memory[body:end].copy()
-    memory.setflags(False)  # read-only; the keyword would double the time
+    memory.setflags(write=False)
     return area.bytes[end : end + manifest_size].tobytes(), memory
 
 

@@ -173,7 +173,8 @@ class Sender(Member):
 
     def take_file(self, size: int, deadline: float) -> Steps[MessageFile]:
         """It waits for room first, as the message that makes room may free a file too."""
-        yield from self.succeed(self.has_room, deadline)
+        if not self.has_room():
+            yield from self.succeed(self.has_room, deadline)
         size += -size % (1 << max(size.bit_length() - 5, 0))  # so that like sizes share files
         give_up = min(deadline, time.monotonic() + self.link.timeout)
         while (file := self._reuse(size)) is None:
