@@ -194,7 +194,8 @@ def _receive(subscription, role, checker):
     if choice > 0.995:
         _fork_and_keep(checker)
     elif choice > 0.98 and checker.held:  # nobody else may see this
-        ctypes.memset(checker.held.pop()[0].numpy().ctypes.data, 0xEE, 8)
+        array = checker.held.pop()[0].numpy()
+        ctypes.memset(array.ctypes.data, 0xEE, 8)
     elif choice > 0.9 and role == "lossy":  # so that it reads the slot that is overwritten next
         time.sleep(0.01)
 

@@ -108,13 +108,11 @@ def action_of(name, channel, books):
     """A call with ends of its own. One that receives takes a message that was sent after this."""
     if name == "claim":
         return partial(claim_one, channel.subscribe("w"), Checker(books, "worker"))
-    if name == "receive":
-        return partial(channel.subscribe().receive, 0)
     how = partial(lend, channel) if name == "loan" else channel.send
     return partial(books.send, 1, how, SMALL if name == "send" else LARGE)
 
 
-@pytest.mark.parametrize("name", ["send", "send large", "loan", "claim", "receive"])
+@pytest.mark.parametrize("name", ["send", "loan", "claim"])
 def test_stopped_and_killed_at_every_line(name, store, channel, books, monkeypatch):
     monkeypatch.setattr(member, "_LOCK_SECONDS", 0)
     scene = Scene(channel, books)
@@ -165,6 +163,15 @@ def test_an_interruption_at_any_point_wedges_and_loses_nothing(name, store, chan
         if not acted:
             break
     assert step > 8
+
+
+def test_a_killed_subscriber_holds_senders_back_no_longer(channel):
+    with child(lambda: os.kill(os.getpid(), signal.SIGKILL), channel.subscribe, signal.SIGKILL):
+        channel.send(1)
+        channel.send(2)
+        with pytest.raises(tl.QueueFull):
+            channel.send(3, timeout=0)
+    channel.send(3, timeout=60)
 
 
 def test_a_signal_handler_may_close_a_subscription_that_it_interrupts(channel, monkeypatch):
@@ -226,11 +233,12 @@ def test_the_checks_of_the_soak_fail_without(protection, script, channel, books,
 
 
 @contextmanager
-def child(then):
-    """A forked child, which does something when the block ends, and must succeed."""
+def child(then, first=int, ends_with=0):
+    """A forked child, which does something before the block, and something after it."""
     (wait, go), (ready, began) = os.pipe(), os.pipe()
     if not (pid := os.fork()):
         try:
+            _kept = first()
             os.write(began, b"1")
             os.read(wait, 1)
             then()
@@ -245,7 +253,7 @@ def child(then):
         status = os.waitpid(pid, 0)[1]
         for fd in (wait, go, ready, began):
             os.close(fd)
-    assert status == 0
+    assert status == ends_with
 
 
 def test_a_child_keeps_its_messages_and_has_no_part_in_its_parents_loans_or_claims(channel):

@@ -109,8 +109,9 @@ def test_a_failed_system_call_loses_and_leaks_nothing(
         return scenarios.take_everything(store), failed
 
     expected, failures = outcome()[0], 0
-    for code in CODES:
-        for calls in itertools.count(1):
+    # A channel takes many calls, so each of them gets only one of the codes.
+    for codes in [CODES] if scenario == "channel" else [[code] for code in CODES]:
+        for calls, code in enumerate(itertools.cycle(codes), 1):
             found, failed = outcome(calls, code)
             assert found == expected, f"call {calls}, {failed}, failed with {errno.errorcode[code]}"
             if not failed:

@@ -156,8 +156,10 @@ class Loan:
         commit = partial(sender.commit, file.number, len(self._source.memory), b"", manifest)
         try:
             sender.run(sender.succeed(commit, deadline))
-        except (QueueFull, Busy):  # after any other error, it may have been sent
-            self._reopen(file)
+        except Exception as error:
+            # These come before the commit. Any other, as from a signal handler, may come after it.
+            if isinstance(error, QueueFull | Busy) or getattr(error, "errno", None):
+                self._reopen(file)
             raise
         sender.give_back(file)
 
