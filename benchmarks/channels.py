@@ -61,12 +61,15 @@ class Run:
         self.last_turn = FORK.RawValue("q", -1)
 
     def start(self, sends_to=None, receives_from=None):
-        """Open this process's ends. Receivers come first, so that they miss nothing."""
-        with self.opening:
-            receive = receives_from and receives_from.receiver()
-        self.barrier.wait()
+        """Open this process's ends. Senders come first, though they send nothing yet.
+
+        iceoryx2 does not wait for a subscriber that has yet to notice its publisher.
+        """
         with self.opening:
             send = sends_to and sends_to.sender()
+        self.barrier.wait()
+        with self.opening:
+            receive = receives_from and receives_from.receiver()
         self.barrier.wait()
         return send, receive
 

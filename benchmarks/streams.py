@@ -109,7 +109,7 @@ class Zmq(Stream):
         socket = zmq.Context().socket(zmq.PUSH)
         if is_large := self.example.nbytes >= zmq.COPY_THRESHOLD:
             socket.sndhwm = DEPTH
-        socket.connect(f"ipc://{self.folder}/socket")
+        socket.bind(f"ipc://{self.folder}/socket")
         return partial(socket.send, copy=not is_large)
 
     def receiver(self):
@@ -118,7 +118,7 @@ class Zmq(Stream):
         socket, shape = zmq.Context().socket(zmq.PULL), self.example.shape
         if is_large := self.example.nbytes >= zmq.COPY_THRESHOLD:
             socket.rcvhwm = DEPTH
-        socket.bind(f"ipc://{self.folder}/socket")
+        socket.connect(f"ipc://{self.folder}/socket")
         return lambda: np.ndarray(shape, np.uint8, socket.recv(0, not is_large))
 
 
