@@ -279,12 +279,13 @@ def encode_metadata(
 ) -> bytes:
     if metadata is None:
         return b""
-    if not isinstance(metadata, Mapping):
-        raise UnsupportedType(f"metadata must be a dict, not {type(metadata).__name__}")
-    if measure(metadata, "the metadata") > limit:
-        raise _too_much_metadata(limit)
+    if not (is_flat := _is_flat(metadata)):
+        if not isinstance(metadata, Mapping):
+            raise UnsupportedType(f"metadata must be a dict, not {type(metadata).__name__}")
+        if measure(metadata, "the metadata") > limit:
+            raise _too_much_metadata(limit)
     try:
-        encoded = msgspec.json.encode(_json_value(metadata))
+        encoded = msgspec.json.encode(metadata if is_flat else _json_value(metadata))
     except ValueError as error:
         if isinstance(error, InvalidInput):
             raise
@@ -292,6 +293,21 @@ def encode_metadata(
     if len(encoded) > limit:
         raise _too_much_metadata(limit)
     return b"" if encoded == b"{}" else encoded
+
+
+def _is_flat(metadata: object) -> bool:
+    """Whether it is a few small JSON values, which need neither measuring nor converting."""
+    if type(metadata) is not dict or len(metadata) > 64:
+        return False
+    for key, value in metadata.items():
+        kind = type(value)
+        if kind is int or kind is float or kind is bool:
+            is_small = abs(value) < 2**63  # which NaN is not
+        else:
+            is_small = value is None or (kind is str and len(value) < limits.KIB)
+        if not (is_small and type(key) is str and len(key) < limits.KIB):
+            return False
+    return True
 
 
 def _too_much_metadata(limit: int) -> LimitExceeded:
