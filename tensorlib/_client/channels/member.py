@@ -12,7 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, TypeAlias, TypeVar
 
 from ..._core import limits, protocol, ring
@@ -68,6 +68,10 @@ class Member:
         unshared.add(self)
         link.run(lambda connection: self._join(connection, request))
         self.words, self.entry = self.ring.words, ring.entry_of(self.id)
+        self._sleepers = {
+            first: self.ring.bytes[first : first + len(NOBODY)]
+            for first in (ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
+        }
         self._flag = flags + (self.id & 0xFF)
         self.is_open = True
 
@@ -152,12 +156,11 @@ class Member:
     # Waking
 
     def wake(self, flags: int) -> None:
-        memory = self.ring.bytes
-        if (asleep := memory[flags : flags + len(NOBODY)].tobytes()) == NOBODY:
+        if (asleep := self._sleepers[flags].tobytes()) == NOBODY:
             return
         for number, flag in enumerate(asleep.rstrip(b"\0")):
             if flag == ring.ASLEEP:
-                memory[flags + number] = 0
+                self._sleepers[flags][number] = 0
             if flag:
                 self.ring_bell(self.words[ring.entry_of(number) + ring.ID])
 
@@ -186,9 +189,8 @@ class Member:
 
         `attempt` is told whether it is the last, which must look for members that have ended.
         """
-        with suppress(Locked):
-            if (result := attempt(False)) is not None:
-                return result
+        if (result := _once(attempt)) is not None:
+            return result
         waiter, locked_since = object(), 0.0
         self._waiters.add(waiter)
         try:
@@ -206,11 +208,8 @@ class Member:
                     yield min((now - locked_since) / 4, PAUSE)
                 else:
                     yield min(deadline - now, PAUSE)
-                    try:  # at once, as the bell can wait until before the next sleep
-                        if (result := attempt(False)) is not None:
-                            return result
-                    except Locked:
-                        pass
+                    if (result := _once(attempt)) is not None:  # the bell can be read later
+                        return result
         finally:
             self._waiters.discard(waiter)
             if self._waiters:  # this one may have taken a ring that was meant for them too
@@ -222,9 +221,11 @@ class Member:
         """The flag is set last: a ring that it causes must not be among those that are read."""
         self.check()
         for fd in (self.bell, self._timer) if self.poller else (self.bell,):
-            with suppress(BlockingIOError):
+            try:  # not `suppress`, which would add a microsecond to every sleep
                 while True:
                     os.read(fd, 8)
+            except BlockingIOError:
+                pass
         if self.is_writer:
             self.ring.bytes[self._flag] = ring.ASLEEP
             ring.fence()
@@ -238,12 +239,10 @@ class Member:
         clock = time.monotonic
         end = min(deadline, clock() + _SPIN)
         while clock() < end:
-            try:
-                if (result := attempt(False)) is not None:
-                    self._spin_backoff = 0
-                    return result
-            except Locked:
-                os.sched_yield()
+            os.sched_yield()  # the other end may be waiting for this very core
+            if (result := _once(attempt)) is not None:
+                self._spin_backoff = 0
+                return result
         self._spins_to_skip = self._spin_backoff
         self._spin_backoff = min(2 * self._spin_backoff + 1, 31)
         return None
@@ -315,6 +314,13 @@ class Member:
                 self.poller = poller
                 self.ring_bell(self.id)
         return self.poller.fileno()
+
+
+def _once(attempt: Callable[[bool], T | None]) -> T | None:
+    try:
+        return attempt(False)
+    except Locked:
+        return None
 
 
 def _resolve(future: Any) -> None:

@@ -110,15 +110,16 @@ def open_message(packed: bytes, memory: Array, copy_on_write: bool = True) -> An
 
 def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
     """A slot's manifest and data. Neither is checked, as the slot may be changing."""
-    file, data_size, manifest_size = area.words[slot + ring.FILE : slot + ring.ATTEMPTS]
+    words = area.words
+    data_size, manifest_size = words[slot + ring.DATA_SIZE], words[slot + ring.MANIFEST_SIZE]
     body = 8 * slot + ring.SLOT_HEADER_BYTES
-    if file:
+    if file := words[slot + ring.FILE]:
         return _read_file(member, file, data_size, manifest_size, area.bytes[body:])
     if data_size + manifest_size > INLINE_BYTES:
         raise damaged("it is larger than its slot")
     end = body + data_size
     memory = area.memory[body:end].copy()
-    memory.setflags(write=False)
+    memory.setflags(False)  # type: ignore[call-arg]  # read-only; a keyword takes twice as long
     return area.bytes[end : end + manifest_size].tobytes(), memory
 
 
