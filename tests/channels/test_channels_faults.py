@@ -9,6 +9,8 @@ import signal
 import socket
 import sys
 import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -114,7 +116,6 @@ def action_of(name, channel, books):
 
 @pytest.mark.parametrize("name", ["send", "loan", "claim"])
 def test_stopped_and_killed_at_every_line(name, store, channel, books, monkeypatch):
-    monkeypatch.setattr(member, "_LOCK_SECONDS", 0)
     scene = Scene(channel, books)
     stop = lambda: os.kill(os.getpid(), signal.SIGSTOP)  # noqa: E731
     for step in itertools.count(1):
@@ -133,7 +134,8 @@ def test_stopped_and_killed_at_every_line(name, store, channel, books, monkeypat
             break
         try:
             for call in (scene.drain, scene.send):  # each returns, though it may be refused
-                with suppress(*REFUSALS):
+                with suppress(*REFUSALS), monkeypatch.context() as patch:
+                    patch.setattr(member, "_LOCK_SECONDS", 0)
                     call()
         finally:
             os.kill(pid, signal.SIGKILL)
@@ -288,6 +290,30 @@ def test_a_child_keeps_its_messages_and_has_no_part_in_its_parents_loans_or_clai
         workers.receive(0)
 
 
+def test_threads_share_both_ends(channel, books):
+    def send(sender):
+        for _ in range(150):
+            books.send(sender, partial(lend, channel, timeout=60) if sender else channel.send)
+
+    def read(subscription):
+        checker, firsts = Checker(books, "worker"), []
+        for message in subscription:
+            checker.see(message)
+            firsts.append(message[0].item())
+        return firsts
+
+    with ThreadPoolExecutor(6) as threads:
+        ends = channel.subscribe(), channel.subscribe("w")
+        readers = [[threads.submit(read, end) for _ in range(2)] for end in ends]
+        try:
+            list(threads.map(send, (0, 1)))
+        finally:
+            channel.finish()
+    for one, other in readers:
+        assert len(one.result() + other.result()) == len({*one.result(), *other.result()}) == 300
+    assert books.faults == CLEAN
+
+
 def test_no_thread_forks_while_a_members_descriptors_arrive(channel, monkeypatch):
     real, could_fork = socket.socket.recvmsg_into, []
 
@@ -328,7 +354,7 @@ def test_a_channel_flows_through_a_kill_and_a_restart_of_the_service(serve, book
     store = service.connect(timeout=60)
     scene = Scene(store.channel("c", depth=2), books)
     for _, checker in scene.readers:
-        checker.held = checker.held.__class__(maxlen=0)  # so that one file is enough
+        checker.held = deque(maxlen=0)  # so that one file is enough
     scene.flow()
     service.kill()
     scene.flow()
