@@ -169,6 +169,12 @@ def together(calls, meanwhile=None):
         return list(results.values())
 
 
+def one_way(make, values, block=1, pause=0, subscribers=1, seconds=SECONDS):
+    """The calls of a sender and its subscribers."""
+    ends = Run(values, 1 + subscribers, seconds), make()
+    return [partial(produce, *ends, block, pause), *[partial(consume, *ends, block)] * subscribers]
+
+
 # Each method takes a function that makes a stream, and the values. It gives times in seconds.
 
 
@@ -180,27 +186,20 @@ def round_trips(make, values, pairs=1):
     return list(itertools.chain(*together(calls)))
 
 
-def one_way(make, values, block=1, pause=0, subscribers=1, seconds=SECONDS, meanwhile=None):
-    run, stream = Run(values, 1 + subscribers, seconds), make()
-    consumers = [partial(consume, run, stream, block)] * subscribers
-    sent, arrived, *_ = together(
-        [partial(produce, run, stream, block, pause), *consumers], meanwhile
-    )
-    return np.array(sent), np.array(arrived)
-
-
 def flow(make, values, block):
-    return np.diff(one_way(make, values, block)[1]) / block
+    _, arrived = together(one_way(make, values, block))
+    return np.diff(arrived) / block
 
 
-def paced(make, values):
-    sent, arrived = one_way(make, values, pause=0.001)
+def paced(make, values, pairs=1):
+    times = together([call for _ in range(pairs) for call in one_way(make, values, pause=0.001)])
+    sent, arrived = np.concatenate(times[::2]), np.concatenate(times[1::2])
     return arrived - sent[:, 0]
 
 
 def sending(make, values, subscribers):
-    sent, _ = one_way(make, values, pause=0.003, subscribers=subscribers)
-    return sent[:, 1] - sent[:, 0]
+    sent, *_ = together(one_way(make, values, pause=0.003, subscribers=subscribers))
+    return [ended - began for began, ended in sent]
 
 
 class Row(NamedTuple):
@@ -223,9 +222,17 @@ ROWS = {
     "flow": Row("steady flow, 4 KiB", "4 KiB", partial(flow, block=64), ALL, BYTES_ONLY, 0.7),
     "paced": Row("latency, 4 KiB, a millisecond apart", "4 KiB", paced, ALL, (SLEEPING,), 1),
     "crowded": Row(
-        f"latency, 4 KiB, {2 * PAIRS} processes at once",
+        f"latency, 4 KiB, back to back, {2 * PAIRS} processes",
         "4 KiB",
         partial(round_trips, pairs=PAIRS),
+        ALL,
+        BYTES_ONLY,
+        None,
+    ),
+    "crowded-paced": Row(
+        f"latency, 4 KiB, a millisecond apart, {2 * PAIRS} processes",
+        "4 KiB",
+        partial(paced, pairs=PAIRS),
         ALL,
         BYTES_ONLY,
         None,
@@ -320,8 +327,11 @@ def report_cpu(system):
             time.sleep(0.5)
             found.insert(0, cpu_share(system.process.pid, subscriber))
 
+        def method(make, values):
+            together(one_way(make, values, **options), watch)
+
         found = []
-        measure(system.store, kind, partial(one_way, meanwhile=watch, **options), "channel")
+        measure(system.store, kind, method, "channel")
         return [100 * share for share in found]
 
     print("measuring the use of the processor", file=sys.stderr)
