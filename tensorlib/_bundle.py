@@ -11,7 +11,7 @@ from ._column import Column
 from ._core.dtype import Array
 from ._core.errors import CopyRequired, NotFound, TensorlibError, UnsupportedType
 from ._core.handle import Path, Place
-from ._core.manifest import decode_metadata, dotted, path_key
+from ._core.manifest import decode_metadata, dotted, path_key, unpack_tree
 from ._core.nodes import BundleNode, ListNode, Node, PackedNode, node_of
 from ._core.tables import Table
 from ._core.text import format_size, quoted
@@ -189,6 +189,10 @@ class Bundle(Sourced, Mapping[Any, Any]):
             >>> store.share({"x": np.zeros(2), "label": "cat"}).numpy()
             {'x': array([0., 0.]), 'label': 'cat'}
         """
+        stored, node = self._open()
+        if not copy and stored.header.format == 1:  # it has only tensors and plain values
+            arrays: dict[Any, Any] = unpack_tree(node.raw, stored.arrays())
+            return arrays
         export = (lambda array, _: dlpack.aligned_copy(array)) if copy else None
         return self._convert(export, copy, lambda column: column.numpy(copy))
 

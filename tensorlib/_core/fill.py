@@ -141,7 +141,8 @@ def fill(
 def fill_mapped(fd: int, memory: Array, start: int, payload: Payload) -> None:
     """Write only the data, at `start` in a file that the caller keeps mapped as `memory`."""
     threads = thread_count(payload.data_size, BYTES_PER_THREAD)
-    piece, tasks = payload.data_size // threads + 64, list[Callable[[], None]]()
+    piece = payload.data_size // threads + 64
+    tasks: list[Callable[[], None]] = []
     for entry, part in sorted(payload.parts, key=lambda item: getattr(item[1], "order", 0)):
         if isinstance(part, Stream):
             _write_stream(fd, part, start + entry.offset, entry.nbytes, None)

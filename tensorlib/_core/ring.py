@@ -171,6 +171,9 @@ class Ring(Area):
     def of_kind(self, *kinds: Kind) -> Iterator[int]:
         return (entry for entry in self.entries() if self.words[entry + KIND] in kinds)
 
+    def has_any(self, kind: Kind) -> bool:
+        return kind in self.words[ENTRY + KIND : self.entries().stop : ENTRY_WORDS].tolist()
+
     def block_of(self, entry: int) -> int:
         return BLOCKS + self.words[entry + BLOCK] % limits.NAMED_SUBSCRIPTIONS * BLOCK_WORDS
 
@@ -213,10 +216,12 @@ class Ring(Area):
         """
         words, head = self.words, self.words[HEAD]
         first = max(self.oldest_unread(), head - self.depth)
-        if any(self.of_kind(Kind.LOSSY)):  # nothing tells how far it has read
+        if self.has_any(Kind.LOSSY):  # nothing tells how far it has read
             needed = set(words[SLOTS + FILE : SLOTS + self.depth * SLOT_WORDS : SLOT_WORDS])
         else:
             needed = {words[self.slot_of(number) + FILE] for number in range(first, head)}
+        if not self.has_any(Kind.NAMED):
+            return needed
         for block in map(self.block_of, self.of_kind(Kind.NAMED)):
             fence()
             owners = words[block + OWNERS : block + PINS].tolist()

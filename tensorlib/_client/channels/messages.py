@@ -219,7 +219,8 @@ def encode(value: Any, metadata: Any) -> Small | Payload:
 def _encode_flat(value: dict[Any, Any], metadata: Any) -> Small | Payload | None:
     if len(value) > _FLAT_MEMBERS:
         return None
-    tree, arrays, forms = value.copy(), list[Array](), []
+    arrays: list[Array] = []
+    tree, forms = value.copy(), []
     for key, item in value.items():
         kind = type(item)
         if type(key) is not str:
