@@ -10,10 +10,9 @@ Kill a worker at any time, even with kill -9. Another one answers the requests t
 import asyncio
 import uuid
 from contextlib import asynccontextmanager
-from typing import Annotated
 
 import numpy as np
-from fastapi import Body, FastAPI, HTTPException
+from fastapi import FastAPI, HTTPException, Request
 
 import tensorlib as tl
 
@@ -61,12 +60,15 @@ app = FastAPI(lifespan=lifespan)
 
 
 @app.post("/classify")
-async def classify(image: Annotated[bytes, Body(min_length=PIXELS, max_length=PIXELS)]):
+async def classify(request: Request):
+    image = np.frombuffer(await request.body(), np.uint8)
+    if image.size != PIXELS:
+        raise HTTPException(422, f"the body must be {PIXELS} bytes, one for each pixel")
     key = uuid.uuid4().hex
     waiting[key] = asyncio.get_running_loop().create_future()
     try:
         async with asyncio.timeout(60):
-            await requests.send_async(np.frombuffer(image, np.uint8), metadata={"id": key})
+            await requests.send_async(image, metadata={"id": key})
             reply = await waiting[key]
     except TimeoutError:
         raise HTTPException(504, "no model worker answered in time") from None

@@ -69,7 +69,7 @@ def test_every_request_is_answered_although_a_model_worker_is_killed(serve, tmp_
         transport = httpx.HTTPTransport(uds=address, verify=False)
         client = stack.enter_context(httpx.Client(transport=transport, timeout=120))
         ask = partial(client.post, "http://web/classify")
-        assert ask(content=b"too short").status_code == 422
+        assert ask(content=pattern(100).tobytes()).status_code == 422
 
         calls = [threads.submit(ask, content=image.tobytes()) for image in images]
         for _ in images:  # so they all wait for a worker
