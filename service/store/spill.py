@@ -1,6 +1,7 @@
 """Moving named objects to disk and back. A stub, the header alone, keeps the name meanwhile."""
 
 import logging
+import mmap
 import os
 from contextlib import suppress
 from zlib import crc32
@@ -173,8 +174,10 @@ def _write_stub(fd: int, stub: int, checksum: int) -> int:
 def copy_file(source: int, target: int, size: int) -> int:
     """Copy the first ``size`` bytes, and give their checksum."""
     position = checksum = 0
+    # Not from malloc, which would keep the memory in each thread that has ever made a copy.
+    buffer = memoryview(mmap.mmap(-1, MIB, mmap.MAP_PRIVATE))
     while position < size:
-        chunk = os.pread(source, min(MIB, size - position), position)
+        chunk = buffer[: os.preadv(source, [buffer[: size - position]], position)]
         if not chunk:
             raise OSError(0, "it is shorter than it was")
         checksum = crc32(chunk, checksum)
