@@ -65,7 +65,8 @@ def program_of(page):
 
 def frameworks_of(page):
     code = "".join(blocks(page, "python"))
-    return re.findall(r"^(?:import|from) (torch|jax|tensorflow|transformers)", code, re.M)
+    optional = "datasets|jax|pandas|polars|scipy|sklearn|tensorflow|torch|transformers"
+    return re.findall(rf"^(?:import|from) ({optional})", code, re.M)
 
 
 @pytest.fixture
