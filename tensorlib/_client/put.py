@@ -34,8 +34,47 @@ def store_payload(
     progress: Progress | None = None,
 ) -> T:
     """Put a payload. ``deadline`` bounds the wait for a place in a queue, and for an answer."""
-    exchange = put_exchange(payload, target, finish, deadline, progress)
-    return link.run(partial(carry_out, exchange, deadline), deadline)
+    if (small := _in_one_message(payload, target)) is None:
+        steps = put_exchange(payload, target, finish, deadline, progress)
+        return link.run(partial(carry_out, steps, deadline), deadline)
+
+    def exchange(connection: Connection) -> T:  # with no generators, which would add a sixteenth
+        if deadline is not None:
+            target.timeout = seconds_left(deadline)
+        try:
+            sealed = connection.call(small, deadline=deadline)
+        except InvalidInput as error:
+            _raise_if_too_old(error)
+            raise
+        return finish(connection, sealed)
+
+    return link.run(exchange, deadline)
+
+
+def _name_size(target: Target) -> int:
+    return len(target.name.encode()) if target.name else 0
+
+
+def _in_one_message(payload: Payload, target: Target) -> protocol.Put | None:
+    """The request for a small value. It also refuses a value that the target cannot take."""
+    if target.mutable and spec_of(decode_manifest(payload.manifest, payload.data_size).tree):
+        raise UnsupportedType(
+            "only tensors can be written in place, and this is a column or a pickled object; "
+            "leave out mutable=True, and put a new version to change it"
+        )
+    name_size, sizes = _name_size(target), (len(payload.manifest), payload.data_size)
+    is_small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
+    body = inline_body(payload, name_size) if is_small else None
+    return None if body is None else protocol.Put(os.urandom(16), target, *sizes, body)
+
+
+def _raise_if_too_old(error: InvalidInput) -> None:
+    if str(error).startswith("the manifest"):
+        # Ours is sound, so the service does not know one of its nodes.
+        raise UnsupportedType(
+            "the service is too old for columns and pickled objects; upgrade it and restart it, "
+            "which keeps its tensors"
+        ) from error
 
 
 def put_exchange(
@@ -46,16 +85,8 @@ def put_exchange(
     progress: Progress | None = None,
 ) -> Exchange[T]:
     """The put takes effect once, however often the exchange is carried out."""
-    if target.mutable and spec_of(decode_manifest(payload.manifest, payload.data_size).tree):
-        raise UnsupportedType(
-            "only tensors can be written in place, and this is a column or a pickled object; "
-            "leave out mutable=True, and put a new version to change it"
-        )
-    token = os.urandom(16)
-    name_size = len(target.name.encode()) if target.name else 0
+    small, token, name_size = _in_one_message(payload, target), os.urandom(16), _name_size(target)
     sizes = len(payload.manifest), payload.data_size
-    small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
-    body = inline_body(payload, name_size) if small else None
 
     def call(request: Request[Reply]) -> Steps[Reply]:
         if deadline is not None:
@@ -63,18 +94,13 @@ def put_exchange(
         try:
             reply: Reply = yield request
         except InvalidInput as error:
-            if not str(error).startswith("the manifest"):
-                raise
-            # Ours is sound, so the service does not know one of its nodes.
-            raise UnsupportedType(
-                "the service is too old for columns and pickled objects; upgrade it and restart "
-                "it, which keeps its tensors"
-            ) from error
+            _raise_if_too_old(error)
+            raise
         return reply
 
     def exchange(connection: Connection) -> Steps[T]:
-        if body is not None:
-            return finish(connection, (yield from call(protocol.Put(token, target, *sizes, body))))
+        if small is not None:
+            return finish(connection, (yield from call(small)))
         created = yield from call(protocol.Create(token, target, *sizes))
         if created.done:
             return finish(connection, created.done)
