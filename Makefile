@@ -28,8 +28,8 @@ test-slow:
 # The quick tests that depend on the version of a library, and then two of the slow files.
 LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
-	$(LOWEST) -m 'not slow' $(addprefix tests/,api cli/test_cli.py client core formats frameworks \
-		plasma released store/test_subprocesses.py views) $(ARGS)
+	$(LOWEST) -m 'not slow' $(addprefix tests/,api channels/test_channels.py cli/test_cli.py client \
+		core formats frameworks plasma released store/test_subprocesses.py views) $(ARGS)
 	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)
 
 test-container: $(VENV)/.test
