@@ -41,6 +41,10 @@ class Channel:
         self.files: dict[tuple[str, int], Record] = {}  # by what they are, and their number
         self.bells: set[int] = set()
 
+    def begin(self, found: Ring) -> None:
+        """The name is kept here too, as a member could overwrite the one in the ring."""
+        self.ring, self.name = found, found.text(ring.NAME)
+
 
 class Channels:
     """A file is made as a draft, and joins its channel by a rename. The ring comes last."""
@@ -87,7 +91,7 @@ class Channels:
         if not found.words[ring.DELETED]:
             if found.text(ring.NAME) in self._by_name:
                 raise Damaged("it has the name of another")
-            channel.ring, channel.name = found, found.text(ring.NAME)
+            channel.begin(found)
             self._by_name[channel.name] = channel
 
     def _open(self, channel: Channel, what: str, number: int = 0, write: bool = True) -> FileIO:
