@@ -143,8 +143,9 @@ COLUMN_EPOCHS = """
     import gc, json, torch
     from test_workloads_workers import lengths_and_memory
     rows = tl.connect(sys.argv[1]).get("data").rows
-    gc.freeze()  # a collection would write to every object that the imports made
-    for dataset, method in ((rows, "fork"), (rows, "spawn"), (list(rows), "fork")):
+    plain = list(rows)
+    gc.freeze()  # a collection would write to every object of that list, and of the imports
+    for dataset, method in ((rows, "fork"), (rows, "spawn"), (plain, "fork")):
         loader = torch.utils.data.DataLoader(
             dataset, 500, shuffle=True, num_workers=2, multiprocessing_context=method,
             collate_fn=lengths_and_memory,
