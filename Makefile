@@ -66,7 +66,7 @@ bench-cluster: $(VENV)/.base
 clean:
 	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info
 
-$(VENV)/.base: pyproject.toml constraints.txt
+$(VENV)/.base: pyproject.toml constraints.txt $(wildcard tensorlib/_c/* tensorlib/include/*)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

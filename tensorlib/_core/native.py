@@ -1,0 +1,17 @@
+"""The one place that chooses between the C extension and Python, which is the reference."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+# `native` is the extension, or None. `absence` then says why, for `tensorlib doctor`.
+native: Any = None
+absence = "TENSORLIB_PURE is set"
+
+if os.environ.get("TENSORLIB_PURE", "") in ("", "0"):
+    try:
+        native, absence = import_module("tensorlib._native"), ""
+    except ModuleNotFoundError:
+        absence = "the C extension was not built when tensorlib was installed"
+    except ImportError as error:
+        absence = f"the C extension does not load: {error}"
