@@ -1,6 +1,5 @@
-"""Channels beside other ways to stream. It prints their tables of docs/reference/performance.md."""
+"""Channels beside other ways to stream."""
 
-import argparse
 import itertools
 import multiprocessing.connection
 import os
@@ -13,11 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .__main__ import duration, machine, print_table
-from .service import FORK, cpu_share
+import tensorlib as tl
+
+from .results import Report, duration, parser_for, save
 from .streams import DEPTH, STREAMS, Loans
 from .systems import Tensorlib
-from .work import FRAME, KIB, data
+from .timing import FORK, FRAME, KIB, cpu_share, data
+from .worker import Worker, require_extension
 
 SECONDS = 0.25  # for each system in each round
 PATIENCE = 30
@@ -209,20 +210,22 @@ class Row(NamedTuple):
     systems: tuple[str, ...]
     others: tuple[str, ...]  # the ratio is to the best of these
     bound: float | None
+    python_bound: float | None = None
 
 
-ALL = tuple(name for name in STREAMS if name != "loans")
-_, POLLING, SLEEPING, ZMQ, PIPE, QUEUE, OUR_QUEUE = ALL
+PYTHON = "channel, Python"  # the same stream, in processes that have TENSORLIB_PURE=1
+ALL = ("channel", PYTHON, *(name for name in STREAMS if name not in ("channel", "loans")))
+_, _, POLLING, SLEEPING, ZMQ, PIPE, QUEUE, OUR_QUEUE = ALL
 BYTES_ONLY = (POLLING, SLEEPING, ZMQ, PIPE)
-FOR_FRAMES = ("channel", POLLING, SLEEPING, ZMQ, OUR_QUEUE)
-FOR_DICTS = ("channel", QUEUE, OUR_QUEUE)
+FOR_FRAMES = ("channel", PYTHON, POLLING, SLEEPING, ZMQ, OUR_QUEUE)
+FOR_DICTS = ("channel", PYTHON, QUEUE, OUR_QUEUE)
 PAIRS = 2 * len(os.sched_getaffinity(0))
 ROWS = {
-    "latency": Row("latency, 4 KiB, back to back", "4 KiB", round_trips, ALL, (POLLING,), 2),
+    "latency": Row("latency, 4 KiB, back to back", "4 KiB", round_trips, ALL, (POLLING,), 0.6, 2),
     "flow": Row("steady flow, 4 KiB", "4 KiB", partial(flow, block=64), ALL, BYTES_ONLY, 0.7),
     "paced": Row("latency, 4 KiB, a millisecond apart", "4 KiB", paced, ALL, (SLEEPING,), 1),
     "crowded": Row(
-        f"latency, 4 KiB, back to back, {2 * PAIRS} processes",
+        "latency, 4 KiB, back to back, four processes a core",
         "4 KiB",
         partial(round_trips, pairs=PAIRS),
         ALL,
@@ -230,7 +233,7 @@ ROWS = {
         None,
     ),
     "crowded-paced": Row(
-        f"latency, 4 KiB, a millisecond apart, {2 * PAIRS} processes",
+        "latency, 4 KiB, a millisecond apart, four processes a core",
         "4 KiB",
         partial(paced, pairs=PAIRS),
         ALL,
@@ -278,45 +281,35 @@ def measure(store, kind, method, system):
         return method(lambda: stack.enter_context(STREAMS[system](store, values[0])), values)
 
 
-def percentiles(store, kind, cases, rounds):
+def measure_by_name(path, key):
+    return list(measure(tl.connect(path), ROWS[key].kind, ROWS[key].method, "channel"))
+
+
+def percentiles(cases, rounds):
     """Each case's median and 99th percentile. They take turns, so a busy moment favours none."""
-    runs = [[measure(store, kind, *case) for case in cases] for _ in range(rounds)]
-    return [np.percentile(np.concatenate(times), (50, 99)) for times in zip(*runs, strict=True)]
+    runs = [[case() for case in cases] for _ in range(rounds)]
+    samples = map(np.concatenate, zip(*runs, strict=True))
+    return [np.percentile(times, (50, 99)).tolist() for times in samples]
 
 
-def cell(figures):
-    return "" if figures is None else f"{duration(figures[0])} ({duration(figures[1])})"
+def measure_row(system, key, rounds):
+    row = ROWS[key]
+    with Worker(pure=True) as python:
+        cases = [
+            partial(python.call, measure_by_name, system.path, key)
+            if name == PYTHON
+            else partial(measure, system.store, row.kind, row.method, name)
+            for name in row.systems
+        ]
+        return dict(zip(row.systems, percentiles(cases, rounds), strict=True))
 
 
-def report_rows(store, keys, rounds):
-    lines = []
-    for row in (ROWS[key] for key in keys):
-        print(f"measuring {row.label}", file=sys.stderr)
-        found = percentiles(store, row.kind, [(row.method, name) for name in row.systems], rounds)
-        times = dict(zip(row.systems, found, strict=True))
-        other = min(row.others, key=lambda name: times[name][0])
-        ratio = times["channel"][0] / times[other][0]
-        lines.append([row.label, *(cell(times.get(name)) for name in ALL), f"{ratio:.2f}x {other}"])
-        if row.bound and ratio > row.bound:
-            yield f"{row.label}: {ratio:.2f}x {other}, against at most {row.bound}x"
-    if lines:
-        print_table(["Work", "Channel", *ALL[1:], "Ratio"], lines)
+def measure_uses(system, key, rounds):
+    cases = [partial(measure, system.store, "frame", *case) for case in USES[key][1]]
+    return percentiles(cases, rounds)
 
 
-def report_uses(store, keys, rounds):
-    lines = []
-    for label, cases, bound in (USES[key] for key in keys):
-        print(f"measuring {label}", file=sys.stderr)
-        first, second = percentiles(store, "frame", cases, rounds)
-        ratio = first[0] / second[0]
-        lines.append([label, cell(first), cell(second), f"{ratio:.2f}x"])
-        if ratio > bound:
-            yield f"{label}: {ratio:.2f}x, against at most {bound}x"
-    if lines:
-        print_table(["Two uses of a channel", "The first", "The second", "Ratio"], lines)
-
-
-def report_cpu(system):
+def measure_cpu(system, key, rounds):
     def shares(kind, **options):
         """The service's and the subscriber's, over two seconds that begin after the warm-up."""
 
@@ -334,35 +327,75 @@ def report_cpu(system):
         measure(system.store, kind, method, "channel")
         return [100 * share for share in found]
 
-    print("measuring the use of the processor", file=sys.stderr)
     idle, subscriber = shares("4 KiB", pause=3, seconds=0)
-    figures = [
-        ("a subscriber that waits for a message", subscriber, IDLE_SUBSCRIBER_BOUND),
-        ("the service, while no message flows", idle, None),
-    ]
-    for kind, what in (("4 KiB", "messages of 4 KiB"), ("frame", "frames")):
-        share, _ = shares(kind, block=64, seconds=3)
-        figures.append((f"the service, while {what} flow", share, idle + SERVICE_BOUND))
-    print_table(["Process", "Share of a core"], [[row[0], f"{row[1]:.2f}%"] for row in figures])
-    for label, share, bound in figures:
-        if bound and share > bound:
-            yield f"{label}: {share:.2f}% of a core, against at most {bound:.2f}%"
+    flowing = {kind: shares(kind, block=64, seconds=3)[0] for kind in ("4 KiB", "frame")}
+    return {"subscriber": subscriber, "idle": idle, **flowing}
+
+
+def report_rows(report):
+    medians, tails = [], []
+    for key, row in ROWS.items():
+        if not (times := report.figures.get(key)):
+            continue
+        other = min(row.others, key=lambda name: times[name][0])
+        ratio, python = (times[name][0] / times[other][0] for name in ("channel", PYTHON))
+        median, tail = ([duration(times[n][i]) if n in times else "" for n in ALL] for i in (0, 1))
+        medians.append([row.label, *median, f"{ratio:.2f}x {other}"])
+        tails.append([row.label, *tail])
+        report.judge(row.label, ratio, f"x {other}", row.bound)
+        report.judge(f"{row.label}, Python path", python, f"x {other}", row.python_bound)
+    heads = ["Channel", "Python path", *ALL[2:]]
+    report.table("channel medians", ["Median", *heads, "Ratio"], medians)
+    report.table("channel tails", ["99th percentile", *heads], tails)
+
+
+def report_uses(report):
+    lines = []
+    for key, (label, _, bound) in USES.items():
+        if times := report.figures.get(key):
+            ratio = times[0][0] / times[1][0]
+            cells = (f"{duration(median)} ({duration(tail)})" for median, tail in times)
+            lines.append([label, *cells, f"{ratio:.2f}x"])
+            report.judge(label, ratio, "x", bound)
+    heads = ["Two uses of a channel: median (99th percentile)", "The first", "The second", "Ratio"]
+    report.table("channel uses", heads, lines)
+
+
+def report_cpu(report):
+    lines = []
+    if shares := report.figures.get("cpu"):
+        for key, label, bound in (
+            ("subscriber", "a subscriber that waits for a message", IDLE_SUBSCRIBER_BOUND),
+            ("idle", "the service, while no message flows", None),
+            ("4 KiB", "the service, while messages of 4 KiB flow", shares["idle"] + SERVICE_BOUND),
+            ("frame", "the service, while frames flow", shares["idle"] + SERVICE_BOUND),
+        ):
+            lines.append([label, f"{shares[key]:.2f}%"])
+            report.judge(label, shares[key], "% of a core", bound)
+    report.table("channel cpu", ["Process", "Share of a core"], lines)
+
+
+def report_of(path):
+    report = Report(path, "channels")
+    for add in (report_rows, report_uses, report_cpu):
+        add(report)
+    return report
 
 
 def main():
-    jobs = [*ROWS, *USES, "cpu"]
-    parser = argparse.ArgumentParser(description=__doc__)
+    # The processor first, as the service would later be freeing what the other jobs have left.
+    jobs = {"cpu": measure_cpu} | dict.fromkeys(ROWS, measure_row)
+    jobs |= dict.fromkeys(USES, measure_uses)
+    parser = parser_for(__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     args = parser.parse_args()
-    print(f"{machine()}\n", flush=True)
+    require_extension()
     with Tensorlib("--capacity", "1GiB") as system:
-        # First, as the service would later be freeing what the other jobs have left.
-        misses = [*report_cpu(system)] if "cpu" in args.only else []
-        misses += report_rows(system.store, [key for key in ROWS if key in args.only], args.rounds)
-        misses += report_uses(system.store, [key for key in USES if key in args.only], args.rounds)
-    for miss in misses:
-        print(f"Target missed: {miss}.")
+        for key in (key for key in jobs if key in args.only):
+            print(f"measuring {key}", file=sys.stderr)
+            save(args.results, "channels", key, jobs[key](system, key, args.rounds))
+    print(report_of(args.results))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ import tensorlib as tl
 
 from .__main__ import duration, machine, print_table
 from .systems import Tensorlib
-from .work import MIB, median_of, time_of, timed
+from .timing import MIB, median_of, time_of, timed
 
 SMALL = 1000  # rows
 TURNS = 20

@@ -1,6 +1,5 @@
 """What the service costs, and how it scales. Each job gives a dict of figures."""
 
-import multiprocessing
 import signal
 import time
 from pathlib import Path
@@ -9,27 +8,13 @@ from time import perf_counter
 import numpy as np
 
 from .systems import Tensorlib
+from .timing import FORK, GIB, KIB, MIB, cpu_share, data, read_all, time_of, timed
 from .transfer import client_of
-from .work import GIB, KIB, MIB, data, read_all, time_of, timed
-
-FORK = multiprocessing.get_context("fork")
 
 
 def memory_of(pid, field, file="status"):
     lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
     return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
-
-
-def cpu_share(pid, during):
-    def used():
-        return sum(
-            int(path.read_text().split()[0])
-            for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
-        )
-
-    before = used()
-    seconds = timed(during)
-    return (used() - before) / 1e9 / seconds
 
 
 def in_processes(count, function):

@@ -21,10 +21,9 @@ from tensorlib._core.control import Connection
 from tensorlib._ingest import plan
 
 from . import stalls_http
-from .service import FORK
 from .stalls_http import many_members, many_values
 from .systems import Tensorlib
-from .work import GIB, KIB, MIB, data, timed
+from .timing import FORK, GIB, KIB, MIB, data, timed
 
 TARGET_MS = 20
 OBJECTS = 200_000

@@ -16,7 +16,7 @@ from time import perf_counter
 import numpy as np
 
 from .systems import SYSTEMS, System, Tensorlib, until_up
-from .work import FRAME, GIB, KIB, MIB, data, time_of, timed
+from .timing import FRAME, GIB, KIB, MIB, data, time_of, timed
 
 BATCHES, FRAMES = 6, 40
 EMPTY_APP = """
