@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from ._core.dtype import Array, DType, kind_of
-from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
-from ._core.handle import Place
+from ._core.errors import CopyRequired, InvalidInput, LimitExceeded, UnsupportedType
 from ._core.index import Index, Shape, parse_index, positions
-from ._core.layout import Integers, Layout, fields, span, trusted
-from ._core.memory import address_of, array_at, bytes_at
+from ._core.layout import Integers, Layout, span, trusted
+from ._core.memory import address_of, bytes_at
+from ._core.native import native
 from ._core.text import format_size
 from ._elements import Element, Elements
 from ._exports import Exports
 from ._interop.dlpack import aligned_copy
 from ._operators import Operators
-from ._source import Source, Sourced
+from ._source import Source
+from ._view import INTEGERS, View, index_array
+
+_new = object.__new__
 
 
-class Tensor(Sourced, Exports, Operators):
+class Tensor(View, Exports, Operators):
     """An array's shape, dtype and strides, over memory that is shared rather than copied.
 
     Tensors come from a store, from `from_dlpack` or from `from_buffer`. A tensor keeps its memory
@@ -42,31 +46,10 @@ class Tensor(Sourced, Exports, Operators):
         [[1, 2, 3], [4, 5, 6]]
     """
 
-    __slots__ = ("_dtype", "_element", "_layout", "_loaded", "_member", "_start")
-    _dtype: DType
-    _element: Element | None
-    _layout: Layout
-    _loaded: Tensor | None  # its stand-in, if it could not be attached when it was unpickled
-    _member: int  # its position in its object's table
-    _start: int  # the byte of the source's memory at which the layout has position 0
+    __slots__ = ()
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Tensor with from_dlpack, from_buffer or Store.get")
-
-    @classmethod
-    def _make(cls, source: Source, member: int, start: int, dtype: DType, layout: Layout) -> Tensor:
-        """A view whose layout has been checked, or was derived from one that has."""
-        self = object.__new__(cls)
-        self._source = source
-        self._member = member
-        self._start = start
-        self._dtype = dtype
-        self._layout = layout
-        self._element = self._loaded = None
-        return self
-
-    def __tensorlib_part__(self) -> tuple[Source, Place]:
-        return self._source, Place((), self._member, fields(self._layout))
 
     @property
     def layout(self) -> Layout:
@@ -81,22 +64,22 @@ class Tensor(Sourced, Exports, Operators):
     @property
     def shape(self) -> Shape:
         """The length of each axis."""
-        return self._layout.shape
+        return self._array.shape if self._known is None else self._known.shape
 
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return self._layout.ndim
+        return len(self.shape)
 
     @property
     def size(self) -> int:
         """The number of elements."""
-        return self._layout.size
+        return self._array.size if self._known is None else self._known.size
 
     @property
     def nbytes(self) -> int:
         """The bytes of its elements. A view keeps all of its object alive, which may be more."""
-        return self._layout.size * self._dtype.itemsize
+        return self.size * self._dtype.itemsize
 
     @property
     def writable(self) -> bool:
@@ -149,6 +132,36 @@ class Tensor(Sourced, Exports, Operators):
         Raises:
             IndexError: The index is out of range, or is not a basic one.
         """
+        source = self._source
+        if (memory := self._memory) is not source.memory:
+            if source.memory is not None:
+                with suppress(LimitExceeded):  # NumPy 1 has fewer axes than a layout
+                    self._make_array(source.memory)
+                    return self[index]
+            return self._by_layout(index)
+        array: Array | None
+        try:
+            if type(index) in INTEGERS:
+                array = self._array[index, ...]  # type: ignore[index]
+            else:
+                array = index_array(self._array, index)
+        except (IndexError, TypeError, ValueError, OverflowError):
+            array = None  # the layout says what is wrong
+        if array is None or not array.size:  # an empty array does not tell its offset
+            return self._by_layout(index)
+        view: Tensor = _new(Tensor)
+        view._source = source
+        view._member = self._member
+        view._start = self._start
+        view._dtype = self._dtype
+        view._memory = memory
+        view._array = array
+        view._known = view._element = view._loaded = None
+        if not array.ndim and array.flags.writeable:
+            view._track(index)
+        return view
+
+    def _by_layout(self, index: Index) -> Tensor:
         if self._loaded is not None:
             return self._loaded[index]
         layout = self._layout[index]
@@ -302,12 +315,16 @@ class Tensor(Sourced, Exports, Operators):
             ([0, 1, 2], False)
         """
         memory = self._source.memory
+        if self._memory is memory and not copy:
+            array: Array = self._array.view()
+            return array
         if memory is None:
             if self._loaded is None:
                 self._loaded = self._source.load(self.__tensorlib_part__()[1])
             return self._loaded.numpy(copy)
-        array = array_at(memory, self._start, self._dtype, self._layout)
-        return aligned_copy(array) if copy else array
+        array = self._array if self._memory is memory else self._make_array(memory)
+        array = aligned_copy(array) if copy else array.view()
+        return array
 
     def _is_copy_on_write(self) -> bool:
         if self._loaded is not None:
@@ -382,6 +399,8 @@ class Tensor(Sourced, Exports, Operators):
 
 
 make_tensor = Tensor._make
+if native:
+    native.know_tensor(Tensor)
 
 
 def wrap(array: Array) -> Tensor:

@@ -1,3 +1,3 @@
 #include "native.h"
 
-int add_reads(PyObject *module) { return module ? 0 : -1; }
+int add_reads(PyObject *module) { return add_mappings(module) < 0 ? -1 : add_tensors(module); }

@@ -12,6 +12,7 @@ from typing import ClassVar
 from .dtype import Array
 from .errors import LimitExceeded
 from .memory import bytes_at
+from .native import native
 from .text import format_size
 
 PAGE = mmap.PAGESIZE
@@ -148,3 +149,7 @@ class Mapping:
         if self.address and not is_finalizing():
             self.live.discard(self.address)
             unmap(self.address, self.size)
+
+
+if native:
+    native.know_mappings(Mapping.live, _budget(), PAGE, HUGE_PAGE)
