@@ -33,6 +33,8 @@ def free_id(table: Ring, is_read_only: bool = False) -> int:
 def enter(table: Ring, member: int, kind: Kind, pid: int = 0, is_read_only: bool = False) -> int:
     """Fill in an entry, and give the number of the first message that it will see."""
     words, entry, number = table.words, ring.entry_of(member), member & 0xFF
+    table.bytes[ring.LOCKS_BYTES + number] = 0  # first, or it would pass for the new member's
+    ring.fence()
     words[entry + ID], words[entry + ring.PID] = member, pid
     words[entry + CURSOR] = words[HEAD] if kind in (Kind.LOSSLESS, Kind.NAMED) else ring.NO_CURSOR
     table.bytes[ring.FOR_MESSAGE_BYTES + number] = ring.ALWAYS * is_read_only
@@ -50,7 +52,8 @@ def enter(table: Ring, member: int, kind: Kind, pid: int = 0, is_read_only: bool
 
 def free(table: Ring, entry: int) -> None:
     table.words[entry + KIND] = Kind.FREE
-    table.bytes[ring.FOR_MESSAGE_BYTES + (entry - ring.ENTRY) // ring.ENTRY_WORDS] = 0
+    for flags in (ring.FOR_MESSAGE_BYTES, ring.LOCKS_BYTES):
+        table.bytes[flags + (entry - ring.ENTRY) // ring.ENTRY_WORDS] = 0
 
 
 def find_named(table: Ring, name: str) -> int | None:

@@ -72,7 +72,7 @@ class Channels:
             channel = self._by_id.setdefault(channel_id, Channel(channel_id))
             if what == "bell":
                 channel.bells.add(number)
-            elif what != "locks":
+            else:
                 size = pages.file_size(entry.stat().st_size, False)
                 channel.files[what, number] = self._space.ledger.add(
                     Record(new_id(), size, size, "channel")
@@ -177,7 +177,7 @@ class Channels:
     async def join(
         self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]
     ) -> Joined:
-        """The descriptors are the member's bell, the ring and, for a writer, the locks."""
+        """The descriptors are the member's bell and the ring."""
         await self._find_entry(channel_id, write)
         channel, found = self._live(channel_id)
         member = table.free_id(found, not write)
@@ -185,10 +185,6 @@ class Channels:
         try:
             fds.append(bells.new_bell(ring.bell_address(self._folder, channel.id, member)))
             fds.append(self._held(channel, "ring", write=write))
-            if write:
-                name = ring.file_name(channel.id, "locks")
-                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-                fds.append(os.open(name, flags, 0o600, dir_fd=self._folder))
         except BaseException:
             self._discard_bell(channel, member)
             raise
@@ -203,7 +199,7 @@ class Channels:
     async def join_named(
         self, channel_id: str, name: str, max_attempts: int | None, pid: int, fds: list[int]
     ) -> Joined:
-        """A fourth descriptor is that of the subscription's claims."""
+        """A third descriptor is that of the subscription's claims."""
         file_name(name)
         async with self._changing:
             await self._find_entry(channel_id)
@@ -343,7 +339,6 @@ class Channels:
                 await self._free(channel, what, number, idle if channel.ring else 0)
             if not (channel.files or channel.bells) and channel.id in self._by_id:
                 del self._by_id[channel.id]
-                self._discard(channel, "locks")
         await pace()
 
     async def _free(self, channel: Channel, what: str, number: int, idle: float) -> None:

@@ -341,7 +341,7 @@ class FindChannel(Request[Joined], tag=26):
 class Join(Request[Joined], tag=27):
     """Become a member of a channel, for as long as the first descriptor of the reply is open.
 
-    That is the member's bell. The others are the ring, the locks and a worker's claims.
+    That is the member's bell. The others are the ring and a worker's claims.
     """
 
     channel: ObjectId
@@ -352,7 +352,7 @@ class Join(Request[Joined], tag=27):
 
 
 class Listen(Request[Joined], tag=28):
-    """As ``Join``, for a reader: a lossy subscriber, with a read-only ring and no locks."""
+    """As ``Join``, for a reader: a lossy subscriber, with a read-only ring."""
 
     channel: ObjectId
     pid: Size

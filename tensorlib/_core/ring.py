@@ -33,8 +33,12 @@ FOR_MESSAGE_BYTES, FOR_ROOM_BYTES = 512, 768
 ASLEEP = 1
 ALWAYS = 2  # of a subscriber that cannot write to the ring
 
+# A byte for each entry: the lock that it has or is trying for, or 0.
+LOCKS_BYTES = 1024
+SENDERS_LOCK, FIRST_BLOCK_LOCK = 1, 2
+
 # An entry for each member and each named subscription.
-ENTRY, ENTRY_WORDS = 128, 8
+ENTRY, ENTRY_WORDS = 160, 8
 ID, KIND, CURSOR, PID, BLOCK = range(5)
 NO_CURSOR = (1 << 64) - 1
 
@@ -66,7 +70,7 @@ class Kind(IntEnum):
 
 
 def file_name(channel: str, what: str, number: int = 0) -> str:
-    """``what`` is ring, locks, bell, claims or message."""
+    """``what`` is ring, bell, claims or message."""
     return f"{channel}.{what}.{number:x}"
 
 
@@ -91,14 +95,13 @@ def fence() -> None:
         lock.release()
 
 
-# These locks belong to the open file, so they last as long as any descriptor or mapping of it, and
-# the kernel releases them at death. Unlike flock, an exclusive one needs a writable descriptor.
-def lock_request(kind: int, byte: int = 0, length: int = 1) -> bytes:
-    return struct.pack("hhqqi4x", kind, os.SEEK_SET, byte, length, 0)
-
-
-SHARED, EXCLUSIVE = lock_request(fcntl.F_RDLCK), lock_request(fcntl.F_WRLCK)
-UNLOCK = lock_request(fcntl.F_UNLCK, 0, 0)  # every byte
+# Locks on a file's first byte. They belong to the open file, so they last as long as any descriptor
+# or mapping of it, and the kernel releases them at death. Unlike flock, an exclusive one needs a
+# writable descriptor.
+SHARED, EXCLUSIVE, UNLOCK = (
+    struct.pack("hhqqi4x", kind, os.SEEK_SET, 0, 1, 0)
+    for kind in (fcntl.F_RDLCK, fcntl.F_WRLCK, fcntl.F_UNLCK)
+)
 
 
 def try_lock(fd: int, request: bytes) -> bool:

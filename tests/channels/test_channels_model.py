@@ -158,20 +158,20 @@ def test_ring_format_1_is_as_the_manual_gives_it(store):
 
     with workers.claim(0):
         ring = read("ring")
-        named, worker = words(ring, 1024 + 64, 5), words(ring, 1024 + 128, 2)
+        named, worker = words(ring, 1280 + 64, 5), words(ring, 1280 + 128, 2)
         claims = read("claims", named[0])
     assert ring[:8] == b"\x89TLRNG\r\n" and ring[128:135] == b"frozen\0"
     assert words(ring, 8, 5) == (1, 2, 3, 1, 0) and words(ring, 64) == (2,)
-    assert words(ring, 1024 + 8) == (1,) and (worker[0] & 0xFF, worker[1]) == (2, 5)
+    assert words(ring, 1280 + 8) == (1,) and (worker[0] & 0xFF, worker[1]) == (2, 5)
     assert (named[0] & 0xFF, *named[1:]) == (1, 4, 1, 0, 0)
-    first, second = 93184, 93184 + 16896
+    first, second = 93440, 93440 + 16896
     number, file, size, manifest_size = words(ring, first, 4)
     assert (number, size) == (1, 40_000) and read("message", file)[64:][:size] == large.tobytes()
     assert "int64" in str(msgspec.msgpack.decode(ring[first + 64 :][:manifest_size]))
     *header, manifest_size = words(ring, second, 4)
     assert header == [2, 0, 3] and ring[second + 64 :][:3] == small.tobytes()
     assert "uint8" in str(msgspec.msgpack.decode(ring[second + 67 :][:manifest_size]))
-    assert ring[17408:17410] == b"w\0" and words(ring, 17408 + 256, 2) == (5, 0)
-    assert (words(ring, 17408 + 320), words(ring, 17408 + 1344)) == (worker[:1], (file,))
+    assert ring[17664:17666] == b"w\0" and words(ring, 17664 + 256, 2) == (5, 0)
+    assert (words(ring, 17664 + 320), words(ring, 17664 + 1344)) == (worker[:1], (file,))
     assert words(claims, 0, 5) == (*words(ring, first, 4), 1) and len(claims) >= 128 * 16896
     channel.delete()

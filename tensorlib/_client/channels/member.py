@@ -4,7 +4,6 @@ A call that may wait is written once, as a generator of steps. `run` and `run_as
 """
 
 import ctypes
-import fcntl
 import os
 import select
 import socket
@@ -18,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 from ..._core import limits, protocol, ring
 from ..._core.control import Connection, fork_lock
 from ..._core.errors import Busy, InvalidInput, NotFound, TensorlibError
-from ..._core.ring import Kind, Ring
+from ..._core.ring import IS_ORDERED, Kind, Ring
 from ..connection import Link
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ unshared: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _drop_after_fork() -> None:
-    # A child would share its parent's locks, and hide its parent's death.
+    # A child would share its parent's locks on files, and hide its parent's death.
     for each in list(unshared):
         each.drop()
 
@@ -53,10 +52,13 @@ class Member:
     """It lives for as long as its bell, which is a socket, is open in some process."""
 
     is_open = False
+    lock = ring.SENDERS_LOCK  # the one lock of the channel that it ever takes
 
     def __init__(self, link: Link, request: protocol.Join | protocol.Listen, flags: int) -> None:
         self.link = link
-        self.mutex = threading.Lock()  # as all threads share the descriptor of the locks
+        self.mutex = threading.Lock()  # as all threads share its entry
+        self._barrier = threading.Lock()  # to acquire it is all the fence that x86 needs
+        self._dead_rivals: set[int] = set()
         self.poller: select.epoll | None = None
         self.must_ring = False  # so that the poller is readable while there may be messages
         self._fds: list[int] = []
@@ -72,18 +74,19 @@ class Member:
             first: self.ring.bytes[first : first + len(NOBODY)]
             for first in (ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
         }
-        self._flag = flags + (self.id & 0xFF)
+        self._number = self.id & 0xFF
+        self._flag = flags + self._number
+        self._locks = self.ring.bytes[ring.LOCKS_BYTES :][: len(NOBODY)]
         self.is_open = True
 
     def _join(self, connection: Connection, request: protocol.Join | protocol.Listen) -> None:
         joined = connection.call(request)
-        connection.fd(3 if joined.subscription else 1 + self.is_writer)
+        connection.fd(2 if joined.subscription else 1)
         with fork_lock:
             folder = os.path.join(self.link.directory.path, ring.FOLDER)
             self.folder = self._own(os.open(folder, os.O_PATH | os.O_DIRECTORY))
             self.ring = Ring(joined.channel, self.folder, connection.fds[1], self.is_writer)
             self._entered(joined, connection.fds)
-            self.locks = self._own(connection.fds.pop(2)) if self.is_writer else -1
             self.bell = self._own(connection.fds.pop(0))
         os.set_blocking(self.bell, False)
         self.id = joined.member
@@ -136,22 +139,52 @@ class Member:
             self.words[self.entry + kind] = left
         self.drop()
 
-    def locked(self, request: bytes, work: Callable[..., T], *args: Any) -> T:
-        """Do some work under this member's mutex and a lock of the channel.
+    def locked(self, work: Callable[..., T], *args: Any) -> T:
+        """Do some work under this member's mutex and its lock of the channel.
 
-        KeyboardInterrupt can come at the start of any Python function, so none may stand between
-        the work and the unlocking. That is also the fence before the look for sleepers.
+        It sets its own byte, and has the lock if it then sees nobody else's. KeyboardInterrupt can
+        come at the start of any Python function, so none may stand before the unlocking. The
+        release of the mutex is the fence before the look for sleepers.
         """
-        if self.mutex.locked():
+        locks, lock = self._locks, self.lock
+        if self.mutex.locked() or (lock in locks.tobytes() and self._rivals()):
             raise Locked
         with self.mutex:
+            if not self.is_open:  # in a forked child, the byte is the parent's
+                self.check()
             try:
-                fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, request)
-                return work(*args)
-            except BlockingIOError:
-                raise Locked from None
+                locks[self._number] = lock
+                with self._barrier:
+                    if not IS_ORDERED:
+                        return self._fenced(work, *args)
+                    if locks.tobytes().count(lock) > 1 and self._rivals():
+                        raise Locked
+                    return work(*args)
             finally:
-                fcntl.fcntl(self.locks, fcntl.F_OFD_SETLK, ring.UNLOCK)
+                locks[self._number] = 0
+
+    def _fenced(self, work: Callable[..., T], *args: Any) -> T:
+        ring.fence()
+        if self._rivals():
+            raise Locked
+        ring.fence()
+        try:
+            return work(*args)
+        finally:
+            ring.fence()
+
+    def _rivals(self) -> set[int]:
+        """The other members that have the lock or are trying for it, unless they have ended."""
+        flags = self._locks.tobytes().rstrip(b"\0")
+        if not IS_ORDERED:
+            ring.fence()
+        numbers = (n for n, flag in enumerate(flags) if flag == self.lock and n != self._number)
+        return {self.words[ring.entry_of(n) + ring.ID] for n in numbers} - self._dead_rivals
+
+    def _look_for_dead_rivals(self) -> None:
+        """Only the service clears the byte of the dead, as their entry may be another's by now."""
+        known = {dead for dead in self._dead_rivals if self.words[ring.entry_of(dead)] == dead}
+        self._dead_rivals = known | {one for one in self._rivals() if not self.ring.has_bell(one)}
 
     # Waking
 
@@ -196,15 +229,17 @@ class Member:
         try:
             while True:
                 self._prepare_to_sleep()
+                if locked_since:
+                    self._look_for_dead_rivals()
                 now = time.monotonic()
                 try:
                     if (result := attempt(now >= deadline)) is not None or now >= deadline:
                         return result
                     locked_since = 0.0
                 except Locked:
-                    locked_since = locked_since or now
-                    if now >= max(deadline, locked_since + _LOCK_SECONDS):
+                    if locked_since and now >= max(deadline, locked_since + _LOCK_SECONDS):
                         raise _stuck() from None
+                    locked_since = locked_since or now
                     yield min((now - locked_since) / 4, PAUSE)
                 else:
                     yield min(deadline - now, PAUSE)

@@ -1,6 +1,5 @@
 """The receiving ends of a channel: a lone subscriber, and a worker of a named subscription."""
 
-import fcntl
 import os
 import time
 from collections import deque
@@ -161,16 +160,16 @@ class Worker(Receiver):
 
     def __init__(self, link: Link, channel: str, name: str, max_attempts: int | None) -> None:
         super().__init__(link, protocol.Join(channel, "worker", os.getpid(), name, max_attempts))
-        self._request = ring.lock_request(fcntl.F_WRLCK, 1 + (self._named & 0xFF))
         self._cursor = ring.entry_of(self._named) + ring.CURSOR
         self._block = block = self.ring.block_of(ring.entry_of(self._named))
+        self.lock = ring.FIRST_BLOCK_LOCK + (block - ring.BLOCKS) // ring.BLOCK_WORDS
         self._owners = self.words[block + ring.OWNERS : block + ring.PINS]
         self._ended = {ring.RETURNED}
         self._next_probe = 0.0
 
     def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
         self._named = joined.subscription
-        self._claims = Area(fds[3], 8 * limits.CLAIMS * ring.SLOT_WORDS, writable=True)
+        self._claims = Area(fds[2], 8 * limits.CLAIMS * ring.SLOT_WORDS, writable=True)
 
     @property
     def dropped(self) -> int:
@@ -207,7 +206,7 @@ class Worker(Receiver):
             if is_finished and not others:
                 raise _end()
             return None
-        found = self.locked(self._request, self._repeat if has_repeats else self._fresh, held, kind)
+        found = self.locked(self._repeat if has_repeats else self._fresh, held, kind)
         if found:
             self._taken()
         elif has_repeats:  # they were dropped, which may have been all that the end waited for

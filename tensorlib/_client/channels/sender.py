@@ -93,7 +93,7 @@ class Sender(Member):
         """Put a message into the next slot, if there is room. Advancing the head sends it."""
         if self.words[HEAD] >= self._limit and not self.has_room(is_last):
             return None
-        if not self.locked(ring.EXCLUSIVE, self._write, file, data_size, data, manifest, is_last):
+        if not self.locked(self._write, file, data_size, data, manifest, is_last):
             return None
         self.wake(ring.FOR_MESSAGE_BYTES)
         return True
@@ -146,7 +146,7 @@ class Sender(Member):
     def finish(self, is_last: bool) -> bool:
         Member.check(self)
         # Under the lock, so that no message comes after it.
-        self.locked(ring.EXCLUSIVE, self.words.__setitem__, ring.FINISHED, 1)
+        self.locked(self.words.__setitem__, ring.FINISHED, 1)
         self.wake(ring.FOR_MESSAGE_BYTES)
         self.wake(ring.FOR_ROOM_BYTES)
         return True
@@ -186,7 +186,7 @@ class Sender(Member):
                     raise
                 yield partial(time.sleep, 0.005)
             except StoreFull:
-                drop = partial(self.locked, ring.EXCLUSIVE, self._drop_oldest)
+                drop = partial(self.locked, self._drop_oldest)
                 if not (yield from self.until(drop, deadline)):
                     raise
         os.pwrite(file.fd, int(time.time()).to_bytes(8, "little"), 0)
