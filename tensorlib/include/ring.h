@@ -14,36 +14,36 @@
 
 /* Positions, in bytes. */
 enum {
-    TL__RING_FORMAT = 1,
-    TL__MEMBERS = 256, TL__BLOCKS = 32, TL__CLAIMS = 128,
+    TLI_RING_FORMAT = 1,
+    TLI_MEMBERS = 256, TLI_BLOCKS = 32, TLI_CLAIMS = 128,
     /* in the file */
-    TL__AT_FORMAT = 8, TL__AT_DEPTH = 16, TL__AT_USED = 24, TL__AT_FINISHED = 32,
-    TL__AT_DELETED = 40, TL__AT_HEAD = 64, TL__AT_NAME = 128, TL__AT_FOR_MESSAGE = 512,
-    TL__AT_FOR_ROOM = 768, TL__AT_LOCKS = 1024, TL__AT_ENTRIES = 1280, TL__AT_BLOCKS = 17664,
-    TL__AT_SLOTS = 93440,
+    TLI_AT_FORMAT = 8, TLI_AT_DEPTH = 16, TLI_AT_USED = 24, TLI_AT_FINISHED = 32,
+    TLI_AT_DELETED = 40, TLI_AT_HEAD = 64, TLI_AT_NAME = 128, TLI_AT_FOR_MESSAGE = 512,
+    TLI_AT_FOR_ROOM = 768, TLI_AT_LOCKS = 1024, TLI_AT_ENTRIES = 1280, TLI_AT_BLOCKS = 17664,
+    TLI_AT_SLOTS = 93440,
     /* in an entry */
-    TL__ENTRY_ID = 0, TL__ENTRY_KIND = 8, TL__ENTRY_CURSOR = 16, TL__ENTRY_PID = 24,
-    TL__ENTRY_BLOCK = 32, TL__ENTRY_BYTES = 64,
+    TLI_ENTRY_ID = 0, TLI_ENTRY_KIND = 8, TLI_ENTRY_CURSOR = 16, TLI_ENTRY_PID = 24,
+    TLI_ENTRY_BLOCK = 32, TLI_ENTRY_BYTES = 64,
     /* in a block */
-    TL__BLOCK_ATTEMPTS = 256, TL__BLOCK_DROPPED = 264, TL__BLOCK_OWNERS = 320,
-    TL__BLOCK_PINS = 1344, TL__BLOCK_BYTES = 2368,
+    TLI_BLOCK_ATTEMPTS = 256, TLI_BLOCK_DROPPED = 264, TLI_BLOCK_OWNERS = 320,
+    TLI_BLOCK_PINS = 1344, TLI_BLOCK_BYTES = 2368,
     /* in a slot */
-    TL__SLOT_NUMBER = 0, TL__SLOT_FILE = 8, TL__SLOT_DATA = 16, TL__SLOT_MANIFEST = 24,
-    TL__SLOT_ATTEMPTS = 32, TL__SLOT_BODY = 64, TL__SLOT_BYTES = 16896,
-    TL__INLINE_BYTES = TL__SLOT_BYTES - TL__SLOT_BODY,
-    TL__MESSAGE_FILE_START = 64
+    TLI_SLOT_NUMBER = 0, TLI_SLOT_FILE = 8, TLI_SLOT_DATA = 16, TLI_SLOT_MANIFEST = 24,
+    TLI_SLOT_ATTEMPTS = 32, TLI_SLOT_BODY = 64, TLI_SLOT_BYTES = 16896,
+    TLI_INLINE_BYTES = TLI_SLOT_BYTES - TLI_SLOT_BODY,
+    TLI_MESSAGE_FILE_START = 64
 };
-enum { TL__FREE, TL__SENDER, TL__LOSSLESS, TL__LOSSY, TL__NAMED, TL__WORKER, TL__LEFT };
-enum { TL__ASLEEP = 1, TL__ALWAYS = 2 };
-enum { TL__SENDERS_LOCK = 1, TL__FIRST_BLOCK_LOCK = 2 };
+enum { TLI_FREE, TLI_SENDER, TLI_LOSSLESS, TLI_LOSSY, TLI_NAMED, TLI_WORKER, TLI_LEFT };
+enum { TLI_ASLEEP = 1, TLI_ALWAYS = 2 };
+enum { TLI_SENDERS_LOCK = 1, TLI_FIRST_BLOCK_LOCK = 2 };
 
 typedef struct {
     unsigned char *bytes; /* the mapping, which the caller owns */
     uint64_t depth;
     uint64_t member; /* this member's id */
     /* For each entry, the id of a member that the caller has found to have ended, or 0. */
-    uint64_t ended[TL__MEMBERS];
-} tl__ring;
+    uint64_t ended[TLI_MEMBERS];
+} tli_ring;
 
 /* What a slot says of its message. The sizes fit the slot, but a file's size is yet to be seen. */
 typedef struct {
@@ -51,20 +51,20 @@ typedef struct {
     uint64_t number, file, data_size, manifest_size;
     const unsigned char *data;     /* NULL if it is in the file */
     const unsigned char *manifest; /* NULL if it follows the data in the file */
-} tl__slot;
+} tli_slot;
 
-static inline uint64_t tl__load(const unsigned char *at) {
+static inline uint64_t tli_load(const unsigned char *at) {
     return __atomic_load_n((const uint64_t *)(const void *)at, __ATOMIC_ACQUIRE);
 }
 
-static inline void tl__store(unsigned char *at, uint64_t value) {
+static inline void tli_store(unsigned char *at, uint64_t value) {
     __atomic_store_n((uint64_t *)(void *)at, value, __ATOMIC_RELEASE);
 }
 
-static inline void tl__fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+static inline void tli_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 /* For the body of a loop that watches the ring. */
-static inline void tl__relax(void) {
+static inline void tli_relax(void) {
 #if defined(__x86_64__) || defined(__i386__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -73,57 +73,57 @@ static inline void tl__relax(void) {
 }
 
 /* Returns 0, or 1 if the ring has a later format, or -1 if it is no ring. */
-static inline int tl__ring_open(tl__ring *ring, void *mapping, size_t size, uint64_t member) {
+static inline int tli_ring_open(tli_ring *ring, void *mapping, size_t size, uint64_t member) {
     memset(ring, 0, sizeof *ring);
     ring->bytes = (unsigned char *)mapping;
     ring->member = member;
-    if (size < TL__AT_SLOTS + TL__SLOT_BYTES) return -1;
-    if (tl__load(ring->bytes) != UINT64_C(0x0A0D474E524C5489)) return -1;
-    if (tl__load(ring->bytes + TL__AT_FORMAT) > TL__RING_FORMAT) return 1;
-    ring->depth = tl__load(ring->bytes + TL__AT_DEPTH);
-    return ring->depth && ring->depth <= (size - TL__AT_SLOTS) / TL__SLOT_BYTES ? 0 : -1;
+    if (size < TLI_AT_SLOTS + TLI_SLOT_BYTES) return -1;
+    if (tli_load(ring->bytes) != UINT64_C(0x0A0D474E524C5489)) return -1;
+    if (tli_load(ring->bytes + TLI_AT_FORMAT) > TLI_RING_FORMAT) return 1;
+    ring->depth = tli_load(ring->bytes + TLI_AT_DEPTH);
+    return ring->depth && ring->depth <= (size - TLI_AT_SLOTS) / TLI_SLOT_BYTES ? 0 : -1;
 }
 
-static inline uint64_t tl__ring_head(const tl__ring *ring) {
-    return tl__load(ring->bytes + TL__AT_HEAD);
+static inline uint64_t tli_ring_head(const tli_ring *ring) {
+    return tli_load(ring->bytes + TLI_AT_HEAD);
 }
 
-static inline unsigned tl__ring_used(const tl__ring *ring) {
-    uint64_t used = tl__load(ring->bytes + TL__AT_USED);
-    return used < TL__MEMBERS ? (unsigned)used : (unsigned)TL__MEMBERS;
+static inline unsigned tli_ring_used(const tli_ring *ring) {
+    uint64_t used = tli_load(ring->bytes + TLI_AT_USED);
+    return used < TLI_MEMBERS ? (unsigned)used : (unsigned)TLI_MEMBERS;
 }
 
 /* By a member's id, or by the entry's number, which is the id's lowest byte. */
-static inline unsigned char *tl__ring_entry(const tl__ring *ring, uint64_t member) {
-    return ring->bytes + TL__AT_ENTRIES + (member & 0xFF) * TL__ENTRY_BYTES;
+static inline unsigned char *tli_ring_entry(const tli_ring *ring, uint64_t member) {
+    return ring->bytes + TLI_AT_ENTRIES + (member & 0xFF) * TLI_ENTRY_BYTES;
 }
 
-static inline unsigned tl__ring_block_number(const tl__ring *ring, uint64_t named) {
-    return (unsigned)(tl__load(tl__ring_entry(ring, named) + TL__ENTRY_BLOCK) % TL__BLOCKS);
+static inline unsigned tli_ring_block_number(const tli_ring *ring, uint64_t named) {
+    return (unsigned)(tli_load(tli_ring_entry(ring, named) + TLI_ENTRY_BLOCK) % TLI_BLOCKS);
 }
 
-static inline unsigned char *tl__ring_block(const tl__ring *ring, uint64_t named) {
-    return ring->bytes + TL__AT_BLOCKS + tl__ring_block_number(ring, named) * TL__BLOCK_BYTES;
+static inline unsigned char *tli_ring_block(const tli_ring *ring, uint64_t named) {
+    return ring->bytes + TLI_AT_BLOCKS + tli_ring_block_number(ring, named) * TLI_BLOCK_BYTES;
 }
 
-static inline unsigned char *tl__ring_slot(const tl__ring *ring, uint64_t number) {
-    return ring->bytes + TL__AT_SLOTS + number % ring->depth * TL__SLOT_BYTES;
+static inline unsigned char *tli_ring_slot(const tli_ring *ring, uint64_t number) {
+    return ring->bytes + TLI_AT_SLOTS + number % ring->depth * TLI_SLOT_BYTES;
 }
 
-static inline int tl__ring_has_ended(const tl__ring *ring, unsigned entry) {
-    return ring->ended[entry] && ring->ended[entry] == tl__load(tl__ring_entry(ring, entry));
+static inline int tli_ring_has_ended(const tli_ring *ring, unsigned entry) {
+    return ring->ended[entry] && ring->ended[entry] == tli_load(tli_ring_entry(ring, entry));
 }
 
 /* Set this member's byte in one of the three tables of flags. */
-static inline void tl__ring_flag(const tl__ring *ring, int table, unsigned char value) {
+static inline void tli_ring_flag(const tli_ring *ring, int table, unsigned char value) {
     __atomic_store_n(ring->bytes + table + (ring->member & 0xFF), value, __ATOMIC_RELEASE);
 }
 
 /* The entry of another member that has a lock or is trying for it, or -1. */
-static inline int tl__ring_rival(const tl__ring *ring, unsigned char lock) {
-    for (unsigned entry = 0, used = tl__ring_used(ring); entry < used; entry++) {
-        if (__atomic_load_n(ring->bytes + TL__AT_LOCKS + entry, __ATOMIC_ACQUIRE) == lock &&
-            entry != (ring->member & 0xFF) && !tl__ring_has_ended(ring, entry))
+static inline int tli_ring_rival(const tli_ring *ring, unsigned char lock) {
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        if (__atomic_load_n(ring->bytes + TLI_AT_LOCKS + entry, __ATOMIC_ACQUIRE) == lock &&
+            entry != (ring->member & 0xFF) && !tli_ring_has_ended(ring, entry))
             return (int)entry;
     }
     return -1;
@@ -131,27 +131,27 @@ static inline int tl__ring_rival(const tl__ring *ring, unsigned char lock) {
 
 /* Returns -1 with the lock taken, or else a rival's entry. If that stays, ask whether its member
  * has ended. The threads of one member must exclude each other first. */
-static inline int tl__ring_try_lock(const tl__ring *ring, unsigned char lock) {
-    int rival = tl__ring_rival(ring, lock);
+static inline int tli_ring_try_lock(const tli_ring *ring, unsigned char lock) {
+    int rival = tli_ring_rival(ring, lock);
     if (rival >= 0) return rival;
-    tl__ring_flag(ring, TL__AT_LOCKS, lock);
-    tl__fence(); /* so of two that try at once, at least one sees the other */
-    rival = tl__ring_rival(ring, lock);
-    if (rival >= 0) tl__ring_flag(ring, TL__AT_LOCKS, 0);
+    tli_ring_flag(ring, TLI_AT_LOCKS, lock);
+    tli_fence(); /* so of two that try at once, at least one sees the other */
+    rival = tli_ring_rival(ring, lock);
+    if (rival >= 0) tli_ring_flag(ring, TLI_AT_LOCKS, 0);
     return rival;
 }
 
-static inline void tl__ring_unlock(const tl__ring *ring) { tl__ring_flag(ring, TL__AT_LOCKS, 0); }
+static inline void tli_ring_unlock(const tli_ring *ring) { tli_ring_flag(ring, TLI_AT_LOCKS, 0); }
 
 /* The first message that a subscription still waits for. There is room below this plus the depth.
  * The head is read first, as a subscription that begins after that starts no earlier. */
-static inline uint64_t tl__ring_oldest_unread(const tl__ring *ring) {
-    uint64_t oldest = tl__ring_head(ring);
-    for (unsigned entry = 0, used = tl__ring_used(ring); entry < used; entry++) {
-        const unsigned char *at = tl__ring_entry(ring, entry);
-        uint64_t cursor = tl__load(at + TL__ENTRY_CURSOR), kind = tl__load(at + TL__ENTRY_KIND);
-        if (cursor < oldest && (kind == TL__LOSSLESS || kind == TL__NAMED) &&
-            !tl__ring_has_ended(ring, entry))
+static inline uint64_t tli_ring_oldest_unread(const tli_ring *ring) {
+    uint64_t oldest = tli_ring_head(ring);
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        const unsigned char *at = tli_ring_entry(ring, entry);
+        uint64_t cursor = tli_load(at + TLI_ENTRY_CURSOR), kind = tli_load(at + TLI_ENTRY_KIND);
+        if (cursor < oldest && (kind == TLI_LOSSLESS || kind == TLI_NAMED) &&
+            !tli_ring_has_ended(ring, entry))
             oldest = cursor;
     }
     return oldest;
@@ -159,22 +159,22 @@ static inline uint64_t tl__ring_oldest_unread(const tl__ring *ring) {
 
 /* Whether an unread slot or a claim names a message file. Slots are read before claims, since a
  * message moves from one to the other. */
-static inline int tl__ring_needs(const tl__ring *ring, uint64_t file) {
-    uint64_t head = tl__ring_head(ring), unread = head - tl__ring_oldest_unread(ring);
+static inline int tli_ring_needs(const tli_ring *ring, uint64_t file) {
+    uint64_t head = tli_ring_head(ring), unread = head - tli_ring_oldest_unread(ring);
     if (unread >> 63) unread = 0; /* the head has moved on, and all before it has been read */
-    for (unsigned entry = 0, used = tl__ring_used(ring); entry < used; entry++) {
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
         /* Nothing tells how far a lossy subscriber has read. */
-        if (tl__load(tl__ring_entry(ring, entry) + TL__ENTRY_KIND) == TL__LOSSY) unread = head;
+        if (tli_load(tli_ring_entry(ring, entry) + TLI_ENTRY_KIND) == TLI_LOSSY) unread = head;
     }
     for (uint64_t back = 1; back <= unread && back <= ring->depth; back++) {
-        if (tl__load(tl__ring_slot(ring, head - back) + TL__SLOT_FILE) == file) return 1;
+        if (tli_load(tli_ring_slot(ring, head - back) + TLI_SLOT_FILE) == file) return 1;
     }
-    for (unsigned entry = 0, used = tl__ring_used(ring); entry < used; entry++) {
-        if (tl__load(tl__ring_entry(ring, entry) + TL__ENTRY_KIND) != TL__NAMED) continue;
-        const unsigned char *block = tl__ring_block(ring, entry);
-        for (int place = 0; place < TL__CLAIMS; place++) {
-            if (tl__load(block + TL__BLOCK_OWNERS + 8 * place) &&
-                tl__load(block + TL__BLOCK_PINS + 8 * place) == file)
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        if (tli_load(tli_ring_entry(ring, entry) + TLI_ENTRY_KIND) != TLI_NAMED) continue;
+        const unsigned char *block = tli_ring_block(ring, entry);
+        for (int place = 0; place < TLI_CLAIMS; place++) {
+            if (tli_load(block + TLI_BLOCK_OWNERS + 8 * place) &&
+                tli_load(block + TLI_BLOCK_PINS + 8 * place) == file)
                 return 1;
         }
     }
@@ -182,59 +182,59 @@ static inline int tl__ring_needs(const tl__ring *ring, uint64_t file) {
 }
 
 /* With the senders' lock and room: give the body of the head's slot, for the data and manifest. */
-static inline unsigned char *tl__ring_begin(const tl__ring *ring, uint64_t head) {
-    unsigned char *slot = tl__ring_slot(ring, head);
-    tl__store(slot + TL__SLOT_NUMBER, 0); /* first, for a lossy subscriber that is reading it */
+static inline unsigned char *tli_ring_begin(const tli_ring *ring, uint64_t head) {
+    unsigned char *slot = tli_ring_slot(ring, head);
+    tli_store(slot + TLI_SLOT_NUMBER, 0); /* first, for a lossy subscriber that is reading it */
     __atomic_thread_fence(__ATOMIC_RELEASE);
-    return slot + TL__SLOT_BODY;
+    return slot + TLI_SLOT_BODY;
 }
 
-/* Send what was begun. Then unlock, and ring those that tl__ring_sleeper gives. */
-static inline void tl__ring_commit(const tl__ring *ring, uint64_t head, uint64_t file,
+/* Send what was begun. Then unlock, and ring those that tli_ring_sleeper gives. */
+static inline void tli_ring_commit(const tli_ring *ring, uint64_t head, uint64_t file,
                                    uint64_t data_size, uint64_t manifest_size) {
-    unsigned char *slot = tl__ring_slot(ring, head);
-    tl__store(slot + TL__SLOT_FILE, file);
-    tl__store(slot + TL__SLOT_DATA, data_size);
-    tl__store(slot + TL__SLOT_MANIFEST, manifest_size);
-    tl__store(slot + TL__SLOT_NUMBER, head + 1);
-    tl__store(ring->bytes + TL__AT_HEAD, head + 1);
+    unsigned char *slot = tli_ring_slot(ring, head);
+    tli_store(slot + TLI_SLOT_FILE, file);
+    tli_store(slot + TLI_SLOT_DATA, data_size);
+    tli_store(slot + TLI_SLOT_MANIFEST, manifest_size);
+    tli_store(slot + TLI_SLOT_NUMBER, head + 1);
+    tli_store(ring->bytes + TLI_AT_HEAD, head + 1);
 }
 
 /* The id of the next member to ring, or 0. `*entry` starts at 0; `table` says what has come. */
-static inline uint64_t tl__ring_sleeper(const tl__ring *ring, int table, unsigned *entry) {
-    if (!*entry) tl__fence(); /* between the change and the look for those who wait for it */
-    for (unsigned used = tl__ring_used(ring); *entry < used;) {
+static inline uint64_t tli_ring_sleeper(const tli_ring *ring, int table, unsigned *entry) {
+    if (!*entry) tli_fence(); /* between the change and the look for those who wait for it */
+    for (unsigned used = tli_ring_used(ring); *entry < used;) {
         unsigned char *flag = ring->bytes + table + *entry;
         unsigned char value = __atomic_load_n(flag, __ATOMIC_ACQUIRE);
-        const unsigned char *at = tl__ring_entry(ring, (*entry)++);
-        if (value == TL__ASLEEP) __atomic_store_n(flag, 0, __ATOMIC_SEQ_CST);
-        uint64_t member = value ? tl__load(at + TL__ENTRY_ID) : 0;
+        const unsigned char *at = tli_ring_entry(ring, (*entry)++);
+        if (value == TLI_ASLEEP) __atomic_store_n(flag, 0, __ATOMIC_SEQ_CST);
+        uint64_t member = value ? tli_load(at + TLI_ENTRY_ID) : 0;
         if (member) return member;
     }
     return 0;
 }
 
 /* Whether a slot still has its message. Ask after copying from it, or after locking its file. */
-static inline int tl__slot_is_unchanged(const tl__slot *found) {
+static inline int tli_slot_is_unchanged(const tli_slot *found) {
     __atomic_thread_fence(__ATOMIC_ACQUIRE);
-    return tl__load(found->slot + TL__SLOT_NUMBER) == found->number + 1;
+    return tli_load(found->slot + TLI_SLOT_NUMBER) == found->number + 1;
 }
 
 /* Look at a slot of the ring or of a claims file. Returns 1, or 0 if it does not have that message,
  * or -1 if its sizes are nonsense. */
-static inline int tl__slot_read(const unsigned char *slot, uint64_t number, tl__slot *found) {
+static inline int tli_slot_read(const unsigned char *slot, uint64_t number, tli_slot *found) {
     found->slot = slot;
     found->number = number;
-    if (tl__load(slot + TL__SLOT_NUMBER) != number + 1) return 0;
-    found->file = tl__load(slot + TL__SLOT_FILE);
-    found->data_size = tl__load(slot + TL__SLOT_DATA);
-    found->manifest_size = tl__load(slot + TL__SLOT_MANIFEST);
-    if (!tl__slot_is_unchanged(found)) return 0;
+    if (tli_load(slot + TLI_SLOT_NUMBER) != number + 1) return 0;
+    found->file = tli_load(slot + TLI_SLOT_FILE);
+    found->data_size = tli_load(slot + TLI_SLOT_DATA);
+    found->manifest_size = tli_load(slot + TLI_SLOT_MANIFEST);
+    if (!tli_slot_is_unchanged(found)) return 0;
     if (found->data_size >> 62 || found->manifest_size >> 32) return -1;
     uint64_t before = found->file ? 0 : found->data_size;
-    int fits = before + found->manifest_size <= TL__INLINE_BYTES;
-    found->data = found->file ? NULL : slot + TL__SLOT_BODY;
-    found->manifest = fits ? slot + TL__SLOT_BODY + before : NULL;
+    int fits = before + found->manifest_size <= TLI_INLINE_BYTES;
+    found->data = found->file ? NULL : slot + TLI_SLOT_BODY;
+    found->manifest = fits ? slot + TLI_SLOT_BODY + before : NULL;
     return fits || found->file ? 1 : -1;
 }
 
