@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from support import Service, eventually
+from support.document import check_reply
 
 pytest_plugins = ["support.files", "support.frameworks", "support.peers"]
 
@@ -97,8 +98,9 @@ def store(shared_service):
 
 @pytest.fixture
 def http(shared_service, store):
-    """An httpx client of the same service, with the token."""
-    with shared_service.http() as client:
+    """An httpx client of the same service, with the token. Its replies must be as declared."""
+    hooks = {"response": [lambda reply: check_reply(shared_service, reply)]}
+    with shared_service.http(event_hooks=hooks) as client:
         yield client
     # An idle service collects no garbage, so a mapping caught in a cycle would stay for ever.
     eventually(lambda: "/objects/" not in Path(f"/proc/{shared_service.pid}/maps").read_text(), 5)

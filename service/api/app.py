@@ -12,7 +12,7 @@ from tensorlib._core import limits
 
 from ..store.engine import Engine
 from ..tokens import Tokens
-from . import metrics, objects, page, previews, problems, queries, status, tensors
+from . import metrics, objects, page, previews, problems, queries, reading, status, tensors
 from .connection import BoundedProtocol
 from .guard import Guard
 from .openapi import Application
@@ -26,10 +26,11 @@ def create_app(engine: Engine) -> FastAPI:
         docs_url=None,  # FastAPI's pages run scripts from another site; page.py has ours
         redoc_url=None,
         redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
     )
     app.state.engine = engine
     problems.install(app)
-    for module in (tensors, status, objects, previews):
+    for module in (reading, tensors, status, objects, previews):
         app.include_router(module.router, dependencies=[Depends(queries.refuse_repeats)])
     for module in (metrics, page):
         app.include_router(module.router)

@@ -32,7 +32,7 @@ from tensorlib._formats.rendering import node_count
 from ..store.engine import Engine, Record
 from ..work import workers
 from . import contents, streaming
-from .descriptors import View, choose, header_in
+from .descriptors import View, choose, descriptor, header_in, select
 from .exchange import engine_of
 from .relay import Relay
 
@@ -106,6 +106,21 @@ def is_light(part: Part, most: int) -> bool:
     if rows is None and not isinstance(node, TensorNode):
         return True
     return sum(_pages(each, rows) for each in table_columns(node)) <= streaming.FEW_PAGES
+
+
+async def described(
+    request: Request, record: Record, status: int, view: View | None = None
+) -> Response:
+    """Reply with the descriptor of a resident object, or of a view of it."""
+    engine = engine_of(request)
+    engine.expose(record)
+    view, header = view or view_of(engine), light_header(engine, record)
+    if header is None:
+        response = await respond(request, record, None, contents.descriptor, view)
+        response.status_code = status
+        return response
+    body = b"".join(descriptor(header, view, select(header, view)))
+    return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
 async def values(request: Request, record: Record, view: View, format: str | None) -> Response:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 router = APIRouter(tags=["status"])
 
+_TEXT = {"schema": {"type": "string"}}
 _STATES = ("stored", "queued", "channels", "shared", "retired", "drafts", "pooled")
 # A field of Stats, the metric's name, and its help.
 _GAUGES = (
@@ -95,7 +96,7 @@ def _operations(tally: Tally) -> Iterator["Metric"]:
 @router.get(
     "/metrics",
     response_class=Response,
-    responses=responses({"content": {"text/plain": {}, "application/openmetrics-text": {}}}),
+    responses=responses({"content": {"text/plain": _TEXT, "application/openmetrics-text": _TEXT}}),
 )
 async def get_metrics(request: Request) -> Response:
     """Prometheus metrics: memory by state, operations and their latency, and signs of pressure."""

@@ -1,12 +1,15 @@
-"""What FastAPI cannot work out for the OpenAPI document: bodies, errors and the token."""
+"""What FastAPI cannot work out for the OpenAPI document: bodies, headers, errors and the token."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from fastapi import FastAPI
 
-from . import problems
-from .schemas import Problem
+from tensorlib._formats.registry import FORMATS
+
+from . import problems, schemas
+
+Entry: TypeAlias = dict[str, Any]
 
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
@@ -21,28 +24,90 @@ _MEANINGS = {
     415: "The body has a Content-Encoding",
     422: "A bad parameter, or a value that the format cannot hold",
     429: "Too many requests are waiting",
+    503: "The service is short of descriptors, processes or memory",
     507: "The store is full",
 }
-_PROBLEM = {problems.MEDIA_TYPE: {"schema": msgspec.json.schema(Problem)["$defs"]["Problem"]}}
 
-_components: dict[str, Any] = {}  # the schemas that ``json_body`` has referred to
+_components: dict[str, Any] = {}  # the schemas that ``schema_of`` has referred to
 
 
-def json_body(body: type[msgspec.Struct]) -> dict[str, Any]:
-    """The entry for a reply whose body is one of the classes in schemas.py."""
+def schema_of(kind: Any) -> Entry:
+    """Of a msgspec type. Its structs become the document's components."""
     (schema,), components = msgspec.json.schema_components(
-        [body], ref_template="#/components/schemas/{name}"
+        [kind], ref_template="#/components/schemas/{name}"
     )
+    _type_choices(components)
     _components.update(components)
-    return {"content": {"application/json": {"schema": schema}}}
+    return schema
 
 
-def responses(success: dict[str, Any] | None, *errors: int) -> dict[int | str, dict[str, Any]]:
+def _type_choices(node: Any) -> None:
+    """msgspec lists the choices of a Literal but not their type, which generators need."""
+    if isinstance(node, dict):
+        if isinstance(node.get("enum"), list) and all(type(c) is str for c in node["enum"]):
+            node["type"] = "string"
+        node = list(node.values())
+    for item in node if isinstance(node, list) else ():
+        _type_choices(item)
+
+
+def header(description: str, type: str = "string") -> Entry:
+    return {"description": description, "schema": {"type": type}}
+
+
+def _entry(content: Entry, headers: Entry | None) -> Entry:
+    return {"content": content} | ({"headers": headers} if headers else {})
+
+
+def json_body(body: type[msgspec.Struct], headers: Entry | None = None) -> Entry:
+    """The entry for a reply whose body is a struct."""
+    return _entry({"application/json": {"schema": schema_of(body)}}, headers)
+
+
+def json_request(body: type[msgspec.Struct], *examples: Entry) -> Entry:
+    """The ``openapi_extra`` of a route whose request's body is a struct."""
+    schema = schema_of(body) | ({"examples": list(examples)} if examples else {})
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def error(description: str, headers: Entry | None = None) -> Entry:
+    content = {problems.MEDIA_TYPE: {"schema": schema_of(schemas.Problem)}}
+    return {"description": description} | _entry(content, headers)
+
+
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": header("`Bearer`")},
+    415: {"Accept-Encoding": header("`identity`")},
+}
+_ERRORS = {status: error(text, _ERROR_HEADERS.get(status)) for status, text in _MEANINGS.items()}
+
+
+def responses(success: Entry | None, *errors: int) -> dict[int | str, Entry]:
     """A route's entries: for status 200, for its own errors, and for those of every route."""
-    found: dict[int | str, dict[str, Any]] = {200: success} if success else {}
-    for status in sorted({400, 401, 403, 413, 422, *errors}):
-        found[status] = {"description": _MEANINGS[status], "content": _PROBLEM}
-    return found
+    found: dict[int | str, Entry] = {200: success} if success else {}
+    return found | {status: _ERRORS[status] for status in {400, 401, 403, 413, 422, 503, *errors}}
+
+
+ETAG = {"ETag": header('The version in quotes, such as `"7"`')}
+DESCRIPTOR = json_body(schemas.Descriptor, ETAG)
+
+_PLAIN = [{"type": kind} for kind in ("object", "array", "string", "number", "boolean", "null")]
+_BUNDLE = {
+    "type": "object",
+    "description": "A bundle, by key",
+    "additionalProperties": {"anyOf": [schema_of(schemas.Values), *_PLAIN]},
+}
+VALUES = _entry(
+    {row.media_type: BINARY for row in FORMATS.values()}
+    | {"application/json": {"schema": {"anyOf": [schema_of(schemas.Values), _BUNDLE]}}},
+    ETAG
+    | {
+        "Content-Disposition": header("A file name whose suffix is the format"),
+        "Tensorlib-Dtype": header("Of a tensor"),
+        "Tensorlib-Shape": header("Of a tensor, such as `2,3`"),
+        "Accept-Ranges": header("`bytes`, for npy, raw and safetensors"),
+    },
+)
 
 
 class Application(FastAPI):

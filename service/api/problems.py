@@ -51,7 +51,7 @@ def _allow(request: Request) -> dict[str, str]:
     """The router's own names the methods of only the first route with that path."""
     methods = [
         method
-        for method in ("DELETE", "GET", "HEAD", "PUT")
+        for method in ("DELETE", "GET", "HEAD", "PATCH", "POST", "PUT")
         for scope in [{**request.scope, "method": "GET" if method == "HEAD" else method}]
         if any(route.matches(scope)[0] == Match.FULL for route in request.app.routes)
     ]

@@ -4,7 +4,8 @@ Whatever a route would pass over is refused: a DELETE with ``member=``, or a PUT
 ``replace=false``, would destroy what it meant to keep.
 """
 
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
@@ -12,7 +13,6 @@ from pydantic import BaseModel, Field, model_validator
 
 from tensorlib._formats.registry import FORMATS
 
-_REPEATABLE = {"columns"}
 # Options of the Python client that are headers here.
 _HEADERS = {"if_version": 'If-Match: "VERSION"', "replace": "If-None-Match: *"}
 
@@ -21,11 +21,18 @@ def _refusal(key: str, reason: str) -> RequestValidationError:
     return RequestValidationError([{"loc": ("query", key), "msg": reason}])
 
 
+@cache
+def _lists_of(route: Any) -> set[str]:
+    fields = get_type_hints(route).get("query", Parameters).model_fields
+    kinds = {key: (field.annotation, *get_args(field.annotation)) for key, field in fields.items()}
+    return {key for key in kinds if list in map(get_origin, kinds[key])}
+
+
 async def refuse_repeats(request: Request) -> None:
     """A model is given only the last value of a parameter, so it cannot check this itself."""
     seen = set()
     for key, _ in request.query_params.multi_items():
-        if key in seen and key not in _REPEATABLE:
+        if key in seen and key not in _lists_of(request.scope["endpoint"]):
             raise _refusal(key, "the parameter is repeated; give it once")
         seen.add(key)
 

@@ -9,9 +9,6 @@ import tensorlib as tl
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import Order
 
-# msgspec lists the choices of a Literal but not their type, which generators of clients need.
-_TEXT = Meta(extra_json_schema={"type": "string"})
-
 
 class Problem(Struct):
     type: str
@@ -23,7 +20,7 @@ class Problem(Struct):
 class Summary(Struct):
     name: str
     version: int
-    kind: Annotated[Literal["tensor", "bundle", "column", "pickled"], _TEXT]
+    kind: Literal["tensor", "bundle", "column", "pickled"]
     dtype: Annotated[
         str | None, Meta(description="A tensor's, `column<TYPE>` or `pickled<TYPE>`; else null")
     ]
@@ -57,7 +54,7 @@ class Member(Struct):
     dtype: str
     shape: Shape
     nbytes: int
-    order: Annotated[Order, _TEXT]
+    order: Order
     byte_offset: int
     byte_strides: list[int]
 
@@ -65,7 +62,7 @@ class Member(Struct):
 class Storage(Struct):
     """Where the bytes of a whole column are in the file, and which of its rows are meant."""
 
-    encoding: Annotated[Literal["arrow", "numpy"], _TEXT]
+    encoding: Literal["arrow", "numpy"]
     byte_offset: int
     nbytes: int
     first_row: int
@@ -77,7 +74,7 @@ class Storage(Struct):
     ]
     descr: Annotated[str | None, Meta(description="numpy: the dtype, as in a .npy header")]
     shape: Annotated[Shape | None, Meta(description="numpy: of the array")]
-    order: Annotated[Order, _TEXT] | None
+    order: Order | None
 
 
 class PackedMember(Struct):
@@ -99,7 +96,7 @@ class Descriptor(Summary):
     metadata: dict[str, Any]
     store: Annotated[str, Meta(description="The store's directory, as the service sees it")]
     file: Annotated[str, Meta(description="The file to map, relative to the store")]
-    order: Annotated[Order, _TEXT] | None
+    order: Order | None
     byte_offset: Annotated[int | None, Meta(description="Of the view's first element, in the file")]
     byte_strides: list[int] | None
     storage: Annotated[Storage | None, Meta(description="A column's")]
@@ -111,15 +108,26 @@ class Descriptor(Summary):
     ]
 
 
+class Values(Struct):
+    """A tensor or a column as JSON."""
+
+    dtype: str
+    shape: Shape
+    data: Annotated[
+        list[Any] | float | bool | str | dict[str, Any] | None,
+        Meta(description="Nested lists, or one value. NaN and the infinities are strings"),
+    ]
+
+
 class Picture(Struct):
-    kind: Annotated[Literal["line", "heatmap", "image"], _TEXT]
+    kind: Literal["line", "heatmap", "image"]
     plane: Annotated[str, Meta(description="The part of the view that is drawn, as an index")]
     axes: Annotated[list[int], Meta(description="The view's axes that run down and across")]
     rows: Annotated[list[int], Meta(description="The positions that were sampled")]
     columns: list[int]
     channels: int
     values: Annotated[
-        list[float | Annotated[Literal["NaN", "Infinity", "-Infinity"], _TEXT]],
+        list[float | Literal["NaN", "Infinity", "-Infinity"]],
         Meta(description="By row, column and channel, as doubles; magnitudes of complex numbers"),
     ]
 
@@ -182,7 +190,7 @@ class Holders(Struct):
 
 
 class Health(Struct):
-    status: Annotated[Literal["ok"], _TEXT]
+    status: Literal["ok"]
     version: str
 
 

@@ -11,7 +11,7 @@ import tensorlib as tl
 from ..store.engine import Engine
 from . import queries, schemas
 from .exchange import engine_of, json_reply
-from .openapi import json_body, responses
+from .openapi import error, json_body, responses, schema_of
 from .streaming import Pieces, Streamed
 
 router = APIRouter(tags=["status"])
@@ -22,7 +22,15 @@ _HEARTBEAT = 15.0
 _CATCH_UP = 1.0
 
 
-@router.get("/healthz", responses={200: json_body(schemas.Health)}, openapi_extra={"security": []})
+@router.get(
+    "/healthz",
+    responses={
+        200: json_body(schemas.Health),
+        422: error("It takes no parameters"),
+        503: error("The store was removed under the service"),
+    },
+    openapi_extra={"security": []},
+)
 async def get_health(request: Request, query: Annotated[queries.Parameters, Query()]) -> Response:
     """Liveness. Needs no token."""
     engine_of(request).check_intact()
@@ -38,14 +46,17 @@ async def get_stats(request: Request, query: Annotated[queries.Parameters, Query
 @router.get(
     "/v1/events",
     response_class=Response,
-    responses=responses({"content": {"text/event-stream": {}}}),
+    responses=responses({"content": {"text/event-stream": {"schema": schema_of(tl.Event)}}}),
 )
 async def get_events(
     request: Request,
     query: Annotated[queries.Events, Query()],
-    last_event_id: Annotated[str | None, Header()] = None,
+    last_event_id: Annotated[str | None, Header(description="The `id` to go on from")] = None,
 ) -> Response:
-    """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind."""
+    """Server-sent events: put, delete, expire, evict, and missed for a reader that fell behind.
+
+    The schema is that of each event's `data`.
+    """
     engine = engine_of(request)
     chunks = _events(engine, query.prefix, last_event_id or engine.cursor)
     return Streamed(chunks, _EVENT_HEADERS)

@@ -1,7 +1,7 @@
-"""The routes for tensors and their data."""
+"""The routes that put, delete and list tensors."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
@@ -12,16 +12,12 @@ from tensorlib._core.layout import checked_shape
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
-from tensorlib._formats.registry import FORMATS
 
-from ..store.engine import Record
-from . import contents, download, listing, queries, schemas
+from . import download, listing, queries, schemas
 from .conditions import Condition, check_write
-from .descriptors import descriptor, select
-from .download import light_header, view_of
-from .exchange import Name, engine_of, name_in, readable
+from .exchange import Name, engine_of, name_in
 from .ingest import Options
-from .openapi import BINARY, json_body, responses
+from .openapi import BINARY, DESCRIPTOR, json_body, responses
 from .upload import Body, Upload
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
@@ -42,10 +38,6 @@ _UPLOAD = {
     "required": True,
     "content": {"application/octet-stream": BINARY, "application/json": {"schema": _JSON_TENSOR}},
 }
-_DESCRIPTOR = json_body(schemas.Descriptor)
-_DATA: dict[str, Any] = {
-    "content": {row.media_type: BINARY for row in FORMATS.values()} | {"application/json": {}}
-}
 
 
 def _parse_shape(text: str) -> Shape:
@@ -55,34 +47,10 @@ def _parse_shape(text: str) -> Shape:
     return checked_shape([int(length) for length in re.findall("[0-9]+", body)])
 
 
-async def _described(request: Request, record: Record, status: int, *part: str | None) -> Response:
-    engine = engine_of(request)
-    engine.expose(record)
-    view, header = view_of(engine, *part), light_header(engine, record)
-    if header is None:
-        response = await download.respond(request, record, None, contents.descriptor, view)
-        response.status_code = status
-        return response
-    body = b"".join(descriptor(header, view, select(header, view)))
-    return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
-
-
-@router.get("/tensors/{name:path}", responses=responses(_DESCRIPTOR, 404, 412, 429, 507))
-async def get_descriptor(
-    request: Request,
-    name: Name,
-    query: Annotated[queries.Read, Query()],
-    if_match: Condition = None,
-) -> Response:
-    """Describe a stored value or a view of it, with all that is needed to map it."""
-    record = await readable(request, query.wait)
-    return await _described(request, record, 200, query.member, query.slice)
-
-
 @router.put(
     "/tensors/{name:path}",
     response_description="Replaced",
-    responses={201: _DESCRIPTOR} | responses(_DESCRIPTOR, 404, 408, 412, 415, 507),
+    responses={201: DESCRIPTOR} | responses(DESCRIPTOR, 404, 408, 412, 415, 507),
     openapi_extra={"requestBody": _UPLOAD},
 )
 async def put_tensor(
@@ -117,7 +85,7 @@ async def put_tensor(
     decode_metadata(options.metadata)  # refused before the body is read
     body = Body(request, engine.settings.stall_timeout)
     record = await Upload(engine, body, make_target).run(options)
-    return await _described(request, record, 200 if replaced else 201)
+    return await download.described(request, record, 200 if replaced else 201)
 
 
 @router.delete("/tensors/{name:path}", status_code=204, responses=responses(None, 404, 412))
@@ -139,18 +107,3 @@ async def delete_tensor(
 async def list_tensors(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
     """List names in order, a page at a time."""
     return await listing.respond(request, query)
-
-
-@router.get(
-    "/data/{name:path}", response_class=Response, responses=responses(_DATA, 404, 412, 429, 507)
-)
-async def get_data(
-    request: Request,
-    name: Name,
-    query: Annotated[queries.Download, Query()],
-    if_match: Condition = None,
-) -> Response:
-    """Stream the values of a tensor, a column or a bundle, or some rows of one."""
-    record = await readable(request, query.wait)
-    view = view_of(engine_of(request), query.member, query.slice, query.take)
-    return await download.values(request, record, view, query.format)

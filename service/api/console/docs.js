@@ -4,6 +4,8 @@ import { dropToken, setToken, token } from "./api.js";
 import { $, el } from "./dom.js";
 import { send } from "./trial.js";
 
+let schemas = {};
+
 const nameOf = (reference) => reference.split("/").pop();
 const variants = (schema) => schema.anyOf ?? [schema];
 const unlessNull = (schema) => variants(schema).find(({ type }) => type !== "null");
@@ -66,12 +68,13 @@ function bodyFields({ content }) {
   const text = Object.assign(el("textarea"), { rows: 3, spellcheck: false });
   text.value = schema.examples ? JSON.stringify(schema.examples[0]) : "";
   const file = Object.assign(el("input"), { type: "file" });
+  const takesFile = "application/octet-stream" in content;
   return {
     nodes: [
       el("h3", "", "Body"),
-      field("JSON", text, "Sent unless a file is chosen"),
-      properties(schema),
-      field("file", file, "A file in a known format, or raw bytes"),
+      field("JSON", text, takesFile ? "Sent unless a file is chosen" : ""),
+      properties(schema.$ref ? schemas[nameOf(schema.$ref)] : schema),
+      ...(takesFile ? [field("file", file, "A file in a known format, or raw bytes")] : []),
     ],
     read: () => file.files[0] ?? text.value,
   };
@@ -111,9 +114,13 @@ function form(method, path, { parameters = [], requestBody }) {
 
 function responses(operation) {
   const media = ([type, { schema }]) => (schema?.$ref ? `${type} (${typeOf(schema)})` : type);
-  const describe = ([status, { description, content = {} }]) => [
+  const describe = ([status, { description, content = {}, headers = {} }]) => [
     status,
-    joined([description, status < 400 && Object.entries(content).map(media).join(", ")]),
+    joined([
+      description,
+      status < 400 && Object.entries(content).map(media).join(", "),
+      ...Object.entries(headers).map(([name, header]) => `\`${name}\`: ${header.description}`),
+    ]),
   ];
   const list = facts(Object.entries(operation.responses).map(describe));
   return el("div", "", el("h3", "", "Responses"), list);
@@ -132,6 +139,7 @@ function route({ method, path, operation }) {
 }
 
 function render({ info, paths, components }) {
+  schemas = components.schemas;
   $("version").textContent = info.version;
   $("purpose").textContent = info.summary;
   const routes = Object.entries(paths).flatMap(([path, methods]) =>
@@ -142,10 +150,8 @@ function render({ info, paths, components }) {
   for (const tag of new Set(routes.map(tagOf))) {
     main.append(el("h2", "", tag), ...routes.filter((each) => tagOf(each) === tag).map(route));
   }
-  const [, problem] = Object.entries(routes[0].operation.responses).find(([code]) => code >= 400);
-  const Problem = Object.values(problem.content)[0].schema; // every error has it, in line
   main.append(el("h2", "", "Schemas"));
-  for (const [name, schema] of Object.entries({ ...components.schemas, Problem })) {
+  for (const [name, schema] of Object.entries(schemas)) {
     main.append(card([el("code", "", name)], el("div", "", properties(schema))));
   }
 }
