@@ -40,7 +40,8 @@ class Bundle(Sourced, Mapping[Any, Any]):
         (['model', 'step'], 7, (2,))
     """
 
-    __slots__ = ("_lists", "_node", "_path", "_rows")
+    __slots__ = ("_lists", "_members", "_node", "_path", "_rows")
+    _members: dict[Any, Any]  # the tensors, columns and dicts that have been taken from it
     _lists: Lists | None  # shared with its inner dicts
     _rows: Rows | None
     _node: BundleNode | None  # None until the first use of one that was unpickled
@@ -60,6 +61,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
         self._path = path
         self._node = node
         self._lists = lists
+        self._members = {}
         self._rows = None
         return self
 
@@ -92,10 +94,15 @@ class Bundle(Sourced, Mapping[Any, Any]):
         Raises:
             NotFound: There is no such key. It is also a `KeyError`.
         """
+        if (member := self._members.get(key)) is not None:
+            return member
         stored, node = self._outline()
         if key not in node.raw:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
-        return self._value(stored, node_of(node.manifest, node.raw[key], (*self._path, key)))
+        member = self._value(stored, node_of(node.manifest, node.raw[key], (*self._path, key)))
+        if isinstance(member, Sourced) and stored.memory is not None:
+            self._members[key] = member
+        return member
 
     def _value(self, stored: Source, member: Node) -> Any:
         if not isinstance(member, (BundleNode, ListNode)):

@@ -10,6 +10,7 @@ import numpy as np
 from ._core.dtype import Array
 from ._core.errors import CopyRequired
 from ._interop import arrow, dlpack, jax, tensorflow, torch
+from ._view import View
 
 if TYPE_CHECKING:
     # To a type checker, each of these is Any where its library is missing or has no annotations.
@@ -21,7 +22,7 @@ else:
     ArrowArray = JaxArray = TensorFlowTensor = TorchTensor = Any
 
 
-class Exports:
+class Exports(View):
     __slots__ = ()
     numpy: Callable[..., Array]
     _is_copy_on_write: Callable[[], bool]
@@ -45,7 +46,8 @@ class Exports:
             CopyRequired: `copy` is `False` and the view cannot be shared.
             UnsupportedType: torch does not have the dtype.
         """
-        return torch.export(self.numpy(), copy)
+        is_ready = self._memory is self._source.memory
+        return torch.export(self._array if is_ready else self.numpy(), copy)
 
     def jax(self, copy: bool | None = None) -> JaxArray:
         """The same memory as a `jax.Array`, which keeps it alive and cannot be written to.

@@ -20,12 +20,12 @@ from ._exports import Exports
 from ._interop.dlpack import aligned_copy
 from ._operators import Operators
 from ._source import Source
-from ._view import INTEGERS, View, index_array
+from ._view import INTEGERS, index_array
 
 _new = object.__new__
 
 
-class Tensor(View, Exports, Operators):
+class Tensor(Exports, Operators):
     """An array's shape, dtype and strides, over memory that is shared rather than copied.
 
     Tensors come from a store, from `from_dlpack` or from `from_buffer`. A tensor keeps its memory
@@ -47,6 +47,7 @@ class Tensor(View, Exports, Operators):
     """
 
     __slots__ = ()
+    _loaded: Tensor | None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise UnsupportedType("make a Tensor with from_dlpack, from_buffer or Store.get")
@@ -141,8 +142,8 @@ class Tensor(View, Exports, Operators):
             return self._by_layout(index)
         array: Array | None
         try:
-            if type(index) in INTEGERS:
-                array = self._array[index, ...]  # type: ignore[index]
+            if type(index) in INTEGERS and self._array.ndim > 1:
+                array = self._array[index]  # type: ignore[index]
             else:
                 array = index_array(self._array, index)
         except (IndexError, TypeError, ValueError, OverflowError):
@@ -316,15 +317,13 @@ class Tensor(View, Exports, Operators):
         """
         memory = self._source.memory
         if self._memory is memory and not copy:
-            array: Array = self._array.view()
-            return array
+            return self._array.view()
         if memory is None:
             if self._loaded is None:
                 self._loaded = self._source.load(self.__tensorlib_part__()[1])
             return self._loaded.numpy(copy)
         array = self._array if self._memory is memory else self._make_array(memory)
-        array = aligned_copy(array) if copy else array.view()
-        return array
+        return aligned_copy(array) if copy else array.view()
 
     def _is_copy_on_write(self) -> bool:
         if self._loaded is not None:

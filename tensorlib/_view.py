@@ -8,14 +8,12 @@ import numpy as np
 
 from ._core.dtype import Array, DType
 from ._core.handle import Place
-from ._core.index import Index
 from ._core.layout import Layout, fields, trusted
 from ._core.memory import address_of, array_at
 from ._elements import Element
 from ._source import Source, Sourced
 
 INTEGERS = frozenset({int, *(np.dtype(code).type for code in np.typecodes["AllInteger"])})
-_BASIC = INTEGERS | {slice, type(...), type(None)}
 
 
 class View(Sourced):
@@ -77,13 +75,18 @@ class View(Sourced):
         return array
 
 
-def index_array(array: Array, index: Index) -> Array | None:
-    """NumPy's view for a slice or a tuple, if it has the strides that the layout would give."""
-    parts: Any = index if type(index) is tuple else (index,)
-    if not _BASIC.issuperset(map(type, parts)):
-        return None
-    found: Array = array[parts if ... in parts else (*parts, ...)]
+def index_array(array: Array, index: Any) -> Array | None:
+    """NumPy's view for a basic index, if it has the strides that the layout would give."""
+    parts = index if type(index) is tuple else (index,)
+    has_step = False
+    last: tuple[Any, ...] = (...,)  # without which NumPy gives a single element as a copy
+    for part in parts:
+        if type(part) is slice:
+            has_step, last = has_step or part.step is not None, ()
+        elif part is ...:
+            last = ()
+        elif type(part) not in INTEGERS and part is not None:
+            return None
+    found: Array = array[parts + last if last else index]
     # NumPy multiplies even by a step that is never taken, and may overflow.
-    if 1 in found.shape and any(type(part) is slice and part.step for part in parts):
-        return None
-    return found
+    return None if has_step and 1 in found.shape else found

@@ -42,6 +42,15 @@ PyObject *make_tensor(PyObject *source, PyObject *member, PyObject *start, PyObj
     return tensor;
 }
 
+/* As in _core/memory.py. */
+static PyObject *as_writable(PyObject *Py_UNUSED(module), PyObject *object) {
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (!PyArray_Check(object) || !PyArray_ISALIGNED(array) || PyArray_ISUSERDEF(array))
+        Py_RETURN_NONE;
+    return array_over(object, PyArray_DATA(array), PyArray_DESCR(array), PyArray_NDIM(array),
+                      PyArray_DIMS(array), PyArray_STRIDES(array), NPY_ARRAY_WRITEABLE);
+}
+
 static PyObject *know_tensor(PyObject *Py_UNUSED(module), PyObject *type) {
     for (int i = 0; i < SLOTS; i++)
         if ((offsets[i] = slot_offset(type, slot_names[i])) < 0) return NULL;
@@ -50,6 +59,7 @@ static PyObject *know_tensor(PyObject *Py_UNUSED(module), PyObject *type) {
 }
 
 static PyMethodDef functions[] = {
+    {"as_writable", as_writable, METH_O, NULL},
     {"know_tensor", know_tensor, METH_O, NULL},
     {0},
 };

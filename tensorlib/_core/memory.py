@@ -9,6 +9,7 @@ import numpy as np
 
 from .dtype import Array, DType, check_axes
 from .layout import Layout, fields
+from .native import native
 
 # NumPy makes an array that it is given as a buffer the `base` of every later view, and SciPy
 # copies a view that is much smaller than its base. Behind a plain buffer, each tensor is its own.
@@ -27,6 +28,18 @@ def bytes_at(address: int, size: int, owner: object, *, writable: bool) -> Array
     """A byte array over raw memory, which keeps `owner` alive."""
     interface = {"data": (address, not writable), "shape": (size,), "typestr": "|u1", "version": 3}
     return np.asarray(Alias(owner, interface))
+
+
+def _as_writable(array: Array) -> Array | None:
+    """The same memory with no read-only flag, if it is aligned and of one of NumPy's own dtypes."""
+    if not array.flags.aligned or array.dtype.isbuiltin == 2:
+        return None
+    interface = array.__array_interface__
+    interface["data"] = (interface["data"][0], False)
+    return np.asarray(Alias(array, interface))
+
+
+as_writable: Callable[[Array], Array | None] = native.as_writable if native else _as_writable
 
 
 @lru_cache(maxsize=1024)

@@ -1,16 +1,30 @@
 """PyTorch."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from .._core.dtype import Array, kind_of
 from .._core.errors import CopyRequired, UnsupportedType
+from .._core.memory import as_writable
 from . import dlpack
 
 
+@cache
+def _from_numpy() -> Any:
+    import torch
+
+    return torch.from_numpy
+
+
 def export(array: Array, copy: bool | None) -> Any:
+    # This takes a fraction of DLPack's time, but warns of a read-only array.
+    if not copy and (alias := as_writable(array)) is not None:
+        try:
+            return _from_numpy()(alias)
+        except (RuntimeError, TypeError, ValueError):
+            pass  # negative strides, or a torch that is too old for the dtype or for this NumPy
     import torch
 
     name = kind_of(array.dtype).name

@@ -41,8 +41,7 @@ LAYERS = [
     "tensorlib._lists tensorlib._rows",
     "tensorlib._column tensorlib._pickled",
     "tensorlib._tensor",
-    "tensorlib._view",
-    "tensorlib._elements tensorlib._exports tensorlib._operators tensorlib._source",
+    "tensorlib._elements tensorlib._exports tensorlib._operators tensorlib._source tensorlib._view",
     "tensorlib._interop",
     "tensorlib._core",
 ]
