@@ -42,12 +42,12 @@ class Allocator:
         if size > space.capacity:
             size = pages.file_size(end, False)
         for _ in range(3):  # another program may take the room that was just made
-            if not zeroed and not space.pooled(size):
+            if not space.pooled(size):
                 self._reclaimer.probe_recent(size)
-            if not self._has_room(size, zeroed):
-                await self.make_room(size, zeroed)
-            if not zeroed and (pooled := space.pooled(size)):
-                return space.reuse(pooled, end)
+            if not self._has_room(size):
+                await self.make_room(size)
+            if pooled := space.pooled(size):
+                return await space.reuse(pooled, end, zeroed)
             try:
                 return await space.new(size, end)
             except OSError as error:
@@ -56,19 +56,19 @@ class Allocator:
                 await space.settled()
         raise self.refusal(size)
 
-    def _has_room(self, size: int, zeroed: bool) -> bool:
-        return bool(not zeroed and self._space.pooled(size)) or self._space.missing(size) <= 0
+    def _has_room(self, size: int) -> bool:
+        return bool(self._space.pooled(size)) or self._space.missing(size) <= 0
 
-    async def make_room(self, size: int, zeroed: bool = True) -> None:
+    async def make_room(self, size: int) -> None:
         """On return there is room, for as long as the caller does not await."""
         if size > self._space.capacity:
             raise self.refusal(size)
         # A large request may evict for seconds. Those plan one at a time, and a small one goes by.
-        if size <= SMALL + PAGE and await self._evict(size, zeroed) <= 0:
+        if size <= SMALL + PAGE and await self._evict(size) <= 0:
             return
         async with self._planning:
             probed_all = False
-            while (missing := await self._evict(size, zeroed)) > 0:
+            while (missing := await self._evict(size)) > 0:
                 if probed_all:
                     await self._spill_some(size, missing)
                 else:
@@ -78,11 +78,11 @@ class Allocator:
                         await sweep()
                     probed_all = True
 
-    async def _evict(self, size: int, zeroed: bool) -> int:
+    async def _evict(self, size: int) -> int:
         """Make room by expiring and evicting; or evict nothing, and say what else must be found."""
         catalogue, pace = self._catalogue, Pacer()
         self._reclaimer.probe_recent()
-        while not await self._reclaimed(size, zeroed):
+        while not await self._reclaimed(size):
             if expired := catalogue.expire_one():
                 self._reclaimer.probe(expired)
                 await pace()
@@ -106,11 +106,11 @@ class Allocator:
                 await pace()
         return 0
 
-    async def _reclaimed(self, size: int, zeroed: bool) -> bool:
-        if not self._has_room(size, zeroed):
+    async def _reclaimed(self, size: int) -> bool:
+        if not self._has_room(size):
             self._space.drain()
             await self._space.settled()
-        return self._has_room(size, zeroed)
+        return self._has_room(size)
 
     async def _choose(
         self, candidates: Candidates, missing: int, kept: int, pace: Pacer

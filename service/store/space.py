@@ -3,9 +3,10 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from tensorlib._core.fill import write_all
 from tensorlib._core.limits import MIB
 from tensorlib._core.objectfile import DRAFT_MODE, SMALL
 
@@ -14,6 +15,8 @@ from .lifecycle import Ledger, Record
 from .linux import pages
 from .linux.cgroups import Budget
 from .linux.files import Files, new_id
+
+T = TypeVar("T")
 
 # The most that is done without a thread. A request reserves one file, but may free many.
 _RESERVED_ON_THE_LOOP = 2 * MIB - 1
@@ -52,21 +55,23 @@ class Space:
         record = Record(new_id(), size, end, reusable=size > SMALL and self.files.leases)
         fd = self.files.create(record.id)
         self.ledger.add(record)
+        self.ledger.set_huge(record, await self._prepare(record, fd, pages.reserve, self.huge))
+        return record, fd
+
+    async def _prepare(self, record: Record, fd: int, work: Callable[..., T], *args: object) -> T:
+        """Do work on all the pages of a file, which is freed if that fails."""
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._reserving[done] = fd, size
+        self._reserving[done] = fd, record.size
         try:
-            if size <= _RESERVED_ON_THE_LOOP:
-                pages.reserve(fd, size, False)
-            else:
-                huge = await background.in_thread(pages.reserve, fd, size, self.huge)
-                self.ledger.set_huge(record, huge)
+            if record.size <= _RESERVED_ON_THE_LOOP:
+                return work(fd, record.size, *args)
+            return await background.in_thread(work, fd, record.size, *args)
         except BaseException:
             self.free(record, fd)
             raise
         finally:
             del self._reserving[done]
             done.set_result(None)
-        return record, fd
 
     async def reserved(self) -> None:
         """Wait for the reservations under way. One whose writer has gone is given back then."""
@@ -79,17 +84,19 @@ class Space:
                 return record
         return None
 
-    def reuse(self, record: Record, end: int) -> tuple[Record, int]:
-        """Take a file from the pool. Its writer overwrites all of it up to ``end``."""
-        fd = self.files.open_draft(record.id)
+    async def reuse(self, record: Record, end: int, zeroed: bool) -> tuple[Record, int]:
+        """Take a file from the pool. If not zeroed, its writer overwrites it up to ``end``."""
+        fd, dirty = self.files.open_draft(record.id), record.end
         del self._pool[record]
-        try:
-            if end < record.end:
-                write_all(fd, bytes(record.end - end), end)
-        except OSError:
-            self.free(record, fd)
-            raise
         self.ledger.reuse(record, end)
+        if zeroed:
+            await self._prepare(record, fd, pages.wipe)
+        elif end < dirty:
+            try:
+                pages.wipe(fd, dirty, end)
+            except OSError:
+                self.free(record, fd)
+                raise
         self.reuses += 1
         return record, fd
 

@@ -33,6 +33,7 @@ for name in (
     "unlink",
     "rename",
     "pwrite",
+    "pwritev",
     "fchmod",
     "chmod",
     "ftruncate",

@@ -18,7 +18,7 @@ from tensorlib._core import mapping, ring
 
 CALLS = {
     os: """chmod fchmod fstat fstatvfs fsync ftruncate link listdir open posix_fadvise
-        posix_fallocate pread preadv pwrite read rename stat unlink""",
+        posix_fallocate pread preadv pwrite pwritev read rename stat unlink""",
     fcntl: "fcntl",
     socket.socket: "__init__ accept bind connect getsockopt recv_into recvmsg_into send sendmsg",
 }

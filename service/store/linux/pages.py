@@ -6,12 +6,13 @@ import os
 from functools import partial
 
 from tensorlib._core import mapping
-from tensorlib._core.limits import MIB
+from tensorlib._core.limits import KIB, MIB
 from tensorlib._core.mapping import HUGE_PAGE, PAGE
 from tensorlib._core.parallel import run_all, thread_count
 
 _MADV_COLLAPSE = 25  # Linux 6.1; works without privileges, whatever the mount's huge= says
 _STEP = 16 * MIB
+_ZEROS = memoryview(bytes(32 * KIB))
 # A collapse compacts and zeroes a whole huge page in one call that cannot be interrupted. Larger
 # ones, as on arm64 with 64 KiB pages, would stall the service for long and gain little.
 LARGEST_HUGE_PAGE = 32 * MIB
@@ -34,6 +35,13 @@ def reserve(fd: int, size: int, huge: bool) -> bool:
     for offset in range(start, size, _STEP):
         os.posix_fallocate(fd, offset, min(_STEP, size - offset))
     return collapsed > size // 2
+
+
+def wipe(fd: int, end: int, start: int = 0) -> None:
+    """Write zeros over reserved pages. One small source stays in the processor's cache."""
+    while start < end:
+        whole, rest = divmod(min(end - start, _STEP), len(_ZEROS))
+        start += os.pwritev(fd, [*[_ZEROS] * whole, _ZEROS[:rest]], start)
 
 
 def _collapse(fd: int, size: int) -> int:
