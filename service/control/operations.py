@@ -49,10 +49,11 @@ class Operations:
     async def create(self, r: p.Create) -> p.Created:
         if written := self.session.already_written(r.token, r.target):
             return p.Created(written.id, done=await self._sealed(r.target, written))
-        draft = await self.session.create(r.target, r.manifest_size, r.data_size, zeroed=r.draft)
+        zeroed = r.draft and not r.wipes
+        draft = await self.session.create(r.target, r.manifest_size, r.data_size, zeroed=zeroed)
         if r.draft:
             self.session.fds.append(self._engine.open_as_is(draft))
-        return p.Created(draft.id, draft.size, draft.huge)
+        return p.Created(draft.id, draft.size, draft.huge, dirty=draft.reused and not zeroed)
 
     async def seal(self, r: p.Seal) -> p.Sealed:
         copied = False

@@ -172,7 +172,7 @@ class Connection:
             if role == WRITER and type(request) is not protocol.PutBack and self._hang_up.poll(0):
                 return self.close()  # its client has given up, or has sent it again elsewhere
             reply = protocol.OK + protocol.encode(await self._run(handler, request))
-            if type(request) is protocol.Create and not request.draft:
+            if type(request) is protocol.Create:
                 filling = request.data_size
         except Exception as error:
             self._session.close_fds()

@@ -69,6 +69,7 @@ class Record(msgspec.Struct, eq=False, gc=False):
     expires: float = 0.0
     flags: int = 0
     format: int = 1
+    reused: bool = False  # its file has held another object
 
     @property
     def is_draft(self) -> bool:
@@ -133,7 +134,7 @@ class Ledger:
 
     def reuse(self, record: Record, end: int) -> None:
         self.apply(record, "reuse")
-        record.end = end
+        record.end, record.reused = end, True
 
     # Changes within a state.
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from .._core.control import DEFAULT_TIMEOUT, Connection, Lost, Silent
@@ -53,6 +54,11 @@ class Link:
             self._idle.append(connection)
         else:
             connection.close()
+
+    def hand_over(self, other: "Link") -> None:
+        """Give another link of this store an idle connection, if there is one."""
+        with suppress(IndexError):
+            other.give_back(self._idle.pop())
 
     def close(self) -> None:
         idle, self._idle = self._idle, []

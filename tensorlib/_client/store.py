@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Unpack, overload
 
+from .._bundle import Bundle
 from .._core import protocol
 from .._core.arguments import (
     PutOptions,
@@ -19,18 +20,18 @@ from .._core.arguments import (
     time_left,
 )
 from .._core.control import Connection, seconds_left
-from .._core.dtype import native, resolve
 from .._core.errors import AlreadyExists, Busy, InvalidInput, NotFound, VersionConflict
 from .._core.handle import Handle
 from .._core.layout import Integers, Layout
-from .._core.payload import Payload, Region
+from .._core.payload import Payload
 from .._core.protocol import Sealed, Target
-from .._core.text import quoted, warn
+from .._core.text import quoted
 from .._ingest import plan
+from .._tensor import Tensor
 from .._value import Value
 from .channels.channel import Channel, open_channel
 from .connection import Link, link_to
-from .draft import Draft
+from .draft import Draft, plan_draft
 from .opening import Kind, check_kind, from_reply, of_kind, open_name
 from .put import Progress, store_payload
 from .queue import Queue
@@ -128,6 +129,16 @@ class Store(_Reader):
         held = store_payload(link, payload, target, lambda c, _: from_reply(link, c), deadline)
         return self.attach(held.root().handle, writable=True) if writable else held.root()
 
+    @overload
+    def create(
+        self,
+        name: str,
+        shape: Mapping[Any, Any],
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Unpack[PutOptions],
+    ) -> Draft[Bundle]: ...
+    @overload
     def create(
         self,
         name: str,
@@ -136,15 +147,25 @@ class Store(_Reader):
         *,
         metadata: Mapping[str, Any] | None = None,
         **options: Unpack[PutOptions],
-    ) -> Draft:
-        """Make a tensor of zeros in the store, to fill in place and then publish.
+    ) -> Draft[Tensor]: ...
+    def create(
+        self,
+        name: str,
+        shape: Integers | Layout | Mapping[Any, Any],
+        dtype: object = None,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        **options: Unpack[PutOptions],
+    ) -> Draft[Any]:
+        """Make a tensor of zeros in the store, or a bundle of them, to fill in place and publish.
 
         Args:
             name: The name that the tensor gets when the draft is sealed.
             shape: A shape, or `Layout.column_major(shape)`. Other strides cannot be stored, so
-                any other layout gives a row-major draft and a warning.
-            dtype: The type of the elements, as a name or as a NumPy or framework dtype.
-            metadata: JSON values to keep with this version.
+                any other layout gives a row-major draft and a warning. For a bundle, a nested
+                dict of `(shape, dtype)` pairs.
+            dtype: The type of a tensor's elements, as a name or as a NumPy or framework dtype.
+            metadata: JSON values to keep with this version. The seal can add more.
             **options: `replace`, `if_version`, `ttl`, `evictable` and `mutable`, as for `put`.
 
         Returns:
@@ -161,15 +182,7 @@ class Store(_Reader):
             >>> store.get("out").tolist()
             [[7, 7, 7], [7, 7, 7]]
         """
-        layout = shape if isinstance(shape, Layout) else Layout(shape)
-        if layout.order == "non-contiguous":
-            warn(
-                f"a stored tensor is compact, so this draft is row-major, and does not have the "
-                f"strides {layout.strides}; pass a shape or Layout.column_major(shape), and take "
-                "a view of the draft"
-            )
-        zeros = Region(native(resolve(dtype)), layout.shape, 0, layout.order == "column-major")
-        return Draft(self._link, plan(zeros, metadata), make_target(name, **options))
+        return Draft(self._link, plan_draft(shape, dtype, metadata), make_target(name, **options))
 
     @overload
     def share(

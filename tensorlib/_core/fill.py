@@ -13,13 +13,15 @@ from .dtype import Array, as_bits, native, numpy_dtype
 from .errors import InvalidInput
 from .limits import MIB
 from .manifest import Entry
-from .memory import bytes_at
+from .memory import address_of, bytes_at
 from .objectfile import PREFIX_SIZE, data_start
 from .parallel import run_all, thread_count
 from .payload import Payload, Region, Stream
 
 BYTES_PER_THREAD = 4 * MIB
 _PIECE = 4 * MIB
+_MADV_POPULATE_READ = 22  # Linux 5.14
+_ZERO = np.uint8(0)
 
 
 def write_all(fd: int, data: Any, position: int) -> None:
@@ -71,6 +73,15 @@ def write_frame(fd: int, payload: Payload, name_size: int) -> int:
         if gap := -entry.nbytes % 64:
             write_all(fd, bytes(gap), start + entry.offset + entry.nbytes)
     return start
+
+
+def wipe_mapped(memory: Array, start: int, end: int, huge: bool) -> None:
+    """Zero part of a file that the caller keeps mapped as `memory`."""
+    if not huge:  # where the kernel can, it spares a fault for each page
+        mapping.advise(address_of(memory), end, _MADV_POPULATE_READ)
+    data = memory[start:end]
+    tasks = [partial(np.copyto, data[index], _ZERO) for index in pieces(data, 2 * _PIECE)]
+    run_all(tasks, thread_count(len(data), 2 * _PIECE))
 
 
 class _Window:

@@ -10,6 +10,7 @@ TAKE_ROWS = 4096  # so that any list fits in a URL
 TAKE_BYTES = 256 * MIB
 HANDLE_CHARS = 16 * KIB
 METADATA_BYTES = MIB
+SEAL_METADATA_BYTES = 3000  # beyond what the draft was created with
 HEADER_BYTES = 16 * MIB
 MEMBERS = 100_000
 NESTING = 32

@@ -60,6 +60,7 @@ class Created(_Message):
     size: int = 0
     huge: bool = False
     done: Sealed | None = None  # an earlier try of this request already took effect
+    dirty: bool = False  # the file has an earlier object's bytes, which the writer must overwrite
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -167,13 +168,17 @@ class Put(Request[Sealed], tag=1):
 
 
 class Create(Request[Created], tag=2):
-    """Reserve a file. A draft's is zeroed, and comes with a read-only descriptor too."""
+    """Reserve a file. A draft's comes with a read-only descriptor too.
+
+    It is zeroed, unless the client ``wipes`` a dirty one itself before anything can read it.
+    """
 
     token: Token
     target: Target
     manifest_size: ManifestSize
     data_size: Size
     draft: bool = False
+    wipes: bool = False
 
 
 class Seal(Request[Sealed], tag=3):

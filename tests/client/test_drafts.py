@@ -8,15 +8,16 @@ import warnings
 
 import numpy as np
 import pytest
-from support import MIB, eventually, python
+from support import KIB, MIB, eventually, pattern, python
 
 import tensorlib as tl
+from tensorlib._core import limits, protocol
 
 inherited = None
 
 
 def fill(view):
-    view.numpy()[:] = 7
+    view.numpy()[...] = 7
 
 
 def fill_inherited(value):
@@ -192,11 +193,142 @@ def test_a_seal_whose_reply_was_interrupted_can_be_repeated(store, monkeypatch):
 
     monkeypatch.setattr("tensorlib._client.draft.sealed_header", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        draft.seal()
-    assert draft.seal() == store.get("a").handle
+        draft.seal({"k": 1})
+    with pytest.raises(tl.InvalidInput, match="has fixed the draft's metadata"):
+        draft.seal({"k": 2})
+    assert draft.seal() == draft.seal({"k": 1}) == store.get("a").handle
+    assert store.get("a").metadata == draft.tensor.metadata == {"k": 1}
 
 
 def test_strides_that_cannot_be_stored_are_not_dropped_in_silence(store):
     with pytest.warns(RuntimeWarning, match=r"strides \(8, 2\)") as caught:
         draft = store.create("a", tl.Layout((3, 8))[:, ::2], "uint8")
     assert (caught[0].filename, draft.tensor.layout) == (__file__, tl.Layout((3, 4)))
+
+
+def test_a_dict_is_filled_in_place_by_several_processes(store):
+    shapes = {
+        "image": ((2, 3), "uint8"),
+        "more": {"mask": (tl.Layout.column_major((2, 2)), "int8"), 7: ((), "float32")},
+        "none": (0, "int64"),
+    }
+    with multiprocessing.get_context("fork").Pool(1) as pool, store.create("a", shapes) as bundle:
+        assert not bundle["image"].numpy().any() and "a" not in store
+        kept = bundle.numpy()
+        kept["more"]["mask"][0] = 1
+        pool.map(fill, [bundle["image"][1], bundle["more"][7]])
+    kept["image"][:] = 9
+    found = store.get("a")
+    assert (found.handle, found["image"].tolist()) == (bundle.handle, [[0, 0, 0], [7, 7, 7]])
+    assert (found["more"]["mask"].tolist(), found["more"][7].item()) == ([[1, 1], [0, 0]], 7)
+    assert (found["more"]["mask"].layout.order, found["none"].shape) == ("column-major", (0,))
+    assert not bundle["image"].writable
+
+
+def test_what_is_not_a_dict_of_pairs_is_refused(store):
+    loop = {}
+    loop["self"] = loop
+    for arguments, message in (
+        ((3,), "a shape and a dtype"),
+        (({"x": (3, "u1")}, "u1"), "leave out dtype"),
+        (({"x": {"y": 3}},), "member 'y' must be a pair"),
+        (({"x": (2, 3)},), "not a dtype"),
+        (({1.5: (3, "u1")},), "keys must be"),
+        ((loop,), "contains itself"),
+    ):
+        with pytest.raises(tl.TensorlibError, match=message):
+            store.create("a", *arguments)
+    assert not store.stats().drafts
+
+
+@pytest.mark.parametrize("first", [None, {"note": "x" * 300, "k": 1}, {"note": "x" * 65_500}])
+def test_metadata_of_every_length_is_added_at_the_seal_and_no_tensor_moves(store, first):
+    shapes = {"a": (65_000, "uint8"), "inner": {"b": (3, "int64")}}
+    for length in (*range(0, 400, 13), limits.SEAL_METADATA_BYTES - len('{"note":""}')):
+        draft = store.create("a", shapes, metadata=first)
+        inner, early = draft.tensor["inner"], draft.tensor["a"][5:].handle
+        draft.tensor["a"][:], inner["b"][:] = pattern(65_000), [1, 2, 3]
+        handle = draft.seal(metadata={"note": "y" * length})
+        assert handle.id == early.id and np.array_equal(tl.attach(early), pattern(65_000)[5:])
+        for bundle in (store.get("a"), draft.tensor):
+            assert bundle.handle == handle
+            assert bundle.metadata == (first or {}) | {"note": "y" * length}
+            assert np.array_equal(bundle.numpy()["a"], pattern(65_000))
+            assert bundle["inner"]["b"].tolist() == [1, 2, 3]
+        assert inner["b"].tolist() == inner.numpy()["b"].tolist() == [1, 2, 3]
+
+
+def test_metadata_counts_only_for_the_seal_that_publishes(store):
+    draft = store.create("a", 2, "uint8", metadata={"k": 1}, replace=False)
+    store.put("a", 0)
+    with pytest.raises(tl.LimitExceeded, match="give it when the draft is created"):
+        draft.seal({"long": "x" * limits.SEAL_METADATA_BYTES})
+    with pytest.raises(tl.UnsupportedType, match="JSON"):
+        draft.seal({"k": object()})
+    with pytest.raises(tl.AlreadyExists):
+        draft.seal({"refused": "x" * 1000})
+    tl.attach(draft.tensor.handle)[:] = 5
+    store.delete("a")
+    assert draft.seal() == store.get("a").handle
+    assert (store.get("a").metadata, store.get("a").tolist()) == ({"k": 1}, [5, 5])
+    with pytest.raises(tl.InvalidInput, match="has fixed the draft's metadata"):
+        draft.seal({"k": 2})
+
+
+@pytest.mark.parametrize("size", [200 * KIB, 20 * MIB])
+def test_a_reused_file_starts_as_zeros_whoever_wipes_it(store, size):
+    def leave_a_dirty_file():
+        store.put("a", np.full(size + 3500, 255, "uint8"), metadata={"secret": "s" * 200})
+        store.delete("a")
+        return store.stats().reuses + 1
+
+    reuses = leave_a_dirty_file()
+    with store.create("a", {"x": (size - 99, "uint8"), "y": (3, "uint8")}):
+        assert store.stats().reuses == reuses
+    with open(f"{store.path}/names/a", "rb") as file:
+        assert not file.read()[192:].strip(b"\0")
+
+    def as_a_released_client(connection):
+        request = protocol.Create(os.urandom(16), protocol.Target("a"), 1, size, draft=True)
+        created = connection.call(request)
+        assert not os.pread(connection.fd(), created.size, 81).strip(b"\0")
+        connection.call(protocol.Abort(created.id))
+
+    reuses = leave_a_dirty_file()
+    store._link.run(as_a_released_client)
+    assert store.stats().reuses == reuses
+
+
+def test_files_are_not_reused_under_arrays_that_are_kept_or_forked(store):
+    def make(value, seal=True):
+        draft = store.create("a", MIB, "uint8")
+        array = draft.tensor.numpy()
+        assert not array.any()
+        array[:] = value
+        draft.seal() if seal else draft.abort()
+        return array
+
+    forked, (wait, wake) = make(1), os.pipe()
+    if not (pid := os.fork()):
+        os.read(wait, 1)
+        is_whole = (forked == 1).all()
+        forked[:] = 99
+        os._exit(0 if is_whole else 1)
+    del forked
+    sealed, aborted, reuses = make(2), make(3, seal=False), store.stats().reuses
+    for value in range(4, 10):
+        make(value)
+    os.write(wake, b"!")
+    os.close(wait), os.close(wake)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert (sealed == 2).all() and (aborted == 3).all()
+    sealed[:] = aborted[:] = 99
+    assert (store.get("a").numpy() == 9).all()
+    assert store.stats().reuses >= reuses + 4
+
+
+def test_a_dropped_draft_is_aborted_although_its_connection_was_borrowed(store):
+    store.create("a", 1, "uint8").seal()
+    kept = store.create("b", MIB, "uint8").tensor
+    eventually(lambda: not store.stats().drafts)
+    assert store.list() == ["a"] and not kept.numpy().any()

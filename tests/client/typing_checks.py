@@ -59,6 +59,7 @@ async def the_other_results_are_public_classes() -> None:
         assert_type(store.put("x", 1, ttl=3), tl.Handle)
         assert_type(store.load("x", Path("x.npy"), replace=False, if_version=None), tl.Handle)
         assert_type(store.create("x", (2, 3), np.uint8, evictable=True), tl.Draft)
+        assert_type(store.create("x", {"a": (3, "uint8")}, ttl=1).tensor, tl.Bundle)
         assert_type(store.queue("q", 2), tl.Queue)
         assert_type(store.info("x"), tl.Info)
         assert_type(store.list(), list[str])

@@ -9,15 +9,13 @@ import msgspec
 import numpy as np
 
 from ..._core.arguments import deadline_after
+from ..._core.blank import regions_of
 from ..._core.control import fork_lock
-from ..._core.dtype import native, resolve
 from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
-from ..._core.layout import checked_shape
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
 from ..._core.payload import Region
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES
-from ..._core.text import quoted
 from ..._ingest import plan
 from ..._interop.dlpack import aligned_copy
 from ..._value import Value
@@ -38,21 +36,6 @@ os.register_at_fork(
 )
 
 
-def _regions(shape: Any, dtype: object) -> Any:
-    if not isinstance(shape, Mapping):
-        if dtype is None:
-            raise InvalidInput("a loan needs a shape and a dtype, or a dict of such pairs")
-        return Region(native(resolve(dtype)), checked_shape(shape), 0)
-    if dtype is not None:
-        raise InvalidInput("each member of a dict has its own dtype; leave out dtype")
-    members = {}
-    for key, member in shape.items():
-        if not isinstance(member, Mapping) and not (isinstance(member, tuple) and len(member) == 2):
-            raise InvalidInput(f"member {quoted(key)} of a loan must be a pair: (shape, dtype)")
-        members[key] = _regions(member, None) if isinstance(member, Mapping) else _regions(*member)
-    return members
-
-
 class Loan:
     """A message that is being filled in place. Get one from `Channel.loan`.
 
@@ -71,7 +54,7 @@ class Loan:
     """
 
     def __init__(self, sender: Sender, shape: Any, dtype: object, timeout: float | None) -> None:
-        deadline, regions = deadline_after(timeout), _regions(shape, dtype)
+        deadline, regions = deadline_after(timeout), regions_of(shape, dtype)
         payload = _plan_tensor(regions) if isinstance(regions, Region) else plan(regions)
         self._sender, self._timeout = sender, timeout
         with fork_lock:
