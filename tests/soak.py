@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import soak_channels
 from support import COMMAND, KIB, MIB, Service, memory_of
-from support.kinds import KINDS, array_in, as_kind, pieces_in
+from support.kinds import KINDS, array_in, as_kind, draft_for, fill_draft, pieces_in
 
 import tensorlib as tl
 
@@ -108,7 +108,7 @@ def write(store, writer, mine):
     )
     mine[LOST] += seed_under(store, name) != entry[0]
     choice = random.random()
-    if not 0.15 <= choice < 0.45:  # a draft is always a tensor
+    if not 0.15 <= choice < 0.45:  # a draft is filled from the array
         value = as_kind(value, random.choice(KINDS))
     try:
         if choice < 0.05:
@@ -123,9 +123,10 @@ def write(store, writer, mine):
             store.delete(name)
         elif choice < 0.45:
             entry[1] = seed
-            with store.create(name, value.shape, value.dtype, **options) as draft:
-                mine[WRONG] += np.count_nonzero(draft)
-                draft[:] = value
+            late = options.pop("metadata") if random.random() < 0.5 else None
+            draft = draft_for(store, name, value, random.random() < 0.5, **options)
+            mine[WRONG] += fill_draft(draft.tensor, value)
+            draft.seal(late)
         else:
             entry[1] = seed
             store.put(name, value, **options)

@@ -41,6 +41,16 @@ def reuse(store):
     store.put("new", as_kind(NEW, "pickled"), replace=False)
 
 
+def reuse_for_a_draft(store):
+    store.put("spare", OLD)
+    store.delete("spare")
+    draft = store.create("new", BIG, "uint8", replace=False)
+    assert not draft.tensor.numpy().any()
+    draft.tensor[:] = NEW
+    draft.seal(metadata={"note": "x" * 1000})
+    assert store.info("new").metadata == {"note": "x" * 1000}
+
+
 def hand_over(store):
     queue = store.queue("q")
     queue.put(as_kind(NEW[:9], "column"))
@@ -65,6 +75,7 @@ SCENARIOS = {
     "replace": (lambda store: store.put("old", as_kind(NEW, "column"), if_version=1), {"old": NEW}),
     "seal": (create, {"old": OLD, "new": NEW}),
     "reuse": (reuse, {"new": NEW}),
+    "reuse for a draft": (reuse_for_a_draft, {"old": OLD, "new": NEW}),
     "queue": (hand_over, {"old": OLD}),
     "share": (share, {"old": OLD}),
     "spill": (spill_and_restore, {"old": OLD}),

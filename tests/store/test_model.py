@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support import KIB, Service, pattern
-from support.kinds import KINDS, array_in, as_kind, kind_of
+from support.kinds import KINDS, array_in, as_kind, draft_for, fill_draft, kind_of
 
 import tensorlib as tl
 
@@ -70,13 +70,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
         else:
             self.note(name, self.store.put(name, as_kind(*value), if_version=version), value)
 
-    @rule(name=names, value=arrays, seal=st.booleans())
-    def draft(self, name, value, seal):
-        draft = self.store.create(name, value.shape, value.dtype)
-        assert not draft.tensor.numpy().any()
-        draft.tensor[:] = value
-        if seal:
-            self.note(name, draft.seal(), (value, "tensor"))
+    @rule(name=names, value=arrays, as_dict=st.booleans(), note=st.none() | st.integers(0, 2000))
+    def draft(self, name, value, as_dict, note):
+        draft = draft_for(self.store, name, value, as_dict)
+        assert not fill_draft(draft.tensor, value)
+        if note is not None:
+            metadata = {"note": "x" * note} if note else {}
+            self.note(name, draft.seal(metadata), (value, "table" if as_dict else "tensor"))
+            assert draft.tensor.metadata == self.store.info(name).metadata == metadata
         else:
             draft.abort()
 

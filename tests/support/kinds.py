@@ -34,3 +34,22 @@ def pieces_in(value):
 def array_in(value):
     pieces = pieces_in(value)
     return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+
+
+def draft_for(store, name, array, as_dict, **options):
+    """A draft that `fill_draft` makes the array's tensor, or a table of one row."""
+    if not as_dict:
+        return store.create(name, array.shape, array.dtype, **options)
+    shapes = {"size": (1, "int64"), "row": ((1, len(array)), array.dtype)}
+    return store.create(name, shapes, **options)
+
+
+def fill_draft(blank, array):
+    """Gives how many of its elements were not zero before."""
+    parts = [(blank, array)]
+    if isinstance(blank, tl.Bundle):
+        parts = [(blank["size"], len(array)), (blank["row"], array)]
+    dirty = sum(np.count_nonzero(tensor) for tensor, _ in parts)
+    for tensor, value in parts:
+        tensor[:] = value
+    return dirty

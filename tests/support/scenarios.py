@@ -63,9 +63,12 @@ def put_wide(store, attempt, origin):
 def draft(store, attempt, origin):
     made = attempt(lambda: store.create("old", NEW.shape, NEW.dtype))
     attempt(lambda: tl.attach(made.tensor.handle))[:] = NEW
-    handle = attempt(made.seal)
+    handle = attempt(lambda: made.seal({"note": "x" * 1000}))
     assert handle.version and handle == made.tensor.handle
     same(made.tensor, NEW)
+    again = attempt(lambda: store.create("new", {"a": (NEW.shape, NEW.dtype)}))  # in old's file
+    assert not again.tensor["a"].numpy().any()
+    attempt(again.abort)
 
 
 @scenario
