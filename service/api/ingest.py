@@ -38,6 +38,11 @@ class Options(NamedTuple):
     metadata: bytes  # JSON
     is_json: bool
     capacity: int = 0  # of the store
+    part: tuple[str, Shape] | None = None  # the dtype and shape that it is to be written over
+
+    @property
+    def json_dtype(self) -> str | None:
+        return self.dtype or (self.part[0] if self.part else None)
 
 
 def _plan(loaded: Loaded, options: Options) -> Payload:
@@ -45,7 +50,7 @@ def _plan(loaded: Loaded, options: Options) -> Payload:
 
 
 def plan_json(document: Any, options: Options) -> Payload:
-    return _plan(jsontext.decode(document, options.dtype, options.shape), options)
+    return _plan(jsontext.decode(document, options.json_dtype, options.shape), options)
 
 
 def fill_draft(draft: int, payload: Payload, name_size: int) -> None:
@@ -58,7 +63,7 @@ def _draft_for(payload: Payload) -> int:
 
 def load(fd: int, options: Options, name_size: int) -> None:
     """A job: copy a whole file into a draft."""
-    _load(fd, options, name_size, ReadOptions(options.columns, options.dtype, options.shape))
+    _load(fd, options, name_size, ReadOptions(options.columns, options.json_dtype, options.shape))
 
 
 def _load(fd: int, options: Options, name_size: int, wanted: ReadOptions) -> None:

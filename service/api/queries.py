@@ -86,16 +86,6 @@ class Preview(Rows):
     start: int = Field(0, ge=0, description="How many of the chosen rows a grid passes over")
 
 
-class Put(Parameters):
-    dtype: str | None = Field(None, description="Marks the body as raw bytes")
-    shape: str | None = Field(None, description="Of raw bytes, such as `2,3`")
-    columns: list[str] | None = Field(None, description="Keep only these; repeatable")
-    metadata: str | None = Field(None, description="A JSON object")
-    ttl: float | None = Field(None, gt=0, le=1e10, description="Seconds to live")
-    evictable: bool = False
-    mutable: bool = False
-
-
 class Page(Parameters):
     prefix: str = ""
     after: str = Field("", description="The `next` of the page before")

@@ -1,62 +1,41 @@
-"""The routes that put, delete and list tensors."""
+"""The routes that put, change, delete and list tensors."""
 
-import re
+from io import FileIO
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
 from tensorlib._core.directory import file_name
-from tensorlib._core.errors import InvalidInput
-from tensorlib._core.index import Shape
-from tensorlib._core.layout import checked_shape
-from tensorlib._core.manifest import decode_metadata
+from tensorlib._core.errors import VersionConflict
 from tensorlib._core.protocol import Target
 from tensorlib._core.text import quoted
 
-from . import download, listing, queries, schemas
+from . import download, listing, parts, queries, schemas, upload
 from .conditions import Condition, check_write
-from .exchange import Name, engine_of, name_in
-from .ingest import Options
-from .openapi import BINARY, DESCRIPTOR, json_body, responses
-from .upload import Body, Upload
+from .exchange import Name, engine_of, name_in, resident
+from .openapi import DESCRIPTOR, ETAG, json_body, responses
+from .upload import UPLOAD, Body
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
-_JSON_TENSOR = {
-    "type": "object",
-    "required": ["data"],
-    "properties": {
-        "data": {"description": "Nested lists of numbers, or one number"},
-        "dtype": {"type": "string"},
-        "shape": {"type": "array", "items": {"type": "integer"}},
-        "metadata": {"type": "object"},
-    },
-    "additionalProperties": False,
-    "examples": [{"data": [[1, 2], [3, 4]], "dtype": "float32"}],
-}
-_UPLOAD = {
-    "required": True,
-    "content": {"application/octet-stream": BINARY, "application/json": {"schema": _JSON_TENSOR}},
-}
 
-
-def _parse_shape(text: str) -> Shape:
-    body = text.strip().strip("[]()").strip().removesuffix(",")
-    if not re.fullmatch(r"([0-9]{1,20}( *[,x] *[0-9]{1,20})*)?", body):
-        raise InvalidInput(f"{quoted(text)} is not a shape; write it like 1080,1920,3")
-    return checked_shape([int(length) for length in re.findall("[0-9]+", body)])
+class Put(upload.Value):
+    ttl: float | None = Field(None, gt=0, le=1e10, description="Seconds to live")
+    evictable: bool = False
+    mutable: bool = False
 
 
 @router.put(
     "/tensors/{name:path}",
     response_description="Replaced",
     responses={201: DESCRIPTOR} | responses(DESCRIPTOR, 404, 408, 412, 415, 507),
-    openapi_extra={"requestBody": _UPLOAD},
+    openapi_extra=UPLOAD,
 )
 async def put_tensor(
     request: Request,
     name: Name,
-    query: Annotated[queries.Put, Query()],
+    query: Annotated[Put, Query()],
     if_match: Condition = None,
     if_none_match: Condition = None,
 ) -> Response:
@@ -75,17 +54,38 @@ async def put_tensor(
             target.if_version = current.version if current else 0
         return target
 
-    options = Options(
-        query.dtype,
-        None if query.shape is None else _parse_shape(query.shape),
-        query.columns,
-        (query.metadata or "").encode(),
-        request.headers.get("content-type", "").lower().startswith("application/json"),
-    )
-    decode_metadata(options.metadata)  # refused before the body is read
-    body = Body(request, engine.settings.stall_timeout)
-    record = await Upload(engine, body, make_target).run(options)
+    options, body = upload.options_of(request, query), Body(request, engine.settings.stall_timeout)
+    with engine.session() as session:
+        record = await upload.store(request, session, body, options, make_target)
     return await download.described(request, record, 200 if replaced else 201)
+
+
+@router.put(
+    "/data/{name:path}",
+    status_code=204,
+    response_description="Written",
+    responses={204: {"headers": ETAG}} | responses(None, 404, 408, 412, 415, 507),
+    openapi_extra=UPLOAD,
+)
+async def put_data(
+    request: Request,
+    name: Name,
+    query: Annotated[parts.Write, Query()],
+    if_match: Condition = None,
+    if_none_match: Condition = None,
+) -> Response:
+    """Write over part of a mutable tensor, once all of the body has come. Its version stays."""
+    engine, record = engine_of(request), await resident(request)
+    check_write(request, record.name, record)
+    with FileIO(await engine.open(record, writable=True), "r+") as file:
+        async with parts.received(request, query, file.fileno()) as part:
+            if engine.current(record.name) is not record:
+                raise VersionConflict(
+                    f"{quoted(record.name)} was replaced or deleted while the body came, so "
+                    "nothing was written; look at it again"
+                )
+            await part.write(file.fileno())
+    return Response(status_code=204, headers={"ETag": f'"{record.version}"'})
 
 
 @router.delete("/tensors/{name:path}", status_code=204, responses=responses(None, 404, 412))

@@ -3,31 +3,42 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable
-from contextlib import closing
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, closing
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import numpy as np
 from fastapi import HTTPException, Request
+from msgspec import Meta, Struct
+from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from tensorlib._core.dtype import resolve
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.fill import write_all
+from tensorlib._core.index import Shape
+from tensorlib._core.layout import checked_shape
 from tensorlib._core.limits import JSON_BYTES, KIB
+from tensorlib._core.manifest import decode_metadata
+from tensorlib._core.objectfile import SMALL, data_start, pack_draft
 from tensorlib._core.payload import Payload, Region
 from tensorlib._core.protocol import Target
+from tensorlib._core.text import quoted
 from tensorlib._formats import jsontext, npy, safetensors
 from tensorlib._formats.registry import HEAD_BYTES, detect
 from tensorlib._formats.structure import check_length, refuse_columns
 
-from ..store.engine import Engine, Record
+from ..store.engine import Engine, Record, Session
 from ..work import background, workers
 from ..work.scratch import Scratch
-from . import ingest
+from . import ingest, queries
+from .exchange import engine_of
 from .ingest import COPY, Options
+from .openapi import BINARY, json_request
 
 T = TypeVar("T")
+# From the sizes of a manifest and of its data, to a writable descriptor of a draft for them.
+Create: TypeAlias = Callable[[int, int], Awaitable[int]]
 
 # With a dtype and no shape any body would fit, so one that is unlikely to be raw is refused.
 _FILE = re.compile(rb'\x93NUMPY|PK\x03\x04|ARROW1|PAR1|.{4}\0{4}\{"', re.DOTALL)
@@ -41,6 +52,47 @@ _COPIES_AT_ONCE = 256 * COPY.size
 _NOTHING = memoryview(b"")
 
 
+class JsonUpload(Struct, forbid_unknown_fields=True):
+    """A small tensor."""
+
+    data: Annotated[
+        list[Any] | float | bool | str, Meta(description="Nested lists of numbers, or one number")
+    ]
+    dtype: str | None = None
+    shape: list[int] | None = None
+    metadata: dict[str, Any] | None = None
+
+
+UPLOAD = json_request(JsonUpload, {"data": [[1, 2], [3, 4]], "dtype": "float32"})
+UPLOAD["requestBody"]["content"]["application/octet-stream"] = BINARY
+
+
+class Raw(queries.Parameters):
+    dtype: str | None = Field(None, description="Marks the body as raw bytes")
+    shape: str | None = Field(None, description="Of raw bytes, such as `2,3`")
+
+
+class Value(Raw):
+    columns: list[str] | None = Field(None, description="Keep only these; repeatable")
+    metadata: str | None = Field(None, description="A JSON object")
+
+
+def options_of(request: Request, query: Raw) -> Options:
+    """How to read the body. What is wrong with that is refused before it is read."""
+    columns, text = (query.columns, query.metadata) if isinstance(query, Value) else (None, None)
+    shape = None if query.shape is None else _parse_shape(query.shape)
+    decode_metadata(metadata := (text or "").encode())
+    is_json = request.headers.get("content-type", "").lower().startswith("application/json")
+    return Options(query.dtype, shape, columns, metadata, is_json)
+
+
+def _parse_shape(text: str) -> Shape:
+    body = text.strip().strip("[]()").strip().removesuffix(",")
+    if not re.fullmatch(r"([0-9]{1,20}( *[,x] *[0-9]{1,20})*)?", body):
+        raise InvalidInput(f"{quoted(text)} is not a shape; write it like 1080,1920,3")
+    return checked_shape([int(length) for length in re.findall("[0-9]+", body)])
+
+
 def _values_in(text: bytes) -> int:
     return sum(map(text.count, (b",", b"[", b"{")))
 
@@ -48,8 +100,8 @@ def _values_in(text: bytes) -> int:
 def _refuse_partial_or_encoded(request: Request) -> None:
     if "content-range" in request.headers:
         raise InvalidInput(
-            "a PUT replaces the whole tensor, so it cannot have a Content-Range; send all of it, "
-            "or write to a mutable tensor in place"
+            "an upload cannot have a Content-Range; send all of it, or write parts of a mutable "
+            "tensor or a draft with slice="
         )
     codings = ",".join(request.headers.getlist("content-encoding")).lower().split(",")
     if {coding.strip() for coding in codings} - {"", "identity"}:
@@ -111,29 +163,63 @@ class Body:
         return InvalidInput(f"the upload is truncated: it needs {needed} bytes, and has {found}")
 
 
-class Upload:
-    """One PUT. ``target`` is called at each step, and raises if its preconditions do not hold."""
+async def store(
+    request: Request, session: Session, body: Body, options: Options, target: Callable[[], Target]
+) -> Record:
+    """Commit a body. ``target`` is called at each step, and raises if it can no longer be had."""
 
-    def __init__(self, engine: Engine, body: Body, target: Callable[[], Target]) -> None:
+    async def create(manifest_size: int, data_size: int) -> int:
+        drafts.append(await session.create(target(), manifest_size, data_size))
+        return session.fds[0]
+
+    drafts: list[Record] = []
+    name_size = len((target().name or "").encode())
+    await _Upload(engine_of(request), body, create, name_size).fill(options)
+    return await session.seal(drafts[0], target())
+
+
+@asynccontextmanager
+async def staged(
+    request: Request, options: Options, check: Callable[[int, int], None] | None = None
+) -> AsyncIterator[int]:
+    """All of a body as a draft with no name, so that a bad or cut one is never used.
+
+    ``check`` may refuse the sizes of its manifest and its data. A small one needs no room.
+    """
+
+    async def create(manifest_size: int, data_size: int) -> int:
+        if check:
+            check(manifest_size, data_size)
+        if (end := data_start(0, manifest_size) + data_size) > SMALL:
+            await session.create(Target(), manifest_size, data_size)
+        else:
+            session.fds.append(os.memfd_create("tensorlib-staged"))
+            write_all(
+                session.fds[0], pack_draft(b"", manifest_size, data_size).ljust(end, b"\0"), 0
+            )
+        return session.fds[0]
+
+    engine = engine_of(request)
+    with engine.session() as session:
+        await _Upload(engine, Body(request, engine.settings.stall_timeout), create).fill(options)
+        yield session.fds[0]
+
+
+class _Upload:
+    def __init__(self, engine: Engine, body: Body, create: Create, name_size: int = 0) -> None:
         self._engine = engine
-        self._session = engine.session()
         self._body = body
-        self._target = target
-        self._name_size = len((target().name or "").encode())
-
-    async def run(self, options: Options) -> Record:
-        with self._session as session:
-            await self._fill(options)
-            return await session.seal(self._draft, self._target())
+        self._make_draft = create
+        self._name_size = name_size
 
     async def _create(self, manifest_size: int, data_size: int) -> int:
-        self._draft = await self._session.create(self._target(), manifest_size, data_size)
-        return self._session.fds[0]
+        self._fd = await self._make_draft(manifest_size, data_size)
+        return self._fd
 
     async def _create_for(self, payload: Payload) -> int:
         return await self._create(len(payload.manifest), payload.data_size)
 
-    async def _fill(self, options: Options) -> None:
+    async def fill(self, options: Options) -> None:
         head = await self._body.peek(HEAD_BYTES)
         is_raw = (options.dtype is not None or options.shape is not None) and not options.is_json
         kind = "raw" if is_raw else detect(head)
@@ -216,7 +302,7 @@ class Upload:
                 if unit > 1:
                     data = np.frombuffer(data, f"u{unit}").byteswap().view(np.uint8).data
                 # One socket read's worth, into reserved pages.
-                write_all(self._session.fds[0], data, position)
+                write_all(self._fd, data, position)
                 position += len(data)
                 del data  # before waiting for the client
 
@@ -241,6 +327,8 @@ def _raw(options: Options, head: bytes, size: int | None) -> Region:
     if options.dtype is None:
         raise InvalidInput("raw bytes need dtype= as well as shape=; a file needs neither")
     dtype, shape = resolve(options.dtype), options.shape
+    if shape is None and options.part:
+        shape = options.part[1]
     if shape is None:
         if _FILE.match(head):
             raise InvalidInput(

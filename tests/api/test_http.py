@@ -15,24 +15,11 @@ import httpx
 import numpy as np
 import pytest
 from support import GIB, MIB, eventually, memory_of, pattern
+from support.requests import npy, problem
 
 import tensorlib as tl
 
 VALUE = np.arange(24, dtype="f4").reshape(2, 3, 4)
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
-
-
-def problem(response, status):
-    assert response.status_code == status, response.text
-    assert response.headers["content-type"] == "application/problem+json"
-    assert response.json().keys() == {"type", "title", "status", "detail"}
-    assert response.json()["status"] == status
-    return response.json()["detail"]
 
 
 def begin_upload(service, name, nbytes):

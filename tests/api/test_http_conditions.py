@@ -72,4 +72,4 @@ def test_a_transfer_coding_is_not_taken_for_the_values(shared_service, store):
 
 def test_405_lists_every_method_of_the_resource(http):
     assert http.post("/v1/tensors/a").headers["allow"] == "DELETE, GET, HEAD, PUT"
-    assert http.put("/v1/data/a").headers["allow"] == "GET, HEAD"
+    assert http.post("/v1/data/a").headers["allow"] == "GET, HEAD, PUT"
