@@ -27,6 +27,8 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
     (tl.VersionConflict, 412),
     (tl.StoreFull, 507),
     (tl.Busy, 429),
+    (tl.QueueFull, 429),
+    (tl.EndOfStream, 410),
     (tl.AccessDenied, 403),
     (tl.LimitExceeded, 413),
     (tl.InvalidInput, 400),

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, closing
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -14,16 +14,16 @@ from pydantic import Field
 from starlette.requests import ClientDisconnect
 
 from tensorlib._core.dtype import resolve
-from tensorlib._core.errors import InvalidInput
+from tensorlib._core.errors import InvalidInput, LimitExceeded
 from tensorlib._core.fill import write_all
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import checked_shape
-from tensorlib._core.limits import JSON_BYTES, KIB
+from tensorlib._core.limits import DOCUMENT_BYTES, JSON_BYTES, KIB
 from tensorlib._core.manifest import decode_metadata
 from tensorlib._core.objectfile import SMALL, data_start, pack_draft
 from tensorlib._core.payload import Payload, Region
 from tensorlib._core.protocol import Target
-from tensorlib._core.text import quoted
+from tensorlib._core.text import format_size, quoted
 from tensorlib._formats import jsontext, npy, safetensors
 from tensorlib._formats.registry import HEAD_BYTES, detect
 from tensorlib._formats.structure import check_length, refuse_columns
@@ -31,8 +31,8 @@ from tensorlib._formats.structure import check_length, refuse_columns
 from ..store.engine import Engine, Record, Session
 from ..work import background, workers
 from ..work.scratch import Scratch
-from . import ingest, queries
-from .exchange import engine_of
+from . import documents, ingest, queries
+from .exchange import engine_of, while_connected
 from .ingest import COPY, Options
 from .openapi import BINARY, json_request
 
@@ -48,6 +48,7 @@ _JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[\[{][\s -~]{2,}")
 # metadata counts as four.
 _LIGHT_BYTES = 64 * KIB
 _LIGHT_VALUES = 4096
+_LIGHT_DOCUMENT_BYTES = 4 * KIB
 _COPIES_AT_ONCE = 256 * COPY.size
 _NOTHING = memoryview(b"")
 
@@ -153,10 +154,21 @@ class Body:
         self.position += count
         return data
 
+    async def after(self, wait: Coroutine[Any, Any, T]) -> T:
+        """Wait with the body unused. A long one is left to the kernel, which hides a hang-up."""
+        with closing(wait):
+            await self._gather(_LIGHT_BYTES)
+            return await (wait if self._has_more else while_connected(self._receive, wait))
+
     async def skip_to(self, position: int) -> None:
         while self.position < position:
             if not await self.read(position - self.position):
                 raise self.truncated(position)
+
+    async def spool(self, file: Scratch, most: int) -> None:
+        while file.size < most and (data := await self.read(most - file.size)):
+            await background.in_thread(file.write, data)
+            del data  # before waiting for the client
 
     def truncated(self, needed: int) -> InvalidInput:
         found = self.position + len(self._held)
@@ -203,6 +215,24 @@ async def staged(
     with engine.session() as session:
         await _Upload(engine, Body(request, engine.settings.stall_timeout), create).fill(options)
         yield session.fds[0]
+
+
+async def document(request: Request, kind: type[Struct], then: Callable[[Any], T]) -> T:
+    """What ``then`` makes of a JSON body. It runs in a helper process if that is long."""
+    engine = engine_of(request)
+    body = Body(request, engine.settings.stall_timeout)
+    if (body.size or 0) <= DOCUMENT_BYTES:
+        if len(text := await body.peek(_LIGHT_DOCUMENT_BYTES + 1)) <= _LIGHT_DOCUMENT_BYTES:
+            return documents.parse(text, kind, then)
+        with closing(Scratch(engine.spill_path, or_memory=True)) as file:
+            await body.spool(file, DOCUMENT_BYTES + 1)
+            if file.size <= DOCUMENT_BYTES:
+                fds, brief = (
+                    [await background.in_thread(file.fileno)],
+                    file.size <= workers.BRIEF_BYTES,
+                )
+                return await workers.run(documents.parse_file, kind, then, fds=fds, brief=brief)
+    raise LimitExceeded(f"this body is limited to {format_size(DOCUMENT_BYTES)}; shorten it")
 
 
 class _Upload:
@@ -254,7 +284,7 @@ class _Upload:
             ingest.fill_draft(await self._create_for(payload), payload, self._name_size)
             return
         with closing(self._scratch(or_memory=True)) as file:
-            await self._spool(file, JSON_BYTES + 1)
+            await self._body.spool(file, JSON_BYTES + 1)
             jsontext.check_size(file.size)
             await self._job(file, ingest.load, options)
 
@@ -264,7 +294,7 @@ class _Upload:
         if (self._body.size or 0) > limit:
             raise refusal(self._body.size or 0)
         with closing(self._scratch(or_memory=False)) as file:
-            await self._spool(file, limit + 1)
+            await self._body.spool(file, limit + 1)
             if file.size > limit:
                 raise refusal(file.size)
             options = options._replace(capacity=self._engine.capacity)
@@ -282,7 +312,7 @@ class _Upload:
             await self._copy(copies)
         else:
             with closing(self._scratch(or_memory=True)) as file:
-                await self._spool(file, header_size)
+                await self._body.spool(file, header_size)
                 size, end = await self._job(file, ingest.begin_stream, kind, body.size, options)
                 for at in range(0, size, _COPIES_AT_ONCE):
                     count = min(_COPIES_AT_ONCE, size - at)
@@ -308,11 +338,6 @@ class _Upload:
 
     def _scratch(self, *, or_memory: bool) -> Scratch:
         return Scratch(self._engine.spill_path, or_memory=or_memory)
-
-    async def _spool(self, file: Scratch, most: int) -> None:
-        while file.size < most and (data := await self._body.read(most - file.size)):
-            await background.in_thread(file.write, data)
-            del data  # before waiting for the client
 
     async def _job(
         self, file: Scratch, function: Callable[..., T], *args: Any, may_be_brief: bool = True

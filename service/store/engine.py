@@ -187,6 +187,11 @@ class Engine:
         file_name(name)
         return self._queues.length(name)
 
+    def queue_state(self, name: str) -> tuple[int, int, int]:
+        """How many items wait, how many are claimed, and the maxsize or 0."""
+        queues = self._queues
+        return self.queue_length(name), len(queues.claims(name)), queues.maxsizes.get(name, 0)
+
     def refusal(self, size: int) -> StoreFull:
         return self._allocator.refusal(size)
 

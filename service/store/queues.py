@@ -1,23 +1,37 @@
-"""Queues. An item is a link named by its version, and a maxsize is an empty file."""
+"""Queues. An item is a link named by its version, and a maxsize is an empty file.
 
+A claimed item keeps its link until it is acknowledged, so a restart finds it in its queue again.
+"""
+
+import asyncio
 import logging
 import os
+from bisect import bisect
 from collections import Counter, deque
+from typing import NamedTuple
 
+from tensorlib._core import limits
 from tensorlib._core.directory import queue_entry
-from tensorlib._core.errors import Damaged, QueueEmpty, QueueFull
+from tensorlib._core.errors import Busy, Damaged, NotFound, QueueEmpty, QueueFull
 from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
 from tensorlib._core.text import quoted
 
 from .journal import REMOVES, Journal
 from .lifecycle import Record
+from .linux.files import new_id
 from .pacing import Pacer
 from .reclaim import Reclaimer
 from .space import Space
 from .waiters import Waiters
 
 log = logging.getLogger("tensorlib")
+
+
+class _Claim(NamedTuple):
+    queue: str
+    item: Record
+    timer: asyncio.TimerHandle
 
 
 class Queues:
@@ -33,12 +47,16 @@ class Queues:
         self._items: dict[str, deque[Record]] = {}
         self._count = 0
         self._reserved: Counter[str] = Counter()  # places whose items are being written
+        self._claims: dict[str, _Claim] = {}
 
     def __len__(self) -> int:
         return self._count
 
     def length(self, name: str) -> int:
         return len(self._items.get(name, ()))
+
+    def claims(self, name: str) -> list[str]:
+        return [key for key, claim in self._claims.items() if claim.queue == name]
 
     def set_maxsize(self, name: str, maxsize: int) -> None:
         folder, old = self._files.queues, self.maxsizes.get(name, 0)
@@ -82,11 +100,19 @@ class Queues:
         files = self._files
         files.link(oid, files.objects, queue_entry(name, str(version)), files.queues)
 
-    def enter(self, name: str, record: Record, position: int | None = None) -> None:
+    def enter(self, name: str, record: Record) -> None:
         items = self._items.setdefault(name, deque())
-        items.insert(len(items) if position is None else position, record)
+        if items and record.version < items[-1].version:  # it has come back
+            items.insert(bisect(items, record.version, key=lambda item: item.version), record)
+        else:
+            items.append(record)
         self._count += 1
         self._waiters.wake(("item", name))
+
+    async def _oldest(self, name: str, timeout: float | None) -> Record:
+        if not await self._waiters.until(("item", name), lambda: name in self._items, timeout):
+            raise QueueEmpty(f"no item came into the queue {quoted(name)} in time")
+        return self._items[name][0]
 
     async def take(
         self, name: str, token: bytes, timeout: float | None, format: int
@@ -95,9 +121,7 @@ class Queues:
 
         ``format`` is the newest that the consumer reads.
         """
-        if not await self._waiters.until(("item", name), lambda: name in self._items, timeout):
-            raise QueueEmpty(f"no item came into the queue {quoted(name)} in time")
-        record = self._items[name][0]
+        record = await self._oldest(name, timeout)
         if record.format > format:
             raise Damaged(
                 f"the next item of the queue {quoted(name)} has format {record.format}, and this "
@@ -122,23 +146,55 @@ class Queues:
                 error.strerror,
             )
         self._reclaimer.revive(record, "put back")
-        items = self._items.get(name, ())
-        later = (i for i, item in enumerate(items) if item.version > record.version)
-        self.enter(name, record, next(later, None))
+        self.enter(name, record)
+
+    async def claim(self, name: str, timeout: float, seconds: float) -> tuple[str, Record, int]:
+        """As ``take``, but the item comes back after so many seconds. Gives the claim's id too."""
+        record = await self._oldest(name, timeout)
+        if len(self._claims) >= limits.QUEUE_CLAIMS:
+            raise Busy(f"{limits.QUEUE_CLAIMS} items are already claimed; acknowledge some")
+        fd, key = self._files.open_read(record.id), new_id()
+        timer = asyncio.get_running_loop().call_later(seconds, self.settle, key, False)
+        self._claims[key] = _Claim(name, record, timer)
+        self._leave(name)
+        return key, record, fd
+
+    def settle(self, key: str, is_done: bool) -> None:
+        """End a claim: remove its item, or else let it wait in its old place."""
+        if (claim := self._claims.get(key)) is None:
+            raise NotFound(
+                "there is no such claim: it has ended already, or its item went back to the queue "
+                "as its time ran out or the service restarted"
+            )
+        if is_done:
+            self._remove(claim.queue, claim.item, NO_TOKEN)
+        else:
+            self.enter(claim.queue, claim.item)
+        self._claims.pop(key).timer.cancel()
 
     def _pop(self, name: str, token: bytes) -> None:
-        items = self._items[name]
-        self._journal.begin(REMOVES, items[0].id, token)
-        self._files.remove(queue_entry(name, str(items[0].version)), self._files.queues)
-        self._reclaimer.retire(items.popleft(), "take")
+        self._remove(name, self._items[name][0], token)
+        self._leave(name)
+
+    def _remove(self, name: str, item: Record, token: bytes) -> None:
+        self._journal.begin(REMOVES, item.id, token)
+        self._files.remove(queue_entry(name, str(item.version)), self._files.queues)
+        self._reclaimer.retire(item, "take")
+
+    def _leave(self, name: str) -> None:
+        (items := self._items[name]).popleft()
         self._count -= 1
         if not items:
             del self._items[name]
         self._waiters.wake(("place", name))
 
     async def delete(self, name: str) -> None:
-        """Drop the items that are there now."""
+        """Drop the items that are there now, and those that are claimed."""
         newest, pace = self._journal.version, Pacer()
+        for key in self.claims(name):
+            if key in self._claims:
+                self.settle(key, True)
+                await pace()
         while name in self._items and self._items[name][0].version <= newest:
             self._pop(name, NO_TOKEN)
             await pace()

@@ -54,6 +54,7 @@ class Session:
         self._parts = parts
         self._drafts: set[Record] = set()
         self._locks: set[str] = set()
+        self._place: str | None = None  # the queue that keeps a place for its next draft
         self._slot: int | None = None  # among the receipts
         self._last_take: tuple[bytes, str] | None = None
         self._unconfirmed: Record | None = None  # its item, if the consumer sends no confirmation
@@ -71,6 +72,7 @@ class Session:
     def close(self) -> None:
         """Let go of all that belongs to the client."""
         self.close_fds()
+        self._release_place()
         while self._drafts:
             self._parts.writes.abandon(self._drafts.pop())
         while self._locks:
@@ -122,6 +124,7 @@ class Session:
         self, target: Target, manifest_size: int, data_size: int, *, zeroed: bool = False
     ) -> Record:
         """A draft, whose writable descriptor is then ``fds[0]``."""
+        self._release_place()  # which the draft takes over in this same step
         create = self._parts.writes.create
         return self._own(*await create(target, manifest_size, data_size, zeroed=zeroed))
 
@@ -181,6 +184,28 @@ class Session:
         if not self._parts.receipts.recall(token):
             await self._parts.queues.delete(queue)
         self._remember(token)
+
+    async def keep_place(self, queue: str, timeout: float) -> None:
+        """Wait for a place in a queue, for an item whose size is not known yet."""
+        file_name(queue)
+        await self._parts.queues.wait_for_place(queue, timeout)
+        self._parts.queues.reserve_place(queue)
+        self._place = queue
+
+    def _release_place(self) -> None:
+        if self._place is not None:
+            self._parts.queues.release_place(self._place)
+            self._place = None
+
+    async def claim(self, queue: str, timeout: float, seconds: float) -> tuple[str, Record]:
+        """The oldest item, and the id of a claim on it that outlives the session."""
+        file_name(queue)
+        claim, item, fd = await self._parts.queues.claim(queue, timeout, seconds)
+        self.fds.append(fd)
+        return claim, item
+
+    def settle(self, claim: str, *, is_done: bool) -> None:
+        self._parts.queues.settle(claim, is_done)
 
     async def take(
         self, token: bytes, queue: str, timeout: float | None, format: int, keep: bool

@@ -20,6 +20,8 @@ URL_BYTES = 65_535  # the most that the HTTP parser can take apart
 REQUEST_HEAD_BYTES = 128 * KIB
 CONNECTIONS = 4096
 WAITERS = 2048
+QUEUE_CLAIMS = 4096
+DOCUMENT_BYTES = 2 * MIB
 CHANNELS = 1024
 CHANNEL_DEPTH = 1024
 # These three are fixed by the format of a channel's ring.
