@@ -25,6 +25,11 @@ class Settings:
     read_group: int | None = _setting(None, "GROUP", "A Unix group that may read.")
     write_group: int | None = _setting(None, "GROUP", "A Unix group that may read and write.")
     auth: bool = _setting(True, None, "Ask for no token; on loopback only.")
+    cors_origins: tuple[str, ...] = _setting(
+        (),
+        "ORIGIN",
+        "Allow web pages from here, such as http://localhost:5173; repeatable.",
+    )
     tls_cert: str | None = _setting(None, "FILE", "Serve HTTPS with this PEM chain.")
     tls_key: str | None = _setting(None, "FILE", "Its key, if in another file.")
     advertise: str | None = _setting(

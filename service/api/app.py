@@ -14,7 +14,7 @@ from ..store.engine import Engine
 from ..tokens import Tokens
 from . import metrics, objects, page, previews, problems, queries, queues, reading, status, tensors
 from .connection import BoundedProtocol
-from .guard import Guard
+from .guard import Guard, cors_origins
 from .openapi import Application
 
 
@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
     def __init__(self, engine: Engine, tokens: Tokens | None, listener: socket.socket) -> None:
         BoundedProtocol.stall_timeout = engine.settings.stall_timeout
         config = uvicorn.Config(
-            Guard(create_app(engine), tokens, engine.tally),
+            Guard(create_app(engine), tokens, engine.tally, cors_origins(engine.settings)),
             interface="asgi3",
             http=BoundedProtocol,
             ws="none",
