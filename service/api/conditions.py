@@ -1,4 +1,4 @@
-"""If-Match and If-None-Match, as RFC 9110 defines them. A name's entity tag is its version."""
+"""Conditional requests, as RFC 9110 defines them. A name's entity tag is its version."""
 
 import re
 from typing import Annotated
@@ -6,9 +6,11 @@ from typing import Annotated
 from fastapi import Header, Request
 
 from tensorlib._core.errors import AlreadyExists, VersionConflict
+from tensorlib._core.objectfile import MUTABLE
 from tensorlib._core.text import quoted
 
 from ..store.engine import Record
+from . import ranges
 
 # For the OpenAPI document. FastAPI gives only the first line of a header, and all of them count.
 Condition = Annotated[str | None, Header(description='`*`, or versions such as `"7"`')]
@@ -43,6 +45,16 @@ def _check_match(request: Request, name: str, record: Record | None) -> None:
 def check_read(request: Request, record: Record) -> None:
     # If-None-Match is left alone: a cache would take a new store's version 1 for the old one's.
     _check_match(request, record.name, record)
+
+
+def range_of(request: Request, record: Record) -> slice | None:
+    """The bytes that are wanted; None for all. A mutable tensor changes under one tag."""
+    if "range" not in request.headers or "head_only" in request.scope:
+        return None
+    tags = [] if record.flags & MUTABLE else [f'"{record.version}"', str(record.version)]
+    if any(line.strip() not in tags for line in request.headers.getlist("if-range")):
+        return None
+    return ranges.parse(",".join(request.headers.getlist("range")))
 
 
 def check_write(request: Request, name: str, record: Record | None) -> None:

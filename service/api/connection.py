@@ -157,7 +157,7 @@ class BoundedProtocol(HttpToolsProtocol):
             return None
         return (
             f"The URL is longer than {limits.URL_BYTES} bytes. If it has a list of rows, take at "
-            f"most {limits.TAKE_ROWS} at a time."
+            f"most {limits.TAKE_ROWS} at a time, or use POST /v1/query."
         )
 
     def _resume_parsing(self) -> None:

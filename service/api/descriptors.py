@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 from tensorlib._core import nodes, selection
 from tensorlib._core.directory import object_file
 from tensorlib._core.errors import Damaged, InvalidInput
-from tensorlib._core.handle import narrow
+from tensorlib._core.handle import Place, narrow
 from tensorlib._core.info import dtype_and_shape
 from tensorlib._core.layout import Order
 from tensorlib._core.manifest import Manifest, decode_metadata, dotted
@@ -43,9 +43,10 @@ class View(NamedTuple):
 
     store: str
     origin: str | None
-    member: str | None = None
+    member: str | list[str] | None = None
     slice: str | None = None
-    take: str | None = None
+    take: str | list[int] | None = None
+    place: Place | None = None  # from a handle
 
 
 def header_in(fd: int) -> Header:
@@ -57,7 +58,7 @@ def header_in(fd: int) -> Header:
 
 def select(header: Header, view: View, manifest: Manifest | None = None) -> Selected:
     """What a descriptor is wanted of. ``manifest`` spares decoding it again."""
-    node, rows = choose(header, view, manifest)
+    node, rows, _ = choose(header, view, manifest)
     if not isinstance(rows, range):
         return node
     if isinstance(node, ColumnNode):
@@ -71,7 +72,7 @@ def select(header: Header, view: View, manifest: Manifest | None = None) -> Sele
 def choose(header: Header, view: View, manifest: Manifest | None = None) -> Part:
     """What values are wanted of, which may be rows that no handle can name."""
     name, text = header.name.decode(errors="replace"), (view.member, view.slice, view.take)
-    return selection.choose(manifest or header.decode(), name, *text, "member=")
+    return selection.choose(manifest or header.decode(), name, *text, "member=", view.place)
 
 
 def summary(header: Header, view: View, node: Selected) -> Summary:

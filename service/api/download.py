@@ -7,7 +7,8 @@ from io import FileIO
 from itertools import chain
 from typing import Any
 
-from fastapi import Request, Response
+import msgspec
+from fastapi import HTTPException, Request, Response
 
 from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import Array
@@ -24,14 +25,14 @@ from tensorlib._core.nodes import (
     node_of,
     table_columns,
 )
-from tensorlib._core.objectfile import Header, read_format, read_manifest_size
+from tensorlib._core.objectfile import Header, read_manifest_size
 from tensorlib._core.selection import Part
 from tensorlib._core.specs import spec_of
 from tensorlib._formats.rendering import node_count
 
 from ..store.engine import Engine, Record
 from ..work import workers
-from . import contents, streaming
+from . import contents, selections, streaming
 from .descriptors import View, choose, descriptor, header_in, select
 from .exchange import engine_of
 from .relay import Relay
@@ -45,12 +46,11 @@ _LIGHT_VALUES = 16 * KIB
 _BRIEF_VALUES = MIB
 _LIGHT_COPY = 256 * KIB  # numbers that are only copied, for a list of rows
 _VALUES_PER_TENSOR = 512  # about what a member of a zip costs
-# These are a header and then the values as they are, so their work does not grow with the data.
-_PLAIN_FORMATS = (None, "npy", "raw", "safetensors")
+_LIGHT_NAMES = 8  # in one query
 
 
-def view_of(engine: Engine, *part: str | None) -> View:
-    """``part`` is a member, a slice and a list of rows, as far as the request has them."""
+def view_of(engine: Engine, *part: Any) -> View:
+    """``part`` is a member, a slice, a list of rows and a place, as far as the request has them."""
     return View(engine.path, engine.settings.advertise, *part)
 
 
@@ -100,7 +100,7 @@ def _pages(node: Node, rows: range | Array | None) -> float:
 
 def is_light(part: Part, most: int) -> bool:
     """Whether the event loop may go through all of its values."""
-    node, rows = part
+    node, rows, _ = part
     if _value_count(part) > most or _is_slow_to_open(node):
         return False
     if rows is None and not isinstance(node, TensorNode):
@@ -123,22 +123,75 @@ async def described(
     return Response(body, status, {"ETag": f'"{header.version}"'}, "application/json")
 
 
-async def values(request: Request, record: Record, view: View, format: str | None) -> Response:
-    # Without the header nothing bounds the work: tied tensors make even a small object long.
-    engine = engine_of(request)
-    header, brief = light_header(engine, record), format in _PLAIN_FORMATS
-    if header is None:
-        with FileIO(engine.open_as_is(record)) as file:  # a later format may default to Arrow
-            brief = brief and (format is not None or read_format(file.fileno()) == 1)
-    else:
-        part = choose(header, view)
-        if format in _PLAIN_FORMATS and not _is_slow_to_open(part.node):
-            is_here = view.take is None or is_light(part, _LIGHT_COPY)
-        else:
-            brief = _value_count(part) <= _BRIEF_VALUES
-            is_here = format in ("json", "npz") and is_light(part, _LIGHT_VALUES)
-        header = header if is_here else None
-    return await respond(request, record, header, contents.values, view, format, brief=brief)
+def _plan(
+    engine: Engine, record: Record, view: View, format: str | None, share: int = 1
+) -> tuple[Header | None, bool]:
+    """The header if the event loop may make the values, and else whether that is a brief job.
+
+    A reply that is made of several objects has a ``share`` of each bound for each.
+    """
+    header, is_plain = light_header(engine, record), format in (None, *contents.PLAIN)
+    if header is None:  # nothing bounds the work: tied tensors make even a small object long
+        return None, is_plain and (format is not None or not _may_default_to_arrow(engine, record))
+    part = choose(header, view)
+    may_have_index = format is None and part.node.manifest.tables and type(part.node) is BundleNode
+    if is_plain and not may_have_index and not _is_slow_to_open(part.node):
+        return header if view.take is None or is_light(part, _LIGHT_COPY // share) else None, True
+    is_here = format in ("json", "npz") and is_light(part, _LIGHT_VALUES // share)
+    return header if is_here else None, _value_count(part) <= _BRIEF_VALUES // share
+
+
+class _Tables(msgspec.Struct, array_like=True):
+    """A manifest as far as its tables. The fields before them are passed over, which is quick."""
+
+    entries: msgspec.Raw
+    tree: msgspec.Raw = msgspec.Raw()
+    metadata: msgspec.Raw = msgspec.Raw()
+    device: msgspec.Raw = msgspec.Raw()
+    origin: msgspec.Raw = msgspec.Raw()
+    module_metadata: msgspec.Raw = msgspec.Raw()
+    tables: dict[str, msgspec.Raw] | None = None
+
+
+def _may_default_to_arrow(engine: Engine, record: Record) -> bool:
+    with FileIO(engine.open_as_is(record)) as file:
+        if record.format > 1 or read_manifest_size(file.fileno()) > workers.BRIEF_BYTES:
+            return True
+        return bool(msgspec.msgpack.decode(header_in(file.fileno()).manifest, type=_Tables).tables)
+
+
+async def values(
+    request: Request, record: Record, view: View, format: str | None, span: slice | None = None
+) -> Response:
+    """``span`` is a range of the reply's bytes."""
+    header, brief = _plan(engine_of(request), record, view, format)
+    args = contents.values, view, format, span
+    response = await respond(request, record, header, *args, brief=brief)
+    if sent := response.headers.get("content-range"):
+        if "*" in sent:
+            detail = (
+                f"the Range has none of the reply's {sent.partition('/')[2]} bytes; write it like "
+                "bytes=0-99, bytes=100- or bytes=-100"
+            )
+            raise HTTPException(416, detail, {"Content-Range": sent})
+        response.status_code = 206
+    return response
+
+
+async def queried(
+    request: Request, records: list[Record], asked: selections.Asked | int, format: str | None
+) -> Response:
+    """Reply to a query, given a record for each selection. A long one is a file's descriptor."""
+    engine, count, headers = engine_of(request), len(records), dict[str, str]()
+    plans: list[tuple[Header | None, bool]] = [(None, False)] * count
+    if not isinstance(asked, int) and count <= _LIGHT_NAMES:
+        views = map(selections.view_in, selections.each_of(asked))
+        plans = [_plan(engine, *each, format, count) for each in zip(records, views, strict=True)]
+    objects = [(record, header) for record, (header, _) in zip(records, plans, strict=True)]
+    fds, args = ([asked], (format,)) if isinstance(asked, int) else ([], (asked, format))
+    brief = all(is_brief for _, is_brief in plans)
+    body = _produce(engine, objects, headers, contents.queried, args, brief, fds)
+    return await streaming.reply(request, body, headers, not all(found for _, found in objects))
 
 
 async def respond(
@@ -169,18 +222,37 @@ def produce(
     Given a ``header``, the producer runs here, and without one in a helper: the one for brief jobs
     if ``brief`` and the manifest's size allow. ``headers`` is complete after the first piece.
     """
+    return _produce(engine, [(record, header)], headers, producer, args, brief, [])
+
+
+def _produce(
+    engine: Engine,
+    objects: list[tuple[Record, Header | None]],
+    headers: dict[str, str],
+    producer: contents.Producer,
+    args: tuple[Any, ...],
+    brief: bool,
+    more_fds: list[int],
+) -> streaming.Pieces:
+    """The producer is given the objects, then in a helper ``more_fds``, and then ``args``."""
     store, encrypted = engine.path, bool(engine.settings.tls_cert)
+    known = [header for _, header in objects if header]
     with ExitStack() as stack:
-        file = stack.enter_context(FileIO(engine.open_as_is(record)))
-        size = os.fstat(file.fileno()).st_size
-        if header is None:
-            brief = brief and read_manifest_size(file.fileno()) <= workers.BRIEF_BYTES
+        fds = [stack.enter_context(FileIO(engine.open_as_is(r))).fileno() for r, _ in objects]
+        if len(known) < len(objects):
+            brief = brief and sum(map(read_manifest_size, fds)) <= workers.BRIEF_BYTES
             relay = Relay(engine.spill_path, brief, streaming.piece_size)
-            mapped = Mapping(file.fileno(), size, copy_on_write=False)
-            segments = relay.segments(file, mapped, headers, store, producer, args)
-            stack.pop_all()
+            mapped = [Mapping(fd, os.fstat(fd).st_size, copy_on_write=False) for fd in fds]
+            fds += [stack.enter_context(FileIO(os.dup(fd))).fileno() for fd in more_fds]
+            job = len(objects), store, producer, args
+            segments = relay.segments(stack.pop_all(), fds, mapped, headers, *job)
             return streaming.pieces(segments, headers, mapped, encrypted)
-        stored = MappedObject(Directory(store, copy_on_write=False), file.fileno(), header, size)
-    found, made = producer(stored, *args)
+        directory = Directory(store, copy_on_write=False)
+        stored = [
+            MappedObject(directory, fd, header, os.fstat(fd).st_size)
+            for fd, header in zip(fds, known, strict=True)
+        ]
+    found, made = producer(*stored, *args)
     headers.update(found)
-    return streaming.pieces(streaming.each(made), headers, stored.mapping, encrypted)
+    mapped = [each.mapping for each in stored if each.mapping]
+    return streaming.pieces(streaming.each(made), headers, mapped, encrypted)

@@ -3,15 +3,19 @@
 import asyncio
 from collections.abc import Coroutine
 from contextlib import suppress
+from time import monotonic
 from typing import Annotated, Any, TypeVar
 from urllib.parse import unquote_to_bytes
 
 import msgspec
-from fastapi import Path, Request, Response
+from fastapi import HTTPException, Path, Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
+from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound
+from tensorlib._core.handle import Place, parse_handle, place_of
+from tensorlib._core.text import quoted
 
 from ..store.engine import Engine, Record
 from .conditions import check_read
@@ -57,6 +61,35 @@ async def readable(request: Request, wait: float = 0) -> Record:
     record = await resident(request, wait)
     check_read(request, record)
     return record
+
+
+async def find(
+    request: Request, name: str, handle: str | None, wait: float
+) -> tuple[Record, Place | None]:
+    """The resident record of a name, or that of a handle with the part that it names."""
+    if handle is None:
+        return await resident(request, wait, name), None
+    # Only its id is looked up, among our own records. Its path and its origin are never used.
+    engine, parsed = engine_of(request), parse_handle(handle)
+    if (record := engine.lookup(parsed.id)) is None:
+        raise NotFound(
+            "this store does not have that version: it is gone, is not sealed yet, or belongs to "
+            "another store; read the name instead, or ask the service that made the handle"
+        )
+    if name and name != record.name:
+        raise InvalidInput(f"the handle is not one of {quoted(name)}; leave out the name")
+    await engine.restore(record)
+    return record, place_of(parsed)
+
+
+async def wait_for_newer(request: Request, name: str, version: int, wait: float) -> None:
+    """Return when the name has a later version. If the time runs out, reply with 304 or 404."""
+    engine, deadline = engine_of(request), monotonic() + wait
+    file_name(name)
+    while (record := engine.current(name)) is None or record.version <= version:
+        if (left := deadline - monotonic()) <= 0:
+            raise HTTPException(304, headers={"ETag": f'"{engine.named(name).version}"'})
+        await while_connected(request.receive, engine.events(name, engine.cursor, left))
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -36,19 +36,21 @@ def schema_of(kind: Any) -> Entry:
     (schema,), components = msgspec.json.schema_components(
         [kind], ref_template="#/components/schemas/{name}"
     )
-    _type_choices(components)
+    _adjust(components)
     _components.update(components)
     return schema
 
 
-def _type_choices(node: Any) -> None:
-    """msgspec lists the choices of a Literal but not their type, which generators need."""
+def _adjust(node: Any) -> None:
+    """Generators need the type of a Literal, and some require each field that has a default."""
     if isinstance(node, dict):
+        if node.get("default", ...) is None:
+            del node["default"]
         if isinstance(node.get("enum"), list) and all(type(c) is str for c in node["enum"]):
             node["type"] = "string"
         node = list(node.values())
     for item in node if isinstance(node, list) else ():
-        _type_choices(item)
+        _adjust(item)
 
 
 def header(description: str, type: str = "string") -> Entry:
@@ -64,8 +66,8 @@ def json_body(body: type[msgspec.Struct], headers: Entry | None = None) -> Entry
     return _entry({"application/json": {"schema": schema_of(body)}}, headers)
 
 
-def json_request(body: type[msgspec.Struct], *examples: Entry) -> Entry:
-    """The ``openapi_extra`` of a route whose request's body is a struct."""
+def json_request(body: Any, *examples: Entry) -> Entry:
+    """The ``openapi_extra`` of a route whose request's body has a msgspec type."""
     schema = schema_of(body) | ({"examples": list(examples)} if examples else {})
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 

@@ -62,6 +62,8 @@ def _allow(request: Request) -> dict[str, str]:
 
 async def _handle(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
+        if error.status_code == 304:  # which has no body
+            return Response(None, 304, error.headers)
         headers = _allow(request) if error.status_code == 405 else error.headers
         return problem(error.status_code, error.detail, headers=headers)
     if isinstance(error, RequestValidationError):

@@ -5,11 +5,11 @@ Whatever a route would pass over is refused: a DELETE with ``member=``, or a PUT
 """
 
 from functools import cache
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field, WithJsonSchema, model_validator
 
 from tensorlib._formats.registry import FORMATS
 
@@ -25,7 +25,7 @@ def _refusal(key: str, reason: str) -> RequestValidationError:
 def _lists_of(route: Any) -> set[str]:
     fields = get_type_hints(route).get("query", Parameters).model_fields
     kinds = {key: (field.annotation, *get_args(field.annotation)) for key, field in fields.items()}
-    return {key for key in kinds if list in map(get_origin, kinds[key])}
+    return {key for key in kinds if any(get_origin(kind) is list for kind in kinds[key])}
 
 
 async def refuse_repeats(request: Request) -> None:
@@ -52,31 +52,74 @@ class Parameters(BaseModel, extra="forbid"):
                     remedy = f"send the header {_HEADERS[key]}"
                 if key == "take" and "slice" in known:
                     remedy = "a list of rows is a copy, so get it from /v1/data"
+                if key == "handle":
+                    remedy = "give it to /v1/data, or to /v1/tensors/ with that last slash"
                 raise _refusal(key, f"this route has no such parameter; {remedy}")
         return given
 
 
+_SLICE = (
+    "A basic index, such as `1:10:2, ..., None`. `[0,2]` is one element; for a list of rows, use "
+    "`take` on /v1/data"
+)
+_MEMBER = "A part of a bundle: its keys, dotted"
+_TAKE = "Rows by number, such as `7,0,3`, within any slice. For long lists, use /v1/query"
+_TEXT = {"type": "string"}
+# FastAPI makes a list of one, which clients may go on giving as a string.
+_ONE_OR_MORE = WithJsonSchema({"anyOf": [{"type": "array", "items": _TEXT}, _TEXT]})
+
+
 class Part(Parameters):
-    slice: str | None = Field(
-        None,
-        description="A basic index, such as `1:10:2, ..., None`. `[0,2]` is one element; "
-        "for a list of rows, use `take` on /v1/data",
-    )
-    member: str | None = Field(None, description="A part of a bundle: its keys, dotted")
+    slice: str | None = Field(None, description=_SLICE)
+    member: str | None = Field(None, description=_MEMBER)
 
 
 class Rows(Part):
-    take: str | None = Field(None, description="Rows by number, such as `7,0,3`, within any slice")
+    take: str | None = Field(None, description=_TAKE)
 
 
-class Read(Part):
-    wait: float = Field(0, ge=0, le=3600, description="Seconds to wait for the name")
-
-
-class Download(Rows, Read):
-    format: Literal[*FORMATS] | None = Field(  # type: ignore[valid-type]
-        None, description="npy; safetensors for a bundle; arrow for a column or a table with one"
+class Version(Parameters):
+    wait: float = Field(
+        0, ge=0, le=3600, description="Seconds to wait for the name, or for a newer version"
     )
+    newer_than: int | None = Field(None, ge=0, description="Only a version after this one")
+    handle: str | None = Field(
+        None, description="The version and view that this names. The name may then be empty"
+    )
+
+    @model_validator(mode="after")
+    def _refuse_both(self) -> Self:
+        if self.handle is not None and (self.wait or self.newer_than is not None):
+            raise _refusal("handle", "it names one version, so leave out wait and newer_than")
+        return self
+
+
+class Describe(Version, Part):
+    pass
+
+
+class Format(Parameters):
+    format: Literal[*FORMATS] | None = Field(  # type: ignore[valid-type]
+        None,
+        description="npy; safetensors for a bundle; arrow for a column, or for a table that has "
+        "one or an index",
+    )
+
+
+class Values(Format):
+    slice: str | None = Field(None, description=_SLICE)
+    member: Annotated[list[str] | None, _ONE_OR_MORE] = Field(
+        None, description=f"{_MEMBER}. Repeat it for a bundle of several"
+    )
+    take: str | None = Field(None, description=_TAKE)
+
+
+class Download(Version, Values):
+    pass
+
+
+class DownloadByHandle(Values):
+    handle: str = Field(description="From a descriptor, or from `str(tensor.handle)`")
 
 
 class Preview(Rows):

@@ -10,7 +10,7 @@ import fcntl
 import os
 import struct
 from collections.abc import AsyncGenerator, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO, Any
 
 import msgspec
@@ -26,7 +26,6 @@ from tensorlib._core.memory import address_of
 from tensorlib._formats.structure import Segment
 
 from ..work import background, scratch, workers
-from .contents import Producer
 from .descriptors import header_in
 
 _RECORD = struct.Struct("<BQ")  # its kind, and the size of what follows
@@ -43,25 +42,30 @@ def _write(pipe: IO[bytes], kind: int, data: bytes | bytearray | memoryview) -> 
         pipe.write(data)
 
 
-def _record(segment: Segment, stored: MappedObject) -> tuple[int, bytes | memoryview]:
+def _record(segment: Segment, objects: list[MappedObject]) -> tuple[int, bytes | memoryview]:
     if not isinstance(segment, np.ndarray):
         return _BYTES, segment
-    if segment.nbytes < _SENT_AS_BYTES or not np.may_share_memory(segment, stored.memory):
-        return _BYTES, flat_bytes(segment).data
-    offset = address_of(segment) - address_of(stored.memory)
-    place = (segment.shape, as_bits(segment).dtype.str, offset, segment.strides)
-    return _PLACE, msgspec.msgpack.encode(place)
+    for number, stored in enumerate(objects if segment.nbytes >= _SENT_AS_BYTES else ()):
+        if np.may_share_memory(segment, stored.memory):
+            offset = address_of(segment) - address_of(stored.memory)
+            place = (number, segment.shape, as_bits(segment).dtype.str, offset, segment.strides)
+            return _PLACE, msgspec.msgpack.encode(place)
+    return _BYTES, flat_bytes(segment).data
 
 
-def _job(fd: int, store: str, producer: Producer, args: tuple[Any, ...]) -> None:
-    size = os.fstat(fd).st_size
-    stored = MappedObject(Directory(store, copy_on_write=False), fd, header_in(fd), size)
-    headers, segments = producer(stored, *args)
+def _job(*given: Any) -> None:
+    """The first ``count`` descriptors are of objects. The producer gets any others as they are."""
+    *fds, count, store, producer, args = given
+    directory = Directory(store, copy_on_write=False)
+    objects = [
+        MappedObject(directory, fd, header_in(fd), os.fstat(fd).st_size) for fd in fds[:count]
+    ]
+    headers, segments = producer(*objects, *fds[count:], *args)
     with open(workers.request_file(), "wb", closefd=False) as pipe:
         _write(pipe, _HEADERS, msgspec.msgpack.encode(headers))
         batch = bytearray()
         for segment in segments:
-            kind, data = _record(segment, stored)
+            kind, data = _record(segment, objects)
             if kind == _BYTES and len(batch) + len(data) < _BATCH:
                 batch += data
             else:
@@ -89,11 +93,16 @@ class Relay:
         self._unwritten = b""
 
     async def segments(
-        self, file: IO[bytes], mapped: Mapping, headers: dict[str, str], *job: Any
+        self,
+        files: ExitStack,
+        fds: list[int],
+        mapped: list[Mapping],
+        headers: dict[str, str],
+        *job: Any,
     ) -> AsyncGenerator[Segment]:
-        """Run a producer on an object's file, which is closed afterwards."""
-        memory = mapped.array(writable=False)
-        running = workers.run(_job, *job, fds=[file.fileno()], brief=self._brief, opener=self._open)
+        """Run a producer on the objects in ``fds``. ``files`` closes those afterwards."""
+        memories = [each.array(writable=False) for each in mapped]
+        running = workers.run(_job, *job, fds=fds, brief=self._brief, opener=self._open)
         self._tasks.append(asyncio.create_task(running))
         self._tasks[0].add_done_callback(lambda _: self._changed.set())
         try:
@@ -102,17 +111,17 @@ class Relay:
                 if kind == _HEADERS:
                     headers.update(msgspec.msgpack.decode(await self._read_all(size)))
                 elif kind == _PLACE:
-                    shape, dtype, offset, strides = msgspec.msgpack.decode(
+                    number, shape, dtype, offset, strides = msgspec.msgpack.decode(
                         await self._read_all(size)
                     )
-                    yield np.ndarray(shape, dtype, memory, offset, strides)
+                    yield np.ndarray(shape, dtype, memories[number], offset, strides)
                 while kind == _BYTES and size:
                     data = await self._read(min(size, self._piece_size()))
                     size -= len(data)
                     yield data
         finally:
             await self._close()
-            file.close()
+            files.close()
 
     async def _open(self) -> int:
         self._pipe = reader, writer = os.pipe()

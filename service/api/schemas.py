@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 import tensorlib as tl
+from tensorlib._core import limits
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import Order
 
@@ -106,6 +107,21 @@ class Descriptor(Summary):
     values: Annotated[
         dict[str, Any] | None, Meta(description="A bundle's plain values, by dotted path")
     ]
+
+
+class Selection(Struct, forbid_unknown_fields=True):
+    """What is wanted of one name or handle. The fields are the parameters of `get_data`."""
+
+    name: Annotated[str, Meta(max_length=limits.HANDLE_CHARS)] | None = None
+    handle: Annotated[str, Meta(max_length=limits.HANDLE_CHARS)] | None = None
+    member: Annotated[str | list[str] | None, Meta(description="A list gives a bundle")] = None
+    slice: Annotated[
+        str | None, Meta(description="A basic index. For a list of rows, use `take`")
+    ] = None
+    take: Annotated[list[int] | None, Meta(description="Rows by number, within any slice")] = None
+    key: Annotated[
+        str | None, Meta(description="In a list: its key in the reply, if not its name")
+    ] = None
 
 
 class Values(Struct):

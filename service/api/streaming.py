@@ -66,12 +66,12 @@ async def each(segments: Iterable[Segment]) -> AsyncGenerator[Segment]:
 async def pieces(
     segments: AsyncGenerator[Segment],
     headers: dict[str, str],
-    source: mapping.Mapping | None = None,
+    sources: Sequence[mapping.Mapping] = (),
     encrypted: bool = False,
 ) -> Pieces:
     """A body that fits in one piece gets a Content-Length in ``headers``.
 
-    The pages of ``source`` that were sent are kept out of our resident set.
+    The pages of ``sources`` that were sent are kept out of our resident set.
     """
     batch, sent, dropped = bytearray(), 0, 0
     try:
@@ -90,12 +90,12 @@ async def pieces(
                     yield piece
                     if sent - dropped >= _RESIDENT:
                         dropped = sent
-                        await _drop_pages(source)
+                        await _drop_pages(sources)
             batch = bytearray()
     finally:
         await segments.aclose()
         if sent:  # or unmapping would do it, on the event loop
-            await _drop_pages(source)
+            await _drop_pages(sources)
     if not sent:
         headers.setdefault("Content-Length", str(len(batch)))
     with _counted(len(batch)):
@@ -131,9 +131,10 @@ async def _cut(segments: list[Segment], is_copied: bool) -> Pieces:
                     yield flat_bytes(piece).data
 
 
-async def _drop_pages(source: mapping.Mapping | None) -> None:
-    if source and source.size > _RESIDENT:
-        await background.in_thread(mapping.advise, source.address, source.size, mmap.MADV_DONTNEED)
+async def _drop_pages(sources: Sequence[mapping.Mapping]) -> None:
+    if sum(source.size for source in sources) > _RESIDENT:
+        for each in sources:
+            await background.in_thread(mapping.advise, each.address, each.size, mmap.MADV_DONTNEED)
 
 
 class Streamed(Response):

@@ -6,6 +6,7 @@ Choosing needs only the manifest, so the service can do it without loading pyarr
 import operator
 import sys
 from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,11 +16,12 @@ import numpy as np
 from . import limits, nodes, tables
 from .columns import ArrowData, NumpyData
 from .dtype import Array, import_pyarrow
-from .errors import InvalidInput, LimitExceeded, NotFound, TensorlibError
+from .errors import BadIndexText, InvalidInput, LimitExceeded, NotFound, TensorlibError
+from .handle import Place
 from .index import parse_index, parse_take, positions
-from .manifest import Manifest, dotted, leaves
+from .manifest import Manifest, dotted, leaves, path_key
 from .mapped import MappedObject
-from .nodes import BundleNode, PickledNode, Selected, TensorNode
+from .nodes import BundleNode, ColumnNode, PickledNode, Selected, TensorNode
 from .ranges import with_labels
 from .text import format_size, quoted
 
@@ -32,6 +34,8 @@ class Part(NamedTuple):
 
     node: Selected
     rows: range | Array | None = None
+    # If several members were chosen: those, by key. The node is then a dict of only them.
+    members: dict[Any, Selected] | None = None
 
     @property
     def share(self) -> float:
@@ -42,24 +46,45 @@ class Part(NamedTuple):
 def choose(
     manifest: Manifest,
     name: str | None,
-    member: str | None,
+    member: str | list[str] | None,
     index: str | None,
-    take: str | None,
+    take: str | list[int] | None,
     option: str,
+    place: Place | None = None,
 ) -> Part:
-    """The part that a user asks for. `take` counts within the slice.
+    """The part that a user asks for. Each of `place`, `member`, `index` and `take` counts within
+    the one before.
 
     `option` is how that user gives a member, such as `--member`.
     """
-    node = _member(manifest, name, member)
+    whole, members = nodes.root(manifest) if place is None else _located(manifest, place), None
+    node: Selected
+    if isinstance(member, list):
+        members = _members(whole, name, member)
+        node = BundleNode(manifest, {key: each.raw for key, each in members.items()}, whole.path)
+    else:
+        node = whole if member is None else _member(whole, name, member)
     list_hint = f"for a list of rows use {option.replace('member', 'take')}"
     if index and isinstance(node, TensorNode):
         node, index = _view(node, index, list_hint), None
-    if take is None and not index:
-        return Part(node)
-    rows = range(checked_row_count(node, name, option))
+    if isinstance(node, ColumnNode) and node.place.view:  # a handle's rows, which may be a copy
+        node, rows = node.with_rows(range(node.spec.length)), node.rows
+    elif take is None and not index:
+        return Part(node, None, members)
+    else:
+        rows = range(checked_row_count(node, name, option))
     rows = _sliced(rows, index, list_hint) if index else rows
-    return Part(node, rows if take is None else _among(rows, parse_take(take)))
+    wanted = parse_take(take) if isinstance(take, str) else take
+    return Part(node, rows if wanted is None else _among(rows, wanted), members)
+
+
+def _located(manifest: Manifest, place: Place) -> Selected:
+    node = nodes.locate(manifest, place)
+    if place.member is None or not isinstance(node, TensorNode):
+        return node
+    if not (paths := node.paths()):  # the bytes of a column or a pickled object
+        raise NotFound("the handle names a member that the object does not have")
+    return TensorNode(manifest, node.raw, paths[0], node.view)
 
 
 def checked_row_count(node: Selected, name: str | None, option: str) -> int:
@@ -85,9 +110,18 @@ def checked_row_count(node: Selected, name: str | None, option: str) -> int:
     )
 
 
-def _member(manifest: Manifest, name: str | None, member: str | None) -> Selected:
-    whole = nodes.root(manifest)
-    node = whole if member is None else whole.find(member)
+def _members(whole: Selected, name: str | None, members: list[str]) -> dict[Any, Selected]:
+    """One of the dict's own keys stays as it is, since it may be a number."""
+    if not members:
+        raise InvalidInput("the list of members is empty; leave it out to get them all")
+    if len(members) > limits.CHOSEN_MEMBERS:
+        raise LimitExceeded(f"choose at most {limits.CHOSEN_MEMBERS} members at a time")
+    found = ((text, _member(whole, name, text)) for text in dict.fromkeys(members))
+    return {node.path[-1] if node.path[:-1] == whole.path else text: node for text, node in found}
+
+
+def _member(whole: Selected, name: str | None, member: str) -> Selected:
+    node = whole.find(member)
     if isinstance(node, Selected):
         return node
     known = "it is not a bundle"
@@ -98,8 +132,14 @@ def _member(manifest: Manifest, name: str | None, member: str | None) -> Selecte
     )
 
 
+def _parsed(index: str, list_hint: str) -> tuple[Any, ...]:
+    if "[" in index.strip()[1:]:  # NumPy's way to write a list; Python's remedy is no use here
+        raise BadIndexText(f"the slice {quoted(index)} has a list within it; {list_hint}")
+    return parse_index(index)
+
+
 def _view(node: TensorNode, index: str, list_hint: str) -> TensorNode:
-    parts = parse_index(index)
+    parts = _parsed(index, list_hint)
     try:
         return TensorNode(node.manifest, node.raw, node.path, node.layout[parts])
     except TensorlibError:
@@ -114,7 +154,7 @@ def _view(node: TensorNode, index: str, list_hint: str) -> TensorNode:
 
 def _sliced(rows: range, index: str, list_hint: str) -> range:
     """Of a column or a table. A number gives a range too, so that one row is still a table."""
-    part, *more = [part for part in parse_index(index) if part is not ...] or [slice(None)]
+    part, *more = [part for part in _parsed(index, list_hint) if part is not ...] or [slice(None)]
     if more or part is None:
         raise InvalidInput(
             f"rows are chosen by one number or one start:stop:step, not {quoted(index)}; "
@@ -143,17 +183,49 @@ def values_of(stored: MappedObject, part: Part, with_index: bool = True) -> Any:
 
     Keeping a frame's index takes pyarrow, which a format that has no index can do without.
     """
-    value, rows = stored.numpy(part.node), part.rows
-    is_view = rows is None or (isinstance(rows, range) and rows.step == 1)
-    if not is_view and (size := _copied_bytes(value, rows)) > limits.TAKE_BYTES:
+    return values_of_all([(stored, part)], with_index)[0]
+
+
+def values_of_all(
+    parts: Iterable[tuple[MappedObject, Part]],
+    with_index: bool,
+    take: Callable[[Array, Array], Array] = operator.getitem,
+) -> list[Any]:
+    """As `values_of`, with one limit for all their copies. `take` gives the rows of a tensor."""
+    found = [(all_rows(stored, part, with_index), part) for stored, part in parts]
+    if (size := sum(_added_bytes(value, part) for value, part in found)) > limits.TAKE_BYTES:
         raise LimitExceeded(
             f"these rows would be a copy of {format_size(size)}, and the limit is "
             f"{format_size(limits.TAKE_BYTES)}; take fewer at a time, or a slice with no step"
         )
-    chosen = tables.select(value, rows)
-    if with_index and rows is not None and isinstance(value, tables.Table):
-        return with_labels(chosen, rows, value.description.rows)
-    return chosen
+
+    def chosen(value: Any, rows: range | Array | None) -> Any:
+        result = tables.select(value, rows, None, take)
+        if with_index and rows is not None and isinstance(value, tables.Table):
+            return with_labels(result, rows, value.description.rows)
+        return result
+
+    return [chosen(value, part.rows) for value, part in found]
+
+
+def all_rows(stored: MappedObject, part: Part, with_index: bool) -> Any:
+    """The value from which a part's rows are taken, which copies nothing."""
+    if part.members is None:
+        return stored.numpy(part.node)
+    path, members = part.node.path, part.members
+    is_table = with_index and path_key(path) in (stored.manifest.tables or ())
+    if is_table and all(each.path[:-1] == path for each in members.values()):
+        table = nodes.locate(stored.manifest, Place(path))
+        return tables.select(stored.numpy(table), None, members)
+    return {key: stored.numpy(each) for key, each in members.items()}
+
+
+def _added_bytes(value: Any, part: Part) -> int:
+    node, rows = part.node, part.rows
+    if rows is None and isinstance(node, TensorNode):  # a handle's view may be a broadcast
+        return node.nbytes if node.nbytes > node.entry.nbytes else 0
+    is_view = rows is None or (isinstance(rows, range) and rows.step == 1)
+    return 0 if is_view else _copied_bytes(value, rows)
 
 
 def _copied_bytes(value: Any, rows: Any) -> int:

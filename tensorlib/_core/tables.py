@@ -1,8 +1,9 @@
 """A table as a value: the dict of its columns, with what it takes to build the original again."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from operator import getitem
 from typing import Any
 
 import msgspec
@@ -126,18 +127,24 @@ class Table(dict[Any, Any]):
         return [next(hidden) if f.hidden else self[f.key] for f in self.description.fields]
 
 
-def select(value: Any, rows: range | Array | None = None, keys: Iterable[Any] | None = None) -> Any:
+def select(
+    value: Any,
+    rows: range | Array | None = None,
+    keys: Iterable[Any] | None = None,
+    take: Callable[[Array, Array], Array] = getitem,
+) -> Any:
     """Some rows, or some members, of a value as `MappedObject.numpy` gives it.
 
     A table stays one, with its schema and its index. `rows` must be in range and not negative,
-    and every member must have rows. A range with no step copies nothing.
+    and every member must have rows. A range with no step copies nothing. `take` gives a list of
+    rows of a tensor.
     """
     if keys is not None:
         value = _with_keys(value, list(dict.fromkeys(keys)))
     if rows is None:
         return value
     if isinstance(value, dict):
-        members = {key: select(member, rows) for key, member in value.items()}
+        members = {key: select(member, rows, None, take) for key, member in value.items()}
         if not isinstance(value, Table):
             return members
         description = msgspec.structs.replace(value.description, rows=len(rows))
@@ -145,7 +152,7 @@ def select(value: Any, rows: range | Array | None = None, keys: Iterable[Any] | 
     if isinstance(value, list):
         return [value[row] for row in rows]
     if isinstance(value, np.ndarray):
-        return value[as_slice(rows) if isinstance(rows, range) else rows]
+        return value[as_slice(rows)] if isinstance(rows, range) else take(value, rows)
     return value.slice(rows) if isinstance(rows, range) else value.take(rows)
 
 
@@ -201,6 +208,16 @@ def has_own_index(table: Table) -> bool:
     levels = _pandas_note(table.description.arrow_schema()).index_columns
     ranges = (level for level in levels if isinstance(level, dict))
     return any([*map(level.get, ("name", "start", "step"))] != [None, 0, 1] for level in ranges)
+
+
+def indexed(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
+    """The keys that lead to each table in a value that has an index of its own."""
+    if isinstance(value, Table):
+        if has_own_index(value):
+            yield path
+    elif isinstance(value, (dict, list)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from indexed(item, (*path, key))
 
 
 def nulls_are_nan(schema: Any) -> list[bool]:

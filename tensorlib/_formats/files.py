@@ -11,12 +11,12 @@ from typing import IO, Any, TypeAlias, TypeVar
 from .._core.errors import InvalidInput, StoreFull, TensorlibError, UnsupportedType
 from .._core.manifest import dotted
 from .._core.payload import Payload
-from .._core.tables import Table, has_own_index
+from .._core.tables import indexed
 from .._core.text import quoted, warn
 from .._ingest import plan
 from .._stored import to_arrays
 from . import jsontext, safetensors, shards
-from .registry import FORMATS, HEAD_BYTES, detect, format_of, named
+from .registry import FORMATS, HEAD_BYTES, WITH_INDEX, detect, format_of, named
 from .structure import (
     NOTE,
     Columns,
@@ -161,17 +161,10 @@ def save_file(
     else:
         format = format or format_of(os.fspath(path))
         _replace(Path(path), encode(value, metadata, format).chunks, advance)
-    _warn_of_indexes(value, format in ("arrow", "arrows", "parquet"))
-
-
-def _warn_of_indexes(value: Any, keeps_own: bool, path: tuple[Any, ...] = ()) -> None:
-    if isinstance(value, Table):
-        if (path or not keeps_own) and has_own_index(value):
-            owner = f"member {quoted(dotted(path))}" if path else "the table"
+    for keys in indexed(value):
+        if keys or format not in WITH_INDEX:
+            owner = f"member {quoted(dotted(keys))}" if keys else "the table"
             warn(f"the index of {owner} is not saved; save a table on its own, as Arrow or Parquet")
-    elif isinstance(value, (dict, list)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _warn_of_indexes(item, keeps_own, (*path, key))
 
 
 def _save_sharded(

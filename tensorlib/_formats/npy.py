@@ -6,12 +6,11 @@ import math
 import os
 import re
 import sys
-from itertools import chain
 from typing import IO, Any
 
 import numpy as np
 
-from .._core.columns import ArrowData, ColumnData, NumpyData, is_column_dtype
+from .._core.columns import ArrowData, ColumnData, is_column_dtype
 from .._core.descr import dtype_of
 from .._core.dtype import KINDS, Array, DType, kind_of
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
@@ -144,9 +143,9 @@ def header_of(member: Array | ColumnData, format: str, name: str | None = None) 
 def write(value: Any, metadata: Metadata, immutable: bool) -> Encoded:
     member = _one_member(value, "npy")
     header = header_of(member, "npy")
-    if isinstance(member, np.ndarray):
-        data = iter([member.T if member.flags.fnc else member])
-    else:
-        assert isinstance(member, NumpyData)
-        data = member.pieces()
-    return Encoded(chain([header], data), len(header) + member.nbytes)
+    array = member if isinstance(member, np.ndarray) else member.numpy(False)
+    array = array.T if array.flags.fnc else array
+    if not isinstance(member, np.ndarray) and array.nbytes:
+        # As plain words, since a copy by fields would leave old memory in their gaps.
+        array = array.squeeze()[..., None].view(f"u{math.gcd(array.itemsize, 8)}")
+    return Encoded(iter([header, array] if array.nbytes else [header]), len(header) + array.nbytes)

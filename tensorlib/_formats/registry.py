@@ -53,6 +53,7 @@ _ROWS = [
     Format("raw", (".raw",), _BINARY, None, None, npy.write_raw),
 ]
 FORMATS = {row.name: row for row in _ROWS}
+WITH_INDEX = ("arrow", "arrows", "parquet")  # those that keep the index of a data frame
 _SUFFIXES = {suffix: row.name for row in _ROWS for suffix in row.suffixes}
 
 

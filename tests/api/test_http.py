@@ -187,7 +187,7 @@ def test_conditions_options_and_delete(http, store):
         ("PUT", "tensors/a?replace=false", "If-None-Match"),
         ("PUT", "tensors/a?column=w", "takes.*columns"),
         ("PUT", "tensors/a?dtype=u1&dtype=i1", "repeated"),
-        ("GET", "data/a?slices=0", "takes slice"),
+        ("GET", "data/a?slices=0", "takes.*slice"),
         ("GET", "tensors/a?members=w", "takes slice"),
         ("GET", "tensors/a?member=w&member=w", "repeated"),
         ("GET", "tensors?prefx=a", "takes prefix"),
