@@ -1,6 +1,6 @@
 """Turning a user's value into a payload."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -29,6 +29,8 @@ from ._core.tables import Table
 from ._core.text import format_size, quoted, warn
 from ._members import to_member, unpack_table
 
+LeaveOut = Callable[[Any, Path], bool]  # chooses the members in whose place None is stored
+
 _encode = msgspec.msgpack.Encoder().encode
 _ARRAY_OF_SIX = b"\x96"  # in MessagePack
 
@@ -53,6 +55,8 @@ class _Table:
 
     def add(self, value: Any) -> Any:
         """The value's node in the tree."""
+        if value is None:
+            return None
         if known := self._packed.get(id(value)):
             return known[1]
         member = to_member(value)
@@ -82,13 +86,15 @@ class _Table:
         return self._positions[entry]
 
 
-def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
+def plan(
+    value: Any, metadata: Mapping[str, Any] | None = None, leave_out: LeaveOut | None = None
+) -> Payload:
     """Lay a value out. Nothing is copied, unless a framework must convert it."""
     encoded = encode_metadata(metadata)
     if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
         value = unpack_table(value)
         if isinstance(value, Mapping):
-            return _plan_bundle(value, encoded)
+            return _plan_bundle(value, encoded, leave_out)
         if rows := large_rows(value):  # not stacked first, so a full store refuses them at once
             value = Stream(rows[0].dtype, (len(rows), *rows[0].shape), rows.__iter__)
         if isinstance(value := to_member(value), Packed):
@@ -100,7 +106,7 @@ def plan(value: Any, metadata: Mapping[str, Any] | None = None) -> Payload:
     return Payload(pack_manifest(Manifest([entry], 0, encoded), size), size, [(entry, value)])
 
 
-def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
+def _plan_bundle(value: Mapping[Any, Any], metadata: bytes, leave_out: LeaveOut | None) -> Payload:
     if measure(value, "the bundle") > limits.HEADER_BYTES:
         raise _header_too_large()
     table = _Table()
@@ -110,6 +116,8 @@ def _plan_bundle(value: Mapping[Any, Any], metadata: bytes) -> Payload:
     def branch(node: Any, path: Path) -> Any:
         if type(node) is dict:
             return node
+        if leave_out and leave_out(node, path):
+            return None
         node = unpack_table(node)
         if isinstance(node, Table):
             tables[path] = node

@@ -11,9 +11,10 @@ from tensorlib._core import nodes, selection
 from tensorlib._core.directory import object_file
 from tensorlib._core.errors import Damaged, InvalidInput
 from tensorlib._core.handle import Place, narrow
-from tensorlib._core.info import dtype_and_shape
+from tensorlib._core.info import dtype_and_shape, kept_by
 from tensorlib._core.layout import Order
-from tensorlib._core.manifest import Manifest, decode_metadata, dotted
+from tensorlib._core.linking import place_in_file
+from tensorlib._core.manifest import Entry, Manifest, decode_metadata, dotted
 from tensorlib._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -23,7 +24,7 @@ from tensorlib._core.nodes import (
     TensorNode,
     ValueNode,
 )
-from tensorlib._core.objectfile import EVICTABLE, MUTABLE, Header, handle_of, read_header
+from tensorlib._core.objectfile import EVICTABLE, LINK, MUTABLE, Header, handle_of, read_header
 from tensorlib._core.selection import Part
 from tensorlib._formats.rendering import plain
 
@@ -92,6 +93,8 @@ def summary(header: Header, view: View, node: Selected) -> Summary:
         mutable=bool(header.flags & MUTABLE),
         type=node.spec.type if isinstance(node, PackedNode) else None,
         rows=None if isinstance(node, TensorNode) else nodes.row_count(node),
+        link=bool(header.flags & LINK),
+        keeps=kept_by(header),
     )
 
 
@@ -101,26 +104,39 @@ def summary_of_file(fd: int, view: View) -> Summary:
     return summary(header, view, select(header, view))
 
 
+def _file(header: Header, entry: Entry) -> str:
+    return object_file(place_in_file(header, entry)[0].id)
+
+
+def _only_file(header: Header, node: Selected) -> str:
+    """None fits a link that has members in several, and a wrong one would give wrong bytes."""
+    members = node.members() if header.flags & LINK else ()
+    file, *others = {_file(header, each.entry) for each in members} or [object_file(header.id)]
+    return "" if others else file
+
+
 def _placement(header: Header, tensor: TensorNode) -> tuple[Order, int, list[int]]:
     entry, layout = tensor.entry, tensor.layout
-    offset = header.data_start + entry.offset + layout.offset * entry.itemsize
+    offset = place_in_file(header, entry)[1] + layout.offset * entry.itemsize
     return layout.order, offset, [stride * entry.itemsize for stride in layout.strides]
 
 
 def _member(header: Header, tensor: TensorNode) -> Member:
     entry, name = tensor.entry, dotted(tensor.path)
-    return Member(name, entry.dtype, entry.shape, entry.nbytes, *_placement(header, tensor))
+    facts = name, entry.dtype, entry.shape, entry.nbytes
+    return Member(*facts, *_placement(header, tensor), _file(header, entry))
 
 
 def _storage(header: Header, column: ColumnNode) -> Storage:
     spec, data, rows = column.spec, column.entry, column.rows
-    common = header.data_start + data.offset, data.nbytes, rows.start, rows.step
+    first, step = spec.rows.start + rows.start * spec.rows.step, rows.step * spec.rows.step
+    common, file = (place_in_file(header, data)[1], data.nbytes, first, step), _file(header, data)
     if spec.descr:
         order: Order = "column-major" if spec.column_major else "row-major"
-        return Storage("numpy", *common, None, None, spec.descr, spec.shape, order)
+        return Storage("numpy", *common, None, None, spec.descr, spec.shape, order, file)
     index = column.manifest.entries[spec.index]
-    chunks = index.shape[0] - 1, header.data_start + index.offset
-    return Storage("arrow", *common, *chunks, None, None, None)
+    chunks = index.shape[0] - 1, place_in_file(header, index)[1]
+    return Storage("arrow", *common, *chunks, None, None, None, file)
 
 
 def _packed_member(header: Header, node: PackedNode, position: int) -> PackedMember:
@@ -139,7 +155,7 @@ def _joined(items: Iterable[bytes], brackets: bytes = b"[]") -> Iterator[bytes]:
 
 def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     """The JSON in pieces: a bundle's can be many times the size of its header."""
-    metadata, file = decode_metadata(node.manifest.metadata), object_file(header.id)
+    metadata, file = decode_metadata(node.manifest.metadata), _only_file(header, node)
     fields: tuple[Any, ...] = *astuple(summary(header, view, node)), node.path
     fields += metadata, view.store, file
     fields += _placement(header, node) if isinstance(node, TensorNode) else (None,) * 3

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 from fastapi import HTTPException, Request, Response
 
+from tensorlib._core import bases
 from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import Array
 from tensorlib._core.limits import KIB, MIB
 from tensorlib._core.mapped import MappedObject
-from tensorlib._core.mapping import Mapping
 from tensorlib._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -242,7 +242,7 @@ def _produce(
         if len(known) < len(objects):
             brief = brief and sum(map(read_manifest_size, fds)) <= workers.BRIEF_BYTES
             relay = Relay(engine.spill_path, brief, streaming.piece_size)
-            mapped = [Mapping(fd, os.fstat(fd).st_size, copy_on_write=False) for fd in fds]
+            mapped = [bases.read_only(store, fd) for fd in fds]
             fds += [stack.enter_context(FileIO(os.dup(fd))).fileno() for fd in more_fds]
             job = len(objects), store, producer, args
             segments = relay.segments(stack.pop_all(), fds, mapped, headers, *job)

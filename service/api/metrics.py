@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 router = APIRouter(tags=["status"])
 
 _TEXT = {"schema": {"type": "string"}}
-_STATES = ("stored", "queued", "channels", "shared", "retired", "drafts", "pooled")
+_STATES = ("stored", "linked", "queued", "channels", "shared", "retired", "drafts", "pooled")
 # A field of Stats, the metric's name, and its help.
 _GAUGES = (
     ("capacity", "capacity_bytes", "The most memory that the store may use."),

@@ -65,7 +65,7 @@ async def _send(request: Request, record: Record, wanted: Wanted | None) -> Resp
     engine, headers = engine_of(request), dict[str, str]()
     await engine.restore(record)
     header = download.light_header(engine, record)
-    if header and wanted and sending.cuts_rows(header, wanted):
+    if header and sending.cuts_rows(header, wanted):
         header = None
     brief = wanted is None or sending.is_brief(wanted)
     pieces = download.produce(engine, record, header, headers, contents.frame, wanted, brief=brief)

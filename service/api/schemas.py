@@ -10,6 +10,8 @@ from tensorlib._core import limits
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import Order
 
+MemberFile = Annotated[str, Meta(description="The file that has it, relative to the store")]
+
 
 class Problem(Struct):
     type: str
@@ -36,6 +38,8 @@ class Summary(Struct):
         str | None, Meta(description="A column's type or a pickled object's class, for people")
     ]
     rows: Annotated[int | None, Meta(description="Of a column, or of a bundle that is a table")]
+    link: Annotated[bool, Meta(description="Whether its bytes are in other objects")]
+    keeps: Annotated[int, Meta(description="The bytes of those objects, which a link keeps whole")]
 
 
 class Listed(Summary):
@@ -58,6 +62,7 @@ class Member(Struct):
     order: Order
     byte_offset: int
     byte_strides: list[int]
+    file: MemberFile
 
 
 class Storage(Struct):
@@ -76,6 +81,7 @@ class Storage(Struct):
     descr: Annotated[str | None, Meta(description="numpy: the dtype, as in a .npy header")]
     shape: Annotated[Shape | None, Meta(description="numpy: of the array")]
     order: Order | None
+    file: MemberFile
 
 
 class PackedMember(Struct):
@@ -96,7 +102,10 @@ class Descriptor(Summary):
     keys: Annotated[tuple[str | int, ...], Meta(description="That lead to it in its bundle")]
     metadata: dict[str, Any]
     store: Annotated[str, Meta(description="The store's directory, as the service sees it")]
-    file: Annotated[str, Meta(description="The file to map, relative to the store")]
+    file: Annotated[
+        str,
+        Meta(description="The file to map, relative to the store; empty if there are several"),
+    ]
     order: Order | None
     byte_offset: Annotated[int | None, Meta(description="Of the view's first element, in the file")]
     byte_strides: list[int] | None

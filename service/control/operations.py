@@ -3,12 +3,14 @@
 A handler's name is its label in the metrics.
 """
 
+import os
 from collections.abc import Awaitable, Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
 from tensorlib._core.handle import parse_handle
+from tensorlib._core.objectfile import read_header
 from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
@@ -79,6 +81,30 @@ class Operations:
 
     async def delete(self, r: p.Delete) -> None:
         self.session.delete(r.name, r.if_version, r.token)
+
+    def _metadata_of(self, oid: str) -> bytes:
+        with open(self._engine.open_as_is(self._engine.find(oid)), "rb") as file:
+            header = read_header(file.fileno(), os.fstat(file.fileno()).st_size)
+        return header.decode().metadata if header else b""
+
+    async def update(self, r: p.Update) -> p.Sealed:
+        written = await self.session.update(
+            r.name,
+            r.to,
+            metadata=self._metadata_of(r.metadata_of) if r.metadata_of else r.metadata,
+            ttl=r.ttl,
+            replace=r.replace,
+            if_version=r.if_version,
+            token=r.token,
+        )
+        return await self._sealed(p.Target(), written)
+
+    async def link(self, r: p.LinkPart) -> p.Sealed:
+        metadata = self._metadata_of(r.metadata_of) if r.metadata_of else r.metadata
+        written = await self.session.link(
+            r.target, r.name, r.member, r.index, metadata=metadata, token=r.token
+        )
+        return await self._sealed(r.target, written)
 
     async def wait(self, r: p.Wait) -> None:
         await self._engine.wait(r.name, r.timeout)
@@ -194,6 +220,8 @@ TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.Create: (Operations.create, WRITER),
     p.Seal: (Operations.seal, WRITER),
     p.Abort: (Operations.abort, WRITER),
+    p.Update: (Operations.update, WRITER),
+    p.LinkPart: (Operations.link, WRITER),
     p.Delete: (Operations.delete, WRITER),
     p.OpenWritable: (Operations.open_writable, WRITER),
     p.OpenDraft: (Operations.open_draft, WRITER),

@@ -15,7 +15,7 @@ MEDIA_TYPE = "application/vnd.tensorlib.object"
 OUTLINE_HEADER = "Tensorlib-Outline"
 
 _MAGIC = b"\x89TLNET\r\n"
-_VIEW, _OUTLINE = 1, 2
+_VIEW, _OUTLINE, _LINK = 1, 2, 4
 _PREFIX = struct.Struct("<8sHH16sQQII")
 _CHECKSUM = struct.Struct("<I")
 _PIECE = 64 * limits.KIB
@@ -29,11 +29,12 @@ class Head(NamedTuple):
     is_view: bool = False  # the data is one view, made compact, and not the whole object
     is_outline: bool = False  # the data is the object's own manifest
     format: int = 1  # the object format that the frame's manifest needs
+    is_link: bool = False  # the view is all of a link, whose tensors had other strides
 
 
 def encode_head(head: Head, manifest: bytes) -> tuple[list[bytes], int]:
     """All that comes before the data, and the size of the whole frame."""
-    flags = _VIEW * head.is_view | _OUTLINE * head.is_outline
+    flags = _VIEW * head.is_view | _OUTLINE * head.is_outline | _LINK * head.is_link
     facts = (head.format, flags, bytes.fromhex(head.id), head.version, head.data_size)
     lead = _PREFIX.pack(_MAGIC, *facts, len(head.name), len(manifest)) + head.name
     size = len(lead) + len(manifest) + head.data_size + 2 * _CHECKSUM.size
@@ -66,7 +67,7 @@ def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> 
     magic, revision, flags, oid, version, size, name_size, manifest_size = _PREFIX.unpack(prefix)
     if magic != _MAGIC:
         raise InvalidInput("it is not a tensorlib object")
-    if not 0 < revision <= FORMAT or flags not in (0, _VIEW, _OUTLINE):
+    if not 0 < revision <= FORMAT or flags not in (0, _VIEW, _OUTLINE, _VIEW | _LINK):
         raise InvalidInput("it is in the format of a later release, so upgrade this service")
     if name_size > limits.NAME_BYTES or manifest_size > limits.HEADER_BYTES or size >= 1 << 62:
         raise InvalidInput("its sizes are past the limits")
@@ -80,7 +81,8 @@ def read_head(read: Callable[[int], bytes], keep: Callable[[bytes], object]) -> 
         raise InvalidInput("it has no version")
     if name:
         file_name(name.decode(errors="surrogateescape"))
-    return Head(oid.hex(), version, name, size, flags == _VIEW, flags == _OUTLINE, revision)
+    kind = bool(flags & _VIEW), flags == _OUTLINE, revision, bool(flags & _LINK)
+    return Head(oid.hex(), version, name, size, *kind)
 
 
 def check(read: Callable[[int], bytes], checksum: int, part: str) -> None:

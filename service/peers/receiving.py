@@ -41,6 +41,8 @@ def checked(
 def _answers(head: Head, manifest: Manifest, wanted: Wanted) -> bool:
     """Whether a part has the kind and the size that were asked for."""
     place, sent = place_of(wanted.handle), root(manifest)
+    if head.is_link:
+        return place.member is None and place.view is None and not wanted.rows
     if head.is_outline:
         is_bytes = isinstance(sent, TensorNode) and sent.entry.dtype == "uint8"
         return wanted.outline and is_bytes and [len(each.shape) for each in manifest.entries] == [1]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 
 from tensorlib._core.errors import StoreFull
@@ -89,7 +89,8 @@ class Allocator:
                 continue
             await catalogue.note_reads(batches=4)
             missing = self._space.missing(size)
-            if missing > catalogue.evictable.nbytes + catalogue.durable.nbytes:
+            linked = self._space.ledger.bytes["linked"]  # which may go with evictable links
+            if missing > catalogue.evictable.nbytes + catalogue.durable.nbytes + linked:
                 return missing
             chosen, missing = await self._choose(catalogue.evictable, missing, 0, pace)
             if missing > 0:
@@ -97,9 +98,10 @@ class Allocator:
             while chosen:
                 # One at a time, as freeing all the records at the end would be one long step.
                 record = chosen.popleft()
-                if not pace.has_yielded or (
+                is_free = not pace.has_yielded or (
                     record in catalogue.evictable and not self._space.files.is_held(record.id)
-                ):
+                )
+                if is_free and not record.links:
                     catalogue.remove(record, "evict")
                     self._reclaimer.probe(record)
                     self.evictions += 1
@@ -117,16 +119,23 @@ class Allocator:
     ) -> tuple[deque[Record], int]:
         """The least recently used that free ``missing`` bytes, and what is then still missing."""
         chosen, files = deque[Record](), self._space.files
+        leaving = Counter[Record]()  # for each base, how many of its links are chosen
         for record in candidates:
             if missing <= 0:
                 break
             # Without leases, nothing tells whether a mutable tensor is being written.
             may_change = kept and record.flags & MUTABLE and not files.leases
-            if record.size <= kept or may_change or files.is_held(record.id):
+            if record.size <= kept or may_change or record.links or files.is_held(record.id):
                 candidates.touch(record)  # so that the next request need not pass it again
             else:
                 chosen.append(record)
                 missing -= record.size - kept
+                for base in record.bases:
+                    leaving[base] += 1
+                    goes = base.state == "linked" or base in candidates
+                    if goes and leaving[base] == base.links and not files.is_held(base.id):
+                        chosen += [base] if base in candidates else []
+                        missing -= base.size
             await pace()
         return chosen, missing
 
@@ -168,6 +177,8 @@ class Allocator:
             remedy = "give the queues a maxsize, check their consumers, or raise --capacity"
         elif by_state["channel"] > used // 2:
             remedy = "let go of received messages, give channels less depth, or raise --capacity"
+        elif by_state["linked"] > used // 2:
+            remedy = "delete links, put compact copies in their place, or raise --capacity"
         elif by_state["writing"] > used // 2:
             remedy = "wait for the other writers, abort unwanted drafts, or raise --capacity"
         else:
@@ -175,6 +186,7 @@ class Allocator:
             remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"
         uses = {
             "named tensors": by_state["stored"] + by_state["spilled"],
+            "the bases of links": by_state["linked"],
             "queues": by_state["queued"],
             "channels": by_state["channel"],
             "unsealed writes": by_state["writing"],

@@ -8,7 +8,7 @@ from sortedcontainers import SortedDict, SortedList
 
 from tensorlib._core.directory import Directory, file_name
 from tensorlib._core.errors import AlreadyExists, NotFound, VersionConflict
-from tensorlib._core.objectfile import CACHED, EVICTABLE, Header
+from tensorlib._core.objectfile import CACHED, EVICTABLE, LINK, Header
 from tensorlib._core.protocol import NO_TOKEN, Event
 from tensorlib._core.text import quoted
 
@@ -119,7 +119,8 @@ class Catalogue:
         return self.evictable if record.flags & EVICTABLE else self.durable
 
     def add_candidate(self, record: Record) -> None:
-        if record.flags & EVICTABLE or self._spill:
+        # A link is only a header, which spilling would leave in memory.
+        if record.flags & EVICTABLE or (self._spill and not record.flags & LINK):
             self._reads.watch(by_id=bool(record.flags & CACHED))
             self._candidates(record).add(record)
 
@@ -153,6 +154,18 @@ class Catalogue:
             return
         self._journal.begin(REMOVES, record.id, token)
         self._files.remove(file_name(record.name), self._files.names)
+        self._removed(record, why)
+
+    def finish_rename(self, record: Record) -> None:
+        """Remove the old name. The new one was the commit, so this must not fail."""
+        try:
+            self._files.remove(file_name(record.name), self._files.names)
+        except OSError:
+            self._space.ledger.forbid_reuse(record)  # as the name may lead to its file for a while
+            self._files.discard(file_name(record.name), self._files.names)
+        self._removed(record, "delete")
+
+    def _removed(self, record: Record, why: Literal["delete", "expire", "evict"]) -> None:
         del self._names[record.name]
         self._drop(record)
         self.events.add(Event(why, record.name, record.version))

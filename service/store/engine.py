@@ -19,6 +19,7 @@ from .catalogue import Catalogue
 from .channels import Channels
 from .journal import Journal
 from .lifecycle import Ledger, Record, State
+from .links import Links
 from .linux import cgroups, pages
 from .linux.files import Files
 from .linux.holders import Holder, holders_of
@@ -71,8 +72,9 @@ class Engine:
         self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
         self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
         self.channels = channels = Channels(space, allocator)
+        links, locks = Links(files, catalogue, writes, self.restore), Locks(waiters)
         self._parts = Parts(
-            files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, Locks(waiters)
+            files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, locks, links
         )
         background.start(int)  # so that there is always a thread
         for record in found.stored:
@@ -135,6 +137,10 @@ class Engine:
             self._spill.interrupt(record)
         return self._files.open_sealed_for_writing(record.id)
 
+    def open_base_for_writing(self, oid: str) -> int:
+        """A base of a mutable link that the caller holds. It is never spilled, so nothing waits."""
+        return self._files.open_sealed_for_writing(oid)
+
     def open_as_is(self, record: Record) -> int:
         """For reading. A spilled object gives its stub, which has the header alone."""
         return self._files.open_read(record.id, self._files.stubs if record.spilled else None)
@@ -144,7 +150,8 @@ class Engine:
 
     def expose(self, record: Record) -> None:
         """Note that an object's path goes out to someone who will not check what is in the file."""
-        self._ledger.forbid_reuse(record)
+        for each in (record, *record.bases):
+            self._ledger.forbid_reuse(each)
 
     def pin(self, oid: str, token: bytes) -> None:
         """Keep an object that has no name for the grace time, or until ``unpin``."""
@@ -221,6 +228,7 @@ class Engine:
             leases=self._files.leases,
             pid=os.getpid(),
             channels=by_state["channel"],
+            linked=by_state["linked"],
         )
 
     def check_intact(self) -> None:
@@ -249,7 +257,7 @@ class Engine:
     def drain(self) -> int:
         """Free the pool, and say how many bytes stay in use once the service has stopped."""
         self._space.drain()
-        kept: tuple[State, ...] = "stored", "spilled", "queued", "shared", "channel"
+        kept: tuple[State, ...] = "stored", "spilled", "linked", "queued", "shared", "channel"
         return sum(self._ledger.bytes[state] for state in kept)
 
     def __len__(self) -> int:

@@ -18,6 +18,7 @@ State: TypeAlias = Literal[
     "spilled",  # under a name, with only its header in memory
     "queued",  # waiting in a queue
     "shared",  # without a name, and in use: from Store.share, or taken from a queue
+    "linked",  # without a name, and kept for the links that point into it
     "channel",  # not an object, but one of a channel's files
     "retired",  # no longer wanted, and freed once nobody holds it
     "pooled",  # free, and kept briefly for reuse
@@ -25,7 +26,7 @@ State: TypeAlias = Literal[
 ]
 Event: TypeAlias = Literal[
     "store", "enqueue", "share", "disconnect", "reconnect", "abort", "remove", "spill", "restore",
-    "take", "put back", "join", "pool", "reuse", "free",
+    "take", "put back", "join", "keep", "pool", "reuse", "free",
 ]  # fmt: skip
 
 # Every transition is in this table. Any other is a fault, and raises.
@@ -43,9 +44,10 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     "stored": {"remove": "retired", "spill": "spilled"},
     "spilled": {"remove": "freed", "restore": "stored"},
     "queued": {"take": "shared"},
-    "shared": {"put back": "queued", "pool": "pooled", "free": "freed"},
+    "shared": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
+    "linked": {"share": "shared", "remove": "retired"},
     "channel": {"free": "freed"},
-    "retired": {"put back": "queued", "pool": "pooled", "free": "freed"},
+    "retired": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
     "pooled": {"reuse": "writing", "free": "freed"},
     "freed": {},
 }
@@ -70,6 +72,8 @@ class Record(msgspec.Struct, eq=False, gc=False):
     flags: int = 0
     format: int = 1
     reused: bool = False  # its file has held another object
+    bases: tuple["Record", ...] = ()  # of a link
+    links: int = 0  # how many links that are not freed yet have it as a base
 
     @property
     def is_draft(self) -> bool:
@@ -137,6 +141,14 @@ class Ledger:
         record.end, record.reused = end, True
 
     # Changes within a state.
+
+    def bind(self, link: Record, bases: tuple[Record, ...]) -> None:
+        """Set the bases of a link that is sealed, or take them away as it is freed."""
+        for base in link.bases:
+            base.links -= 1
+        link.bases = bases
+        for base in bases:
+            base.links += 1
 
     def rename(self, record: Record, new_id: str) -> None:
         del self.records[record.id]

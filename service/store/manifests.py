@@ -6,7 +6,9 @@ from typing import NamedTuple
 from zlib import crc32
 
 from tensorlib._core import objectfile
+from tensorlib._core.errors import InvalidInput
 from tensorlib._core.limits import KIB
+from tensorlib._core.links import Base, decode_link, needs_of
 from tensorlib._core.manifest import decode_manifest, format_of
 
 from ..work import background, workers
@@ -18,8 +20,19 @@ _ONE = 1 << 31  # the polynomial 1, in CRC-32's order of bits
 _POLYNOMIAL = 0xEDB88320
 
 
-def _format(manifest: bytes, data_size: int) -> int:
-    return format_of(decode_manifest(manifest, data_size).tree)
+class Form(NamedTuple):
+    format: int  # the object format that a manifest needs
+    bases: list[Base] | None = None  # if it is a link's
+    moved: str | None = None
+
+
+def _format(manifest: bytes, data_size: int, is_link: bool) -> Form:
+    if not is_link:
+        return Form(format_of(decode_manifest(manifest, data_size).tree))
+    if data_size:
+        raise InvalidInput("a link has no data of its own")
+    decode_link(manifest, 0)
+    return Form(2, *needs_of(manifest))
 
 
 _format_once = lru_cache(maxsize=256)(_format)
@@ -31,7 +44,7 @@ class Checked(NamedTuple):
     name: bytes
     manifest_size: int
     data_size: int
-    format: int
+    form: Form
     short: bytes  # the manifest, if it is short
     checksum: int = 0  # of a long one
     shift: int = 0  # the polynomial by which a long one multiplies the checksum before it
@@ -48,30 +61,30 @@ class Checked(NamedTuple):
         return result
 
 
-def _check(manifest: bytes, data_size: int) -> int:
+def _check(manifest: bytes, data_size: int, is_link: bool) -> Form:
     """A stream of frames or batches sends the same few short manifests again and again."""
-    return (_format_once if len(manifest) <= 256 else _format)(manifest, data_size)
+    return (_format_once if len(manifest) <= 256 else _format)(manifest, data_size, is_link)
 
 
-async def check(manifest: bytes, data_size: int) -> int:
-    """For one that came in a control message. Gives the object format that it needs."""
+async def check(manifest: bytes, data_size: int, is_link: bool) -> Form:
+    """For one that came in a control message."""
     if len(manifest) <= _ON_THE_LOOP:
-        return _check(manifest, data_size)
-    return await background.in_thread(_check, manifest, data_size)
+        return _check(manifest, data_size, is_link)
+    return await background.in_thread(_check, manifest, data_size, is_link)
 
 
-def _read(fd: int, name_size: int, manifest_size: int, data_size: int) -> Checked:
+def _read(fd: int, name_size: int, manifest_size: int, data_size: int, is_link: bool) -> Checked:
     raw = os.pread(fd, name_size + manifest_size, objectfile.PREFIX_SIZE)
     name, manifest = raw[:name_size], raw[name_size:]
-    facts = name, manifest_size, data_size, _check(manifest, data_size)
+    facts = name, manifest_size, data_size, _check(manifest, data_size, is_link)
     if manifest_size <= _ON_THE_LOOP:
         return Checked(*facts, manifest)
     checksum = crc32(manifest)
     return Checked(*facts, b"", checksum, crc32(manifest, _ONE) ^ checksum)
 
 
-async def check_draft(fd: int, file_size: int) -> Checked:
-    sizes = objectfile.draft_sizes(fd, file_size)
+async def check_draft(fd: int, file_size: int, is_link: bool) -> Checked:
+    sizes = *objectfile.draft_sizes(fd, file_size), is_link
     if sizes[1] <= _ON_THE_LOOP:
         return _read(fd, *sizes)
     if sizes[1] <= _ON_A_THREAD:

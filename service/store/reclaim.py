@@ -70,6 +70,10 @@ class Reclaimer:
         """Release the file if nothing keeps it. True if it no longer waits."""
         if record not in self._waiting:
             return True
+        if record.links:  # the last of them to be freed sends it back here
+            del self._waiting[record]
+            self._space.ledger.apply(record, "keep")
+            return True
         if record in self._pins and self._is_pinned(record):
             return False
         try:
@@ -77,6 +81,7 @@ class Reclaimer:
         except FileNotFoundError:  # removed by hand
             self.forget(record)
             self._space.ledger.apply(record, "free")
+            self._let_go(record)
             return True
         except OSError:  # out of descriptors, for now
             return False
@@ -89,7 +94,17 @@ class Reclaimer:
             return False
         self.forget(record)
         self._space.release(record, fd)
+        if record.bases:
+            self._let_go(record)
         return True
+
+    def _let_go(self, link: Record) -> None:
+        bases = link.bases
+        self._space.ledger.bind(link, ())
+        for base in bases:
+            if base.state == "linked" and not base.links:
+                self.retire(base, "remove" if base.name else "share")
+                self.probe(base)
 
     def probe_recent(self, size: int | None = None) -> None:
         """Look among the latest to retire, which are the likeliest to have been let go."""

@@ -7,10 +7,12 @@ import stat
 import msgspec
 
 from tensorlib._core.directory import file_name, name_of_file, parse_queue_entry, raw_name
-from tensorlib._core.errors import Damaged, TensorlibError
+from tensorlib._core.errors import Damaged, InvalidInput, TensorlibError
+from tensorlib._core.links import Base, needs_of
 from tensorlib._core.objectfile import (
     CACHED,
     DRAFT_MODE,
+    LINK,
     SHARED,
     SPILLED,
     Header,
@@ -37,6 +39,8 @@ class Found(msgspec.Struct, gc=False):
     header: Header | None = None
     manifest_size: int = 0
     problem: str | None = None
+    needs: list[Base] | None = None  # a link's bases
+    moved: str | None = None
 
 
 class Recovery:
@@ -79,10 +83,12 @@ class Recovery:
                 found.header = read_header(fd, found.size)
             finally:
                 os.close(fd)
+            if found.header and found.header.flags & LINK:
+                found.needs, found.moved = needs_of(found.header.manifest)
         except NewerFormat as error:
             raise NewerFormat(f"{quoted(entry.name)} in the store: {error}") from None
-        except (Damaged, PermissionError) as error:
-            found.problem = str(error)
+        except (Damaged, InvalidInput, PermissionError) as error:
+            found.problem, found.header = str(error), None
         if found.header:
             found.manifest_size, found.header.manifest = len(found.header.manifest), b""
         return found
@@ -90,6 +96,7 @@ class Recovery:
     def repair(self, journal: Journal, undelivered: dict[str, bytes]) -> None:
         """Mend the directory, and enter its objects in the ledger."""
         files, awaited = self._files, dict[str, bytes | None](undelivered)
+        self._check_links()
         for entry, found in self._names.items():
             expected = raw_name(os.fsencode(entry))
             if record := self._linked(entry, files.names, found, expected):
@@ -123,6 +130,28 @@ class Recovery:
                 self._loose(oid, found, awaited)
             elif live[oid].spilled:
                 files.remove(oid, files.objects)
+        # A link that has lost its name may still be held, so it keeps its bases too.
+        records = self._ledger.records
+        for link in self._by_inode.values():
+            if link.header and link.needs and (record := records.get(link.header.id)):
+                bases = (records.get(base.id) for base in link.needs)
+                self._ledger.bind(record, tuple(b for b in bases if b and not b.spilled))
+
+    def _check_links(self) -> None:
+        """Set aside the links that lack a base, and finish a rename that was cut."""
+        headers = (found.header for found in self._by_inode.values())
+        present = {header.id for header in headers if header and not header.flags & SPILLED}
+        moved = set()
+        for entry, found in list(self._names.items()):
+            if all(base.id in present for base in found.needs or ()):
+                moved.add(found.moved)
+            else:
+                self._set_aside(entry, self._files.names, "it links to an object that is missing")
+                del self._names[entry]
+        for entry, found in list(self._names.items()):
+            if found.header and found.header.id in moved:
+                self._files.remove(entry, self._files.names)
+                del self._names[entry]
 
     def _linked(self, entry: str, folder: int, found: Found, name: bytes) -> Record | None:
         files, header = self._files, found.header

@@ -11,6 +11,7 @@ from tensorlib._core.protocol import NO_TOKEN, Target
 from .catalogue import Catalogue
 from .channels import Channels
 from .lifecycle import Ledger, Record
+from .links import Change, Links
 from .linux.files import Files
 from .queues import Queues
 from .receipts import DONE, TAKEN, UNDONE, Receipts
@@ -34,6 +35,7 @@ class Parts(NamedTuple):
     reclaimer: Reclaimer
     receipts: Receipts
     locks: Locks
+    links: Links
 
 
 class Written(NamedTuple):
@@ -150,6 +152,35 @@ class Session:
     async def seal_copy(self, draft: Record, oid: str, version: int) -> None:
         self.close_fds()
         await self._parts.writes.seal_copy(draft, oid, version)
+
+    async def update(
+        self,
+        name: str,
+        to: str | None = None,
+        *,
+        metadata: bytes | None = None,
+        ttl: float | None = None,
+        replace: bool = False,
+        if_version: int | None = None,
+        token: bytes = NO_TOKEN,
+    ) -> Written:
+        """A new version over the same bytes; see ``protocol.Update``. The metadata is JSON."""
+        update, how = self._parts.links.update, (metadata, ttl, replace, if_version, token)
+        return await self.write_once(token, Target(name), lambda: update(name, to, *how))
+
+    async def link(
+        self,
+        target: Target,
+        name: str,
+        member: str | None = None,
+        index: str | None = None,
+        *,
+        metadata: bytes = b"",
+        token: bytes = NO_TOKEN,
+    ) -> Written:
+        """Link to the current version of a name, or to a member or a slice of it."""
+        link, change = self._parts.links.link, Change(metadata, member, index)
+        return await self.write_once(token, target, lambda: link(target, name, change, token))
 
     def abort(self, oid: str) -> None:
         if record := self._parts.ledger.records.get(oid):

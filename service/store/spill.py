@@ -80,7 +80,7 @@ class Spill:
     async def write(self, record: Record) -> bool:
         """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing."""
         files, size = self._files, record.size
-        if files.is_held(record.id):  # taken since it was chosen, perhaps for writing
+        if record.links or files.is_held(record.id):  # taken since it was chosen
             return False
         fd = files.open_read(record.id)
         self._under_way.add(record)
@@ -113,7 +113,7 @@ class Spill:
     def _switch(self, record: Record, fd: int) -> bool:
         """Give the name to the stub, if nobody has taken or changed the object."""
         files = self._files
-        unchanged = record.state == "stored" and record in self._under_way
+        unchanged = record.state == "stored" and record in self._under_way and not record.links
         if not unchanged or (files.leases and not lease(fd)):
             return False
         files.link_over(record.id, files.stubs, file_name(record.name), files.names)

@@ -24,7 +24,7 @@ from .journal import ADDS, SHARES, Journal
 from .lifecycle import Record
 from .linux import pages
 from .linux.files import new_id
-from .manifests import Checked
+from .manifests import Checked, Form
 from .queues import Queues
 from .reclaim import Reclaimer
 from .space import Space
@@ -32,6 +32,12 @@ from .spill import copy_file
 
 # Pauses while another process lets go of a draft; a quarter of a second in all.
 _PAUSES = (0.001, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.13)
+
+
+class Successor(Target):
+    """Where an update or a rename goes. With no ``ttl`` it expires when its source would have."""
+
+    source: Record | None = None
 
 
 class Writes:
@@ -56,6 +62,8 @@ class Writes:
 
     def check(self, target: Target) -> bytes:
         """Raise unless the target would take an object now. Gives the name for its header."""
+        if target.link:
+            self._check_link(target)
         if target.name is None:
             if target.queue is not None:
                 file_name(target.queue)
@@ -67,12 +75,36 @@ class Writes:
             self._catalogue.check(target.name, target.replace, target.if_version)
         return target.name.encode()
 
+    def _check_link(self, target: Target) -> None:
+        if target.name is None:
+            raise InvalidInput("a link needs a name")
+        source = target.source if isinstance(target, Successor) else None
+        if source and self._catalogue.current(source.name) is not source:
+            raise NotFound(f"{quoted(source.name)} was replaced or deleted meanwhile")
+
+    def _bases(self, target: Target, form: Form) -> tuple[Record, ...]:
+        """Raise unless a link can point into its bases now."""
+        found = []
+        for base in form.bases or ():
+            record = self._ledger.records.get(base.id)
+            if record is None or not record.version or record.spilled:
+                raise NotFound("a part of the link is no longer in the store; get it again")
+            if record.flags & objectfile.LINK or base.size > record.end:
+                raise InvalidInput(f"the link does not fit its base {base.id}")
+            if bool(record.flags & objectfile.MUTABLE) != target.mutable:
+                raise _mixed(record, target.mutable)
+            found.append(record)
+        source = target.source if isinstance(target, Successor) else None
+        if form.moved and not (source and source.id == form.moved):
+            raise InvalidInput("only a rename can take the name of another object away")
+        return tuple(found)
+
     async def put(
         self, target: Target, manifest_size: int, data_size: int, body: bytes, token: bytes
     ) -> Record:
         """Write and commit a small object in one step."""
         manifest = body[:manifest_size]
-        format = await manifests.check(manifest, data_size)
+        form = await manifests.check(manifest, data_size, target.link)
         name = self.check(target)
         end = data_start(len(name), manifest_size) + data_size
         if not manifest_size <= len(body) <= end - PREFIX_SIZE - len(name) or end > SMALL:
@@ -88,8 +120,9 @@ class Writes:
                     await self._allocator.make_room(record.size)
                 self.check(target)
                 short = False
+            bases = self._bases(target, form) if target.link else ()
             header = self._begin(record, target, Header("", 0, name, manifest, data_size, 0), token)
-            header.format = format
+            header.format = form.format
             content = (header.pack() + body[manifest_size:]).ljust(end, b"\0")
             self._ledger.add(record)
             try:
@@ -98,7 +131,7 @@ class Writes:
                     write_all(fd, content, 0)
                 finally:
                     os.close(fd)
-                return self._commit(record, target, header)
+                return self._commit(record, target, header, bases)
             except OSError as error:
                 self._space.free(record)
                 if error.errno not in NO_ROOM:
@@ -193,10 +226,10 @@ class Writes:
             await self._queues.wait_for_place(target.queue, target.timeout)
         self._still_open(draft)
 
-    async def _checked(self, draft: Record) -> Checked:
+    async def _checked(self, draft: Record, is_link: bool = False) -> Checked:
         fd = self._files.open_read(draft.id)
         try:
-            return await manifests.check_draft(fd, draft.size)
+            return await manifests.check_draft(fd, draft.size, is_link)
         finally:
             os.close(fd)
 
@@ -208,7 +241,7 @@ class Writes:
         ``by_user`` says that the user had the draft's memory, and may have passed it on.
         """
         self._still_open(record)
-        checked = await self._checked(record)
+        checked = await self._checked(record, target.link)
         for pause in (*_PAUSES, None):
             await self._wait_for_place(record, target)
             written = self._files.is_held(record.id, by_writer=True)
@@ -262,13 +295,14 @@ class Writes:
         name = self.check(target)
         if checked.name != name:
             raise InvalidInput("a draft is sealed under the name that it was created with")
+        bases = self._bases(target, checked.form) if target.link else ()
         fd = self._files.open_draft(record.id)
         try:
             header = self._begin(
                 record, target, Header("", 0, name, b"", checked.data_size, 0), token
             )
             self._write_header(fd, header, checked)
-            self._commit(record, target, header)
+            self._commit(record, target, header, bases)
         except OSError as error:
             with suppress(OSError):
                 os.fchmod(fd, objectfile.DRAFT_MODE)
@@ -284,7 +318,7 @@ class Writes:
         return record
 
     def _write_header(self, fd: int, header: Header, checked: Checked) -> None:
-        header.format = checked.format
+        header.format = checked.form.format
         os.fchmod(fd, self._files.sealed_mode)
         # The manifest is in place, and one short write cannot be torn by a kill.
         os.pwrite(fd, header.pack_prefix(checked.manifest_size, checked.extend), 0)
@@ -327,11 +361,26 @@ class Writes:
         if target.name is not None:
             header.flags |= objectfile.EVICTABLE * target.evictable
             header.expires = header.created + target.ttl if target.ttl else 0.0
+        if target.link:
+            header.flags |= objectfile.LINK
+            if isinstance(target, Successor) and target.source and target.ttl is None:
+                header.expires = target.source.expires
         return header
 
-    def _commit(self, record: Record, target: Target, header: Header) -> Record:
+    def _bind(self, link: Record, target: Target, bases: tuple[Record, ...]) -> None:
+        self._ledger.bind(link, bases)
+        if isinstance(target, Successor) and target.source and target.source.name != link.name:
+            self._catalogue.finish_rename(target.source)
+        for base in bases:
+            self._reclaimer.probe(base)  # which finds that one with no name is kept now
+
+    def _commit(
+        self, record: Record, target: Target, header: Header, bases: tuple[Record, ...]
+    ) -> Record:
         if target.name is not None:
             self._catalogue.publish(target.name, record, header)
+            if target.link:
+                self._bind(record, target, bases)
         elif target.queue is not None:
             self._queues.append(target.queue, record, header)
         else:
@@ -340,3 +389,16 @@ class Writes:
             if not self._files.leases:  # nothing can tell who holds it
                 self._reclaimer.pin(record, NO_TOKEN)
         return record
+
+
+def _mixed(base: Record, mutable: bool) -> InvalidInput:
+    what = quoted(base.name) if base.name else "a part of the link"
+    if mutable:
+        return InvalidInput(
+            f"{what} is immutable, so a link to it cannot be mutable; leave out mutable=True, "
+            "or use put, which copies"
+        )
+    return InvalidInput(
+        f"{what} is mutable, so a link to it would change too; pass mutable=True, or use put, "
+        "which copies"
+    )

@@ -104,10 +104,15 @@ def _open_copy(here: Link, oid: str) -> Attached | None:
     return open_id(here, Handle("", oid, None, 1), False)
 
 
+def _in_part(source: Attached, handle: Handle) -> Any:
+    """A part is just what was asked for, except that a dict comes with all of its link."""
+    return source.select(handle) if type(source.manifest.tree) is dict else source.root()
+
+
 def copy_in(here: Link, handle: Handle) -> Any:
     """What a handle names, if a store has a copy of that part or of its member; else None."""
     if source := _open_copy(here, Wanted(handle).part_id):
-        return source.root()
+        return _in_part(source, handle)
     place = place_of(handle)
     member = Wanted(narrow(handle, place._replace(view=None)))
     if place.view is not None and (source := _open_copy(here, member.part_id)):
@@ -128,7 +133,7 @@ def fetch(here: Link, wanted: Wanted) -> Attached:
 def part_of(source: Attached, wanted: Wanted) -> Any:
     """What was asked for, from the copy that came."""
     if source.header.id == wanted.part_id:
-        return source.root()
+        return _in_part(source, wanted.handle)
     value = source.select(wanted.handle) if source.header.id == wanted.handle.id else source.root()
     return value.take(wanted.rows) if wanted.rows else value
 

@@ -3,11 +3,13 @@
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from .._bundle import Bundle
 from .._column import Column
 from .._core import protocol
+from .._core.bases import BaseGone
 from .._core.control import Connection
 from .._core.directory import (
     file_name,
@@ -60,7 +62,8 @@ class Attached(Stored):
     def __init__(
         self, link: Link, fd: int, header: Header, found: os.stat_result, writable: bool = False
     ) -> None:
-        Stored.__init__(self, link.directory, fd, header, found.st_size, writable)
+        open_base = partial(_open_base, link) if writable else None
+        Stored.__init__(self, link.directory, fd, header, found.st_size, writable, open_base)
         self.link = link
         self.inode = found.st_ino
         self.path = link.directory.path_of(header.name)
@@ -104,6 +107,14 @@ class Attached(Stored):
         from .pickling import reduce_source
 
         return reduce_source(self)
+
+
+def _open_base(link: Link, oid: str) -> int:
+    def exchange(connection: Connection) -> int:
+        connection.call(protocol.OpenWritable(oid))
+        return os.dup(connection.fd())
+
+    return link.run(exchange)
 
 
 def has_no_versions(name: str) -> InvalidInput:
@@ -167,6 +178,11 @@ def open_name(
                 return _open_by_service(link, header, writable, timeout)
             if is_at(found.st_ino, path):
                 return None
+        except BaseGone:
+            if is_at(found.st_ino, path):
+                raise Damaged(
+                    f"{quoted(name)} is a link to an object whose file was removed; put it again"
+                ) from None
         finally:
             os.close(fd)
     return None
@@ -241,6 +257,8 @@ def open_id(link: Link, handle: Handle, writable: bool) -> Attached | None:
             if header.flags & (EVICTABLE | CACHED) == EVICTABLE:
                 directory.mark_read(header.name)
             return Attached(link, fd, header, found)
+        except BaseGone:
+            return None
         finally:
             os.close(fd)
     return None

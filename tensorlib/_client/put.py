@@ -55,9 +55,13 @@ def _name_size(target: Target) -> int:
     return len(target.name.encode()) if target.name else 0
 
 
+def _is_packed(payload: Payload) -> bool:
+    return bool(spec_of(decode_manifest(payload.manifest, payload.data_size).tree))
+
+
 def _in_one_message(payload: Payload, target: Target) -> protocol.Put | None:
     """The request for a small value. It also refuses a value that the target cannot take."""
-    if target.mutable and spec_of(decode_manifest(payload.manifest, payload.data_size).tree):
+    if target.mutable and not target.link and _is_packed(payload):
         raise UnsupportedType(
             "only tensors can be written in place, and this is a column or a pickled object; "
             "leave out mutable=True, and put a new version to change it"

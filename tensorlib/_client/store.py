@@ -1,4 +1,4 @@
-"""Store: the client of one store. The methods that only read are in reader.py."""
+"""Store: the client of one store. Its other methods are in reader.py and linking.py."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .._core.errors import AlreadyExists, Busy, InvalidInput, NotFound, VersionC
 from .._core.handle import Handle
 from .._core.layout import Integers, Layout
 from .._core.payload import Payload
-from .._core.protocol import Sealed, Target
+from .._core.protocol import Target
 from .._core.text import quoted
 from .._ingest import plan
 from .._tensor import Tensor
@@ -32,13 +32,13 @@ from .._value import Value
 from .channels.channel import Channel, open_channel
 from .connection import Link, link_to
 from .draft import Draft, plan_draft
+from .linking import _Links
 from .opening import Kind, check_kind, from_reply, of_kind, open_name
-from .put import Progress, store_payload
+from .put import store_payload
 from .queue import Queue
-from .reader import _Reader
 
 
-class Store(_Reader):
+class Store(_Links):
     """The client of one store. Get one from `connect` or `temporary_store`.
 
     A client is safe to use from many threads and after `fork`, and it reconnects by itself. It
@@ -114,13 +114,6 @@ class Store(_Reader):
         """
         target = make_target(name, replace, if_version, ttl, evictable, mutable)
         return self._put(plan(value, metadata), target)
-
-    def _handle(self, sealed: Sealed, target: Target) -> Handle:
-        return Handle(self.path, sealed.id, target.name, sealed.version, sealed.origin)
-
-    def _put(self, payload: Payload, target: Target, progress: Progress | None = None) -> Handle:
-        sealed = store_payload(self._link, payload, target, lambda _, done: done, None, progress)
-        return self._handle(sealed, target)
 
     def _put_and_hold(
         self, payload: Payload, target: Target, writable: bool, deadline: float | None = None

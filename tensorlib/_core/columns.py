@@ -61,11 +61,11 @@ class ArrowData:
         self._starts = starts  # the first row of each chunk, and last the length
         self._chunk = chunk
 
-    @classmethod
-    def of(cls, field: Any, chunks: list[Any]) -> ArrowData:
+    @staticmethod
+    def of(field: Any, chunks: list[Any]) -> ArrowData:
         chunks = list(filter(len, chunks)) or chunks[:1] or [import_pyarrow().nulls(0, field.type)]
         starts = [0, *accumulate(map(len, chunks))]
-        return cls(starts, lambda number: (field, chunks[number]))
+        return ArrowData(starts, lambda number: (field, chunks[number]))
 
     @classmethod
     def of_shape(cls, values: Any, shape: Shape) -> ArrowData:
@@ -186,6 +186,34 @@ class ArrowData:
         return pack_arrow(self.field, self._chunks, self.type)
 
 
+class _Window(ArrowData):
+    """Some rows of a column, as a link names them. Nothing is parsed or copied until it is used."""
+
+    def __init__(self, whole: ArrowData, rows: range) -> None:
+        self._whole, self._rows = whole, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def field(self) -> Any:
+        return self._whole.field
+
+    def _chunks(self) -> Iterator[Any]:
+        yield from self._whole.slice(self._rows).arrow().chunks
+
+    @cached_property
+    def read(self) -> Reader:
+        read, rows = self._whole.read, self._rows
+        return lambda row: read(rows[row])
+
+    def slice(self, rows: range) -> ArrowData:
+        return self._whole.slice(self._rows[as_slice(rows)])
+
+    def by_chunk(self, rows: Array) -> Iterator[tuple[Any, Array, Array]]:
+        return self._whole.by_chunk(self._rows.start + self._rows.step * rows)
+
+
 class NumpyData:
     """An array of strings, times or records, as NumPy has it. One of no axes is one row."""
 
@@ -299,9 +327,9 @@ def column_data(spec: ColumnSpec, data: Array, index: Array) -> ColumnData:
             if dtype.hasobject:
                 raise ValueError("its dtype has objects")
             order: Any = "F" if spec.column_major else "C"
-            return NumpyData(np.ndarray(spec.shape, dtype, data.data, order=order))
+            return NumpyData(np.ndarray(spec.shape, dtype, data.data, order=order)).slice(spec.rows)
         starts, positions = index.T.tolist()
-        if len(starts) < 2 or (starts[0], starts[-1]) != (0, spec.length):
+        if len(starts) < 2 or (starts[0], starts[-1]) != (0, spec.stored):
             raise ValueError("its index does not match its length")
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError) as error:
         raise Damaged(f"the column cannot be read: {error}") from None
@@ -318,4 +346,5 @@ def column_data(spec: ColumnSpec, data: Array, index: Array) -> ColumnData:
             raise Damaged("the column cannot be read: a chunk does not match its index")
         return batch.schema.field(0), batch.column(0)
 
-    return ArrowData(starts, chunk)
+    whole = ArrowData(starts, chunk)
+    return _Window(whole, spec.rows) if spec.window else whole

@@ -6,9 +6,10 @@ import msgspec
 
 from .handle import Handle
 from .index import Shape
+from .links import needs_of
 from .manifest import decode_metadata, dotted
 from .nodes import BundleNode, ColumnNode, Selected, TensorNode, root
-from .objectfile import EVICTABLE, MUTABLE, SPILLED, Header, handle_of
+from .objectfile import EVICTABLE, LINK, MUTABLE, SPILLED, Header, handle_of
 
 
 class Info(msgspec.Struct, frozen=True):
@@ -31,6 +32,8 @@ class Info(msgspec.Struct, frozen=True):
         mutable: Whether it can be opened for writing.
         spilled: Whether its data is on disk for now.
         held: Whether any process has it open; `None` if the service cannot say.
+        link: Whether its bytes are in other objects, as after `link`, `update` or `rename`.
+        keeps: The size of those objects, all of which a link keeps in memory; otherwise 0.
     """
 
     name: str
@@ -47,6 +50,8 @@ class Info(msgspec.Struct, frozen=True):
     mutable: bool
     spilled: bool
     held: bool | None
+    link: bool = False
+    keeps: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with the handle as its text."""
@@ -59,6 +64,10 @@ def dtype_and_shape(node: Selected) -> tuple[str | None, Shape | None]:
     if isinstance(node, ColumnNode):
         return node.dtype, (len(node.rows),)
     return None if isinstance(node, BundleNode) else node.dtype, None
+
+
+def kept_by(header: Header) -> int:
+    return sum(base.size for base in needs_of(header.manifest)[0]) if header.flags & LINK else 0
 
 
 def describe(store: str, header: Header, origin: str | None, held: bool | None) -> Info:
@@ -81,4 +90,6 @@ def describe(store: str, header: Header, origin: str | None, held: bool | None) 
         mutable=bool(header.flags & MUTABLE),
         spilled=bool(header.flags & SPILLED),
         held=held,
+        link=bool(header.flags & LINK),
+        keeps=kept_by(header),
     )

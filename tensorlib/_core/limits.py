@@ -16,6 +16,7 @@ SEAL_METADATA_BYTES = 3000  # beyond what the draft was created with
 HEADER_BYTES = 16 * MIB
 MEMBERS = 100_000
 NESTING = 32
+BASES = 64
 JSON_BYTES = 32 * MIB
 JSON_VALUES = 1_000_000
 URL_BYTES = 65_535  # the most that the HTTP parser can take apart

@@ -10,7 +10,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -23,6 +23,8 @@ from .handle import Path as Path
 from .layout import Layout, compact
 from .specs import spec_of
 from .text import format_size, quoted
+
+T = TypeVar("T")
 
 _INTEGER = 1
 _SCALARS = (str, float, bool, type(None))
@@ -49,6 +51,15 @@ class Entry(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def layout(self) -> Layout:
         return compact(self.shape, self.column_major)
 
+    @property
+    def extent(self) -> int:
+        """The bytes from `offset` to its last. Only a link's tensors can have gaps."""
+        return self.nbytes
+
+    @property
+    def is_strided(self) -> bool:
+        return False
+
 
 class Manifest(msgspec.Struct, frozen=True, array_like=True):
     entries: Annotated[list[Entry], msgspec.Meta(max_length=limits.MEMBERS)]
@@ -63,26 +74,38 @@ class Manifest(msgspec.Struct, frozen=True, array_like=True):
     tables: dict[str, list[Any]] | None = None
 
 
-_decoder = msgspec.msgpack.Decoder(Manifest)
+_decode = msgspec.msgpack.Decoder(Manifest).decode
+
+
+def unpacked(decode: Callable[[Any], T], packed: bytes | memoryview) -> T:
+    try:
+        return decode(packed)
+    except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
+        raise InvalidInput(f"the manifest is malformed ({quoted(str(error))})") from None
+
+
+def itemsize_of(dtype: str) -> int:
+    if dtype not in _ITEMSIZES:
+        raise InvalidInput(f"this release does not know the dtype {quoted(dtype)}")
+    return _ITEMSIZES[dtype]
 
 
 def decode_manifest(packed: bytes | memoryview, data_size: int) -> Manifest:
     """Decode a manifest, and check each tensor against the data before any view is made."""
-    try:
-        manifest = _decoder.decode(packed)
-    except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
-        raise InvalidInput(f"the manifest is malformed ({quoted(str(error))})") from None
-    if manifest.device != "cpu":
-        raise InvalidInput(f"this release cannot read tensors on {quoted(manifest.device)}")
+    manifest = unpacked(_decode, packed)
     for entry in manifest.entries:
-        itemsize = _ITEMSIZES.get(entry.dtype)
-        if itemsize is None:
-            raise InvalidInput(f"this release does not know the dtype {quoted(entry.dtype)}")
+        itemsize = _ITEMSIZES.get(entry.dtype) or itemsize_of(entry.dtype)
         nbytes = math.prod(entry.shape) * itemsize
         if entry.offset + nbytes > data_size or (
             not nbytes and math.prod(filter(None, entry.shape)) * itemsize > sys.maxsize
         ):
             raise InvalidInput(f"a tensor of shape {entry.shape} does not fit the object's data")
+    return check_tree(manifest)
+
+
+def check_tree(manifest: Manifest) -> Manifest:
+    if manifest.device != "cpu":
+        raise InvalidInput(f"this release cannot read tensors on {quoted(manifest.device)}")
     _check_nodes((manifest.tree,), manifest.entries, 0)
     if manifest.tables:
         for nodes in manifest.tables.values():
@@ -112,6 +135,8 @@ def _is_sound_spec(node: msgspec.msgpack.Ext, entries: list[Entry]) -> bool:
     if spec is None or max(spec.data, spec.index) >= len(entries):
         return False
     data, index = entries[spec.data], entries[spec.index]
+    if data.is_strided or index.is_strided:
+        return False
     forms = data.dtype, len(data.shape), index.dtype, index.shape[1:], index.column_major
     return forms == ("uint8", 1, "int64", (2,), False)
 

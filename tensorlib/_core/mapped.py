@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import mapping
+from .bases import LinkMapping
 from .columns import ColumnData, column_data
 from .directory import Directory
 from .dtype import Array, check_axes, numpy_dtype
@@ -16,7 +17,7 @@ from .errors import Damaged, LimitExceeded, UnsupportedType
 from .manifest import Path, decode_metadata, dotted, path_key, restore_state_dicts, unpack_tree
 from .memory import array_at, as_buffer
 from .nodes import ColumnNode, Node, PackedNode, TensorNode, node_of
-from .objectfile import MUTABLE, Header
+from .objectfile import LINK, MUTABLE, Header
 from .specs import ColumnSpec
 from .tables import Table
 from .text import quoted
@@ -31,19 +32,30 @@ class MappedObject:
     memory: Array  # the whole file as bytes; the data begins at `start`
 
     def __init__(
-        self, directory: Directory, fd: int, header: Header, size: int, writable: bool = False
+        self,
+        directory: Directory,
+        fd: int,
+        header: Header,
+        size: int,
+        writable: bool = False,
+        open_base: Callable[[str], int] | None = None,
     ) -> None:
+        """A writable link needs `open_base`, which gives a writable descriptor for an id."""
         self.directory = directory
         self.header = header
         self.manifest = header.decode()
         self.start = header.data_start
         self.mapping: mapping.Mapping | None = None
         if not mapping.nearly_exhausted():
-            self.mapping = mapping.Mapping(
-                fd, size, shared=writable, copy_on_write=directory.copy_on_write
-            )
+            if header.flags & LINK:
+                assert bool(open_base) == writable
+                self.mapping = LinkMapping(directory, fd, header, open_base)
+            else:
+                self.mapping = mapping.Mapping(
+                    fd, size, shared=writable, copy_on_write=directory.copy_on_write
+                )
             self.memory = self.mapping.array(writable=writable)
-        elif size <= _READ_INSTEAD and not writable and not header.flags & MUTABLE:
+        elif size <= _READ_INSTEAD and not writable and not header.flags & (MUTABLE | LINK):
             self.memory = np.frombuffer(bytearray(os.pread(fd, size, 0)), np.uint8)
             self.memory.flags.writeable = False
         else:
@@ -149,4 +161,12 @@ class MappedObject:
                 check_axes(len(entry.shape))
                 raise
 
-        return array
+        def linked(member: int) -> Array:
+            entry = entries[member]
+            if not entry.is_strided:
+                return array(member)
+            dtype = numpy_dtype(entry.dtype)
+            return array_at(memory, start + entry.offset, dtype, entry.layout)
+
+        memory = self.memory
+        return linked if self.header.flags & LINK else array

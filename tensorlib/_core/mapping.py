@@ -31,6 +31,7 @@ _FAILED = ctypes.c_size_t(-1).value
 # MAP_POPULATE must never be added: it would copy them all.
 PRIVATE = mmap.MAP_PRIVATE | _MAP_NORESERVE
 SHARED = mmap.MAP_SHARED
+ZEROS = PRIVATE | mmap.MAP_ANONYMOUS
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _size, _int = ctypes.c_size_t, ctypes.c_int
@@ -79,6 +80,12 @@ def map_file(fd: int, size: int, flags: int, protection: int = _READ_WRITE) -> i
         _munmap(area, lead)
     _munmap(address + size, HUGE_PAGE - lead)
     return address
+
+
+def map_over(address: int, fd: int, size: int, shared: bool, copy_on_write: bool) -> None:
+    """Map a file in place of addresses that this process has mapped already."""
+    protection = _READ_WRITE if shared or copy_on_write else mmap.PROT_READ
+    _map(address, size, protection, (SHARED if shared else PRIVATE) | _MAP_FIXED, fd)
 
 
 def blank(address: int, size: int) -> None:

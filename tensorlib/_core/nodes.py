@@ -72,9 +72,13 @@ class TensorNode(Node, frozen=True):
     @property
     def place(self) -> Place:
         """How a handle names it. A whole tensor needs no layout there."""
-        if self.view and self.view != self.entry.layout:
-            return Place((), self.raw, fields(self.view))
-        return Place((), None if isinstance(root(self.manifest), TensorNode) else self.raw)
+        is_view = self.layout != self.entry.layout
+        if not is_view and isinstance(root(self.manifest), TensorNode):
+            return Place()
+        # Another machine takes views from its compact copy of a member that has no layout here.
+        return Place(
+            (), self.raw, fields(self.layout) if is_view or self.entry.is_strided else None
+        )
 
     def paths(self) -> list[Path]:
         """The keys of each member that is this tensor: more than one if it is tied."""
@@ -235,7 +239,7 @@ def locate(manifest: Manifest, place: Place) -> Selected:
         return node
     try:
         layout = Layout(*view)
-        layout.check(node.entry.nbytes, node.entry.itemsize)
+        layout.check(node.entry.extent, node.entry.itemsize)
     except InvalidInput as error:
         raise InvalidInput(f"the handle's view does not fit its tensor: {error}") from None
     return TensorNode(manifest, node.raw, node.path, layout)
@@ -277,7 +281,7 @@ def counterpart(node: Selected, newer: Manifest) -> Selected | None:
     """The same part of a newer version; None if that has no such part."""
     # A tied tensor does not know by which of its keys it was taken, so all must agree.
     paths = node.paths() if isinstance(node, TensorNode) else [node.path]
-    view = node.layout if isinstance(node, TensorNode) and node.place.view else None
+    is_view = isinstance(node, TensorNode) and node.layout != node.entry.layout
     if paths == [()] and node.place.view is None:
         return root(newer)  # a whole object may change its kind
     found, *others = (descend(newer, path) for path in paths)
@@ -287,7 +291,7 @@ def counterpart(node: Selected, newer: Manifest) -> Selected | None:
         return None
     if isinstance(found, ColumnNode) and isinstance(node, ColumnNode) and node.place.view:
         return found.with_rows(node.rows) if found.spec.length == node.spec.length else None
-    if view and isinstance(found, TensorNode) and isinstance(node, TensorNode):
+    if is_view and isinstance(found, TensorNode) and isinstance(node, TensorNode):
         same = found.entry.layout == node.entry.layout
-        return TensorNode(newer, found.raw, found.path, view) if same else None
+        return TensorNode(newer, found.raw, found.path, node.layout) if same else None
     return found

@@ -11,6 +11,7 @@ import msgspec
 from . import limits
 from .errors import Damaged, InvalidInput
 from .handle import Handle
+from .links import decode_link
 from .manifest import Manifest, decode_manifest
 
 MAGIC = b"\x89TLOBJ\r\n"
@@ -21,6 +22,7 @@ EVICTABLE = 2
 SPILLED = 4  # a stub: the header alone, with the data on disk
 SHARED = 8  # nameless, kept while held
 CACHED = 16  # a copy from another machine, kept until room is needed
+LINK = 32  # it has no data, and its manifest points into other objects
 
 # A file has this mode until it is sealed, and no write bit afterwards.
 DRAFT_MODE = 0o600
@@ -57,6 +59,8 @@ class Header(msgspec.Struct, gc=False):
 
     def decode(self) -> Manifest:
         try:
+            if self.flags & LINK:
+                return decode_link(self.manifest, self.data_start)
             return decode_manifest(self.manifest, self.data_size)
         except InvalidInput as error:
             raise Damaged(f"object {self.id} cannot be read: {error}") from None
@@ -101,6 +105,14 @@ def read_manifest_size(fd: int) -> int:
     """Unchecked; for deciding where to read the header."""
     size: int = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0"))[5]
     return size
+
+
+def read_flags(fd: int) -> int:
+    """Unchecked, as that is."""
+    flags: int = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0"))[
+        7
+    ]
+    return flags
 
 
 def read_format(fd: int) -> int:

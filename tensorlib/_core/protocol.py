@@ -46,6 +46,7 @@ class Target(_Message):
     hold: bool = False  # reply with a read-only descriptor
     queue: str | None = None
     timeout: Seconds | None = None  # for a place in the queue
+    link: bool = False  # the manifest is a link's
 
 
 class Sealed(_Message):
@@ -90,7 +91,8 @@ class Stats(msgspec.Struct, frozen=True):
     Attributes:
         store: The store's directory.
         capacity: The most memory that the store may use.
-        used: The sum of `stored`, `queued`, `channels`, `shared`, `retired`, `drafts` and `pooled`.
+        used: The sum of `stored`, `linked`, `queued`, `channels`, `shared`, `retired`, `drafts`
+            and `pooled`.
         stored: Named objects, and the headers of spilled ones.
         queued: Items that wait in queues.
         shared: Objects with no name that a process holds.
@@ -110,6 +112,7 @@ class Stats(msgspec.Struct, frozen=True):
         leases: Whether file leases work here, so that the service can tell what is held.
         pid: The service's process id.
         channels: The rings of channels, and their large messages.
+        linked: Objects with no name that links point into.
     """
 
     store: str
@@ -134,6 +137,7 @@ class Stats(msgspec.Struct, frozen=True):
     leases: bool
     pid: int
     channels: int = 0
+    linked: int = 0
 
     @property
     def free(self) -> int:
@@ -376,6 +380,35 @@ class DeleteChannel(Request[None], tag=30):
     token: Token
     channel: ObjectId
     subscription: str | None = None
+
+
+class Update(Request[Sealed], tag=35):
+    """Make a new version over the same bytes. Under another name ``to``, the old name goes.
+
+    What is None stays as it was, and a ``ttl`` of 0 is no expiry. Metadata that would not fit
+    here is that of the object ``metadata_of``. ``if_version`` is about ``name``.
+    """
+
+    token: Token
+    name: str
+    to: str | None = None
+    replace: bool = False
+    if_version: Count | None = None
+    ttl: Seconds | None = None
+    metadata: bytes | None = None
+    metadata_of: ObjectId | None = None
+
+
+class LinkPart(Request[Sealed], tag=36):
+    """Link to the current version of a name, or to a member or a slice that is given as text."""
+
+    token: Token
+    target: Target
+    name: str
+    member: str | None = None
+    index: str | None = None
+    metadata: bytes = b""
+    metadata_of: ObjectId | None = None
 
 
 class Failure(_Message):

@@ -29,10 +29,39 @@ class ColumnSpec(msgspec.Struct, frozen=True, array_like=True):
     column_major: bool = False
     data: Count = 0
     index: Count = 0
+    # In a link: the first, the count and the step of the stored rows that are the column's own.
+    window: tuple[Length, Length, int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.window and not all(0 <= row < self.stored for row in _ends(*self.window)):
+            raise ValueError("a column's window is not within its rows")
+
+    @property
+    def stored(self) -> int:
+        return self.shape[0] if self.shape else 1
 
     @property
     def length(self) -> int:
-        return self.shape[0] if self.shape else 1
+        return self.window[1] if self.window else self.stored
+
+    @property
+    def rows(self) -> range:
+        """Its own rows, among those that are stored."""
+        first, count, step = self.window or (0, self.stored, 1)
+        return range(first, first + count * step, step)
+
+    def narrowed(self, rows: range) -> "ColumnSpec":
+        """The column of some of its own rows."""
+        own, count = self.rows, len(rows)
+        window = own[rows[0]] if rows else 0, count, own.step * rows.step if count > 1 else 1
+        is_whole = window == (0, self.stored, 1)
+        return msgspec.structs.replace(self, window=None if is_whole else window)
+
+
+def _ends(first: int, count: int, step: int) -> tuple[int, ...]:
+    if not step:
+        raise ValueError("a column's window has a step of zero")
+    return (first, first + (count - 1) * step) if count else ()
 
 
 class PickleSpec(msgspec.Struct, frozen=True, array_like=True):
