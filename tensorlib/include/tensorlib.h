@@ -18,6 +18,12 @@
 #ifndef TENSORLIB_H
 #define TENSORLIB_H
 
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef TLI_RING_ONLY /* which Python's extension defines, as Python makes its system calls */
+
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
@@ -25,11 +31,8 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
@@ -194,8 +197,303 @@ static inline tl_status tl_create(tl_store *store, const char *name, const tl_te
  * running, this takes a quarter of a second and seals a copy. */
 static inline tl_status tl_seal(tl_value *draft);
 
+/* ---- Channels -------------------------------------------------------------------------------- */
+
+typedef struct tl_channel tl_channel;
+typedef struct tl_subscription tl_subscription;
+
+/* Open a channel, first making it if there is none. A `depth` of 0 takes any, and makes one of 8.
+ * A user who may only read the store can only subscribe. Pass it to `tl_channel_close`. */
+static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth, tl_channel **out);
+static inline void tl_channel_close(tl_channel *channel);
+
+/* Copy `count` tensors into a message, waiting up to `timeout` for room. `metadata` is the text of
+ * a JSON object, or NULL. If it fails, nothing was sent. */
+static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count, const char *metadata, double timeout);
+
+/* The memory of a message to fill in place, shaped like `tensors`, whose `data` is not read. It may
+ * hold an earlier message's bytes. It waits for room. Sent or not, pass it to `tl_release`. */
+static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count, double timeout, tl_value **out);
+
+/* Send a loan with no copy, unless the process has forked since it began. Its pointers stay valid,
+ * but writes no longer reach the message. If it fails, nothing was sent and the loan stays open. */
+static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata, double timeout);
+
+/* Wait until there are so many subscribers, so that none misses the start. TL_BUSY if too few. */
+static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count, double timeout);
+
+/* End the stream for all senders. Subscribers get what was sent, and then TL_END_OF_STREAM. */
+static inline tl_status tl_finish(tl_channel *channel);
+
+typedef enum tl_delivery {
+    TL_LOSSLESS, /* every message; senders wait for it */
+    TL_LOSSY,    /* it loses those that are more than the depth behind */
+    TL_NEWEST    /* lossy, and each `tl_receive` skips to the last message */
+} tl_delivery;
+
+/* Begin to receive what is sent from now on. Pass it to `tl_subscription_close`. */
+static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery, tl_subscription **out);
+
+/* Likewise, as one of the workers who share the messages of a named subscription, which outlives
+ * them. It drops a message after `max_attempts` claims; 0 leaves that as it is, at first 3. */
+static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name, unsigned max_attempts, tl_subscription **out);
+static inline void tl_subscription_close(tl_subscription *subscription);
+
+/* The next message, waiting up to `timeout` for one. Pass it to `tl_release`. After TL_DAMAGED or
+ * TL_UNSUPPORTED_TYPE that message is skipped, and after any other error it is still the next. */
+static inline tl_status tl_receive(tl_subscription *subscription, double timeout, tl_value **out);
+
+/* As `tl_receive`, for a named subscription. The message goes out again, to any of its workers, if
+ * this one is closed or dies before `tl_settle`. */
+static inline tl_status tl_claim(tl_subscription *subscription, double timeout, tl_value **out);
+
+/* End all of this worker's claims. Unless `is_done`, their messages go out again. */
+static inline tl_status tl_settle(tl_subscription *subscription, bool is_done);
+
+/* How many messages a lossy subscription has lost or skipped, or a named one has dropped. */
+static inline uint64_t tl_missed(const tl_subscription *subscription);
+
+#endif /* TLI_RING_ONLY */
+
 /* =================================================================================================
- * Private from here on. The system: errors, time, descriptors and mappings
+ * Private from here on. A channel's ring
+ *
+ * The steps on the shared file, as docs/internals/channels.md gives them. Nothing here waits or
+ * makes a system call. Other processes write to the file, so each value is loaded once, and is
+ * checked before it is used as a size or a position. The atomics are the compiler's built-in ones,
+ * which have C11's memory model and also exist in C++17.
+ * ============================================================================================== */
+
+/* Positions, in bytes. */
+enum {
+    TLI_RING_FORMAT = 1,
+    TLI_MEMBERS = 256, TLI_BLOCKS = 32, TLI_CLAIMS = 128,
+    /* in the file */
+    TLI_AT_FORMAT = 8, TLI_AT_DEPTH = 16, TLI_AT_USED = 24, TLI_AT_FINISHED = 32,
+    TLI_AT_DELETED = 40, TLI_AT_HEAD = 64, TLI_AT_NAME = 128, TLI_AT_FOR_MESSAGE = 512,
+    TLI_AT_FOR_ROOM = 768, TLI_AT_LOCKS = 1024, TLI_AT_ENTRIES = 1280, TLI_AT_BLOCKS = 17664,
+    TLI_AT_SLOTS = 93440,
+    /* in an entry */
+    TLI_ENTRY_ID = 0, TLI_ENTRY_KIND = 8, TLI_ENTRY_CURSOR = 16, TLI_ENTRY_PID = 24,
+    TLI_ENTRY_BLOCK = 32, TLI_ENTRY_BYTES = 64,
+    /* in a block */
+    TLI_BLOCK_ATTEMPTS = 256, TLI_BLOCK_DROPPED = 264, TLI_BLOCK_OWNERS = 320,
+    TLI_BLOCK_PINS = 1344, TLI_BLOCK_BYTES = 2368,
+    /* in a slot */
+    TLI_SLOT_NUMBER = 0, TLI_SLOT_FILE = 8, TLI_SLOT_DATA = 16, TLI_SLOT_MANIFEST = 24,
+    TLI_SLOT_ATTEMPTS = 32, TLI_SLOT_BODY = 64, TLI_SLOT_BYTES = 16896,
+    TLI_INLINE_BYTES = TLI_SLOT_BYTES - TLI_SLOT_BODY,
+    TLI_MESSAGE_FILE_START = 64
+};
+enum { TLI_FREE, TLI_SENDER, TLI_LOSSLESS, TLI_LOSSY, TLI_NAMED, TLI_WORKER, TLI_LEFT };
+enum { TLI_ASLEEP = 1, TLI_ALWAYS = 2 };
+enum { TLI_SENDERS_LOCK = 1, TLI_FIRST_BLOCK_LOCK = 2 };
+
+typedef struct {
+    unsigned char *bytes; /* the mapping, which the caller owns */
+    uint64_t depth;
+    uint64_t member; /* this member's id */
+    /* For each entry, the id of a member that the caller has found to have ended, or 0. */
+    uint64_t ended[TLI_MEMBERS];
+} tli_ring;
+
+/* What a slot says of its message. The sizes fit the slot, but a file's size is yet to be seen. */
+typedef struct {
+    const unsigned char *slot;
+    uint64_t number, file, data_size, manifest_size;
+    const unsigned char *data;     /* NULL if it is in the file */
+    const unsigned char *manifest; /* NULL if it follows the data in the file */
+} tli_slot;
+
+static inline uint64_t tli_load(const unsigned char *at) {
+    return __atomic_load_n((const uint64_t *)(const void *)at, __ATOMIC_ACQUIRE);
+}
+
+static inline void tli_store(unsigned char *at, uint64_t value) {
+    __atomic_store_n((uint64_t *)(void *)at, value, __ATOMIC_RELEASE);
+}
+
+static inline void tli_fence(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+/* For the body of a loop that watches the ring. */
+static inline void tli_relax(void) {
+#if defined(__x86_64__) || defined(__i386__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ __volatile__("yield");
+#endif
+}
+
+/* Returns 0, or 1 if the ring has a later format, or -1 if it is no ring. */
+static inline int tli_ring_open(tli_ring *ring, void *mapping, size_t size, uint64_t member) {
+    memset(ring, 0, sizeof *ring);
+    ring->bytes = (unsigned char *)mapping;
+    ring->member = member;
+    if (size < TLI_AT_SLOTS + TLI_SLOT_BYTES) return -1;
+    if (tli_load(ring->bytes) != UINT64_C(0x0A0D474E524C5489)) return -1;
+    if (tli_load(ring->bytes + TLI_AT_FORMAT) > TLI_RING_FORMAT) return 1;
+    ring->depth = tli_load(ring->bytes + TLI_AT_DEPTH);
+    return ring->depth && ring->depth <= (size - TLI_AT_SLOTS) / TLI_SLOT_BYTES ? 0 : -1;
+}
+
+static inline uint64_t tli_ring_head(const tli_ring *ring) {
+    return tli_load(ring->bytes + TLI_AT_HEAD);
+}
+
+static inline unsigned tli_ring_used(const tli_ring *ring) {
+    uint64_t used = tli_load(ring->bytes + TLI_AT_USED);
+    return used < TLI_MEMBERS ? (unsigned)used : (unsigned)TLI_MEMBERS;
+}
+
+/* By a member's id, or by the entry's number, which is the id's lowest byte. */
+static inline unsigned char *tli_ring_entry(const tli_ring *ring, uint64_t member) {
+    return ring->bytes + TLI_AT_ENTRIES + (member & 0xFF) * TLI_ENTRY_BYTES;
+}
+
+static inline unsigned tli_ring_block_number(const tli_ring *ring, uint64_t named) {
+    return (unsigned)(tli_load(tli_ring_entry(ring, named) + TLI_ENTRY_BLOCK) % TLI_BLOCKS);
+}
+
+static inline unsigned char *tli_ring_block(const tli_ring *ring, uint64_t named) {
+    return ring->bytes + TLI_AT_BLOCKS + tli_ring_block_number(ring, named) * TLI_BLOCK_BYTES;
+}
+
+static inline unsigned char *tli_ring_slot(const tli_ring *ring, uint64_t number) {
+    return ring->bytes + TLI_AT_SLOTS + number % ring->depth * TLI_SLOT_BYTES;
+}
+
+static inline int tli_ring_has_ended(const tli_ring *ring, unsigned entry) {
+    return ring->ended[entry] && ring->ended[entry] == tli_load(tli_ring_entry(ring, entry));
+}
+
+/* Set this member's byte in one of the three tables of flags. */
+static inline void tli_ring_flag(const tli_ring *ring, int table, unsigned char value) {
+    __atomic_store_n(ring->bytes + table + (ring->member & 0xFF), value, __ATOMIC_RELEASE);
+}
+
+/* The entry of another member that has a lock or is trying for it, or -1. */
+static inline int tli_ring_rival(const tli_ring *ring, unsigned char lock) {
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        if (__atomic_load_n(ring->bytes + TLI_AT_LOCKS + entry, __ATOMIC_ACQUIRE) == lock &&
+            entry != (ring->member & 0xFF) && !tli_ring_has_ended(ring, entry))
+            return (int)entry;
+    }
+    return -1;
+}
+
+/* Returns -1 with the lock taken, or else a rival's entry. If that stays, ask whether its member
+ * has ended. The threads of one member must exclude each other first. */
+static inline int tli_ring_try_lock(const tli_ring *ring, unsigned char lock) {
+    int rival = tli_ring_rival(ring, lock);
+    if (rival >= 0) return rival;
+    tli_ring_flag(ring, TLI_AT_LOCKS, lock);
+    tli_fence(); /* so of two that try at once, at least one sees the other */
+    rival = tli_ring_rival(ring, lock);
+    if (rival >= 0) tli_ring_flag(ring, TLI_AT_LOCKS, 0);
+    return rival;
+}
+
+static inline void tli_ring_unlock(const tli_ring *ring) { tli_ring_flag(ring, TLI_AT_LOCKS, 0); }
+
+/* The first message that a subscription still waits for. There is room below this plus the depth.
+ * The head is read first, as a subscription that begins after that starts no earlier. */
+static inline uint64_t tli_ring_oldest_unread(const tli_ring *ring) {
+    uint64_t oldest = tli_ring_head(ring);
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        const unsigned char *at = tli_ring_entry(ring, entry);
+        uint64_t cursor = tli_load(at + TLI_ENTRY_CURSOR), kind = tli_load(at + TLI_ENTRY_KIND);
+        if (cursor < oldest && (kind == TLI_LOSSLESS || kind == TLI_NAMED) &&
+            !tli_ring_has_ended(ring, entry))
+            oldest = cursor;
+    }
+    return oldest;
+}
+
+/* Whether an unread slot or a claim names a message file. Slots are read before claims, since a
+ * message moves from one to the other. */
+static inline int tli_ring_needs(const tli_ring *ring, uint64_t file) {
+    uint64_t head = tli_ring_head(ring), unread = head - tli_ring_oldest_unread(ring);
+    if (unread >> 63) unread = 0; /* the head has moved on, and all before it has been read */
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        /* Nothing tells how far a lossy subscriber has read. */
+        if (tli_load(tli_ring_entry(ring, entry) + TLI_ENTRY_KIND) == TLI_LOSSY) unread = head;
+    }
+    for (uint64_t back = 1; back <= unread && back <= ring->depth; back++) {
+        if (tli_load(tli_ring_slot(ring, head - back) + TLI_SLOT_FILE) == file) return 1;
+    }
+    for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
+        if (tli_load(tli_ring_entry(ring, entry) + TLI_ENTRY_KIND) != TLI_NAMED) continue;
+        const unsigned char *block = tli_ring_block(ring, entry);
+        for (int place = 0; place < TLI_CLAIMS; place++) {
+            if (tli_load(block + TLI_BLOCK_OWNERS + 8 * place) &&
+                tli_load(block + TLI_BLOCK_PINS + 8 * place) == file)
+                return 1;
+        }
+    }
+    return 0;
+}
+
+/* With the senders' lock and room: give the body of the head's slot, for the data and manifest. */
+static inline unsigned char *tli_ring_begin(const tli_ring *ring, uint64_t head) {
+    unsigned char *slot = tli_ring_slot(ring, head);
+    tli_store(slot + TLI_SLOT_NUMBER, 0); /* first, for a lossy subscriber that is reading it */
+    __atomic_thread_fence(__ATOMIC_RELEASE);
+    return slot + TLI_SLOT_BODY;
+}
+
+/* Send what was begun. Then unlock, and ring those that tli_ring_sleeper gives. */
+static inline void tli_ring_commit(const tli_ring *ring, uint64_t head, uint64_t file,
+                                   uint64_t data_size, uint64_t manifest_size) {
+    unsigned char *slot = tli_ring_slot(ring, head);
+    tli_store(slot + TLI_SLOT_FILE, file);
+    tli_store(slot + TLI_SLOT_DATA, data_size);
+    tli_store(slot + TLI_SLOT_MANIFEST, manifest_size);
+    tli_store(slot + TLI_SLOT_NUMBER, head + 1);
+    tli_store(ring->bytes + TLI_AT_HEAD, head + 1);
+}
+
+/* The id of the next member to ring, or 0. `*entry` starts at 0; `table` says what has come. */
+static inline uint64_t tli_ring_sleeper(const tli_ring *ring, int table, unsigned *entry) {
+    if (!*entry) tli_fence(); /* between the change and the look for those who wait for it */
+    for (unsigned used = tli_ring_used(ring); *entry < used;) {
+        unsigned char *flag = ring->bytes + table + *entry;
+        unsigned char value = __atomic_load_n(flag, __ATOMIC_ACQUIRE);
+        const unsigned char *at = tli_ring_entry(ring, (*entry)++);
+        if (value == TLI_ASLEEP) __atomic_store_n(flag, 0, __ATOMIC_SEQ_CST);
+        uint64_t member = value ? tli_load(at + TLI_ENTRY_ID) : 0;
+        if (member) return member;
+    }
+    return 0;
+}
+
+/* Whether a slot still has its message. Ask after copying from it, or after locking its file. */
+static inline int tli_slot_is_unchanged(const tli_slot *found) {
+    __atomic_thread_fence(__ATOMIC_ACQUIRE);
+    return tli_load(found->slot + TLI_SLOT_NUMBER) == found->number + 1;
+}
+
+/* Look at a slot of the ring or of a claims file. Returns 1, or 0 if it does not have that message,
+ * or -1 if its sizes are nonsense. */
+static inline int tli_slot_read(const unsigned char *slot, uint64_t number, tli_slot *found) {
+    found->slot = slot;
+    found->number = number;
+    if (tli_load(slot + TLI_SLOT_NUMBER) != number + 1) return 0;
+    found->file = tli_load(slot + TLI_SLOT_FILE);
+    found->data_size = tli_load(slot + TLI_SLOT_DATA);
+    found->manifest_size = tli_load(slot + TLI_SLOT_MANIFEST);
+    if (!tli_slot_is_unchanged(found)) return 0;
+    if (found->data_size >> 62 || found->manifest_size >> 32) return -1;
+    uint64_t before = found->file ? 0 : found->data_size;
+    int fits = before + found->manifest_size <= TLI_INLINE_BYTES;
+    found->data = found->file ? NULL : slot + TLI_SLOT_BODY;
+    found->manifest = fits ? slot + TLI_SLOT_BODY + before : NULL;
+    return fits || found->file ? 1 : -1;
+}
+
+#ifndef TLI_RING_ONLY
+
+/* =================================================================================================
+ * The system: errors, time, descriptors and mappings
  * ============================================================================================== */
 
 /* Strict C hides these, and it is too late to ask for them once any system header is included. */
@@ -229,6 +527,7 @@ enum { TLI_ANONYMOUS = 0x20, TLI_NORESERVE = 0x4000 };
 #define TLI_TENSORS 100000
 #define TLI_NESTING 32
 #define TLI_BASES 64
+#define TLI_DEPTH 1024
 #define TLI_PREFIX_BYTES 80
 #define TLI_SMALL (96 << 10)
 #define TLI_HUGE_PAGE ((size_t)2 << 20)
@@ -1027,7 +1326,7 @@ typedef struct tli_value {
     tli_reader node, *members; /* of a bundle */
     struct tli_draft *draft; /* until it is sealed */
     struct tli_loan *loan;   /* until it is sent */
-    bool is_published;
+    bool is_sealed;
 } tli_value;
 
 /* Its maker fills in `packed`, and either `mapping` and `data` or so many bytes at `data`. */
@@ -2297,7 +2596,7 @@ static inline tl_status tl_seal(tl_value *draft) {
     TLI_NEED(draft);
     tli_value *value = (tli_value *)draft;
     tli_draft *own = value->draft;
-    if (value->is_published && draft->version) return TL_OK;
+    if (value->is_sealed) return TL_OK;
     if (!own || !tli_is_open(&own->reader))
         return TLI_FAIL(TL_INVALID_INPUT, "only what tl_create gave can be sealed, by the process that created it");
     /* Only the service can make the draft writable again, so first see that it is there. */
@@ -2308,20 +2607,901 @@ static inline tl_status tl_seal(tl_value *draft) {
     while (tli_retry(&own->x, &status));
     if (status) return status == TL_NOT_FOUND ? status : tli_reopen(own, value->object, status);
     __atomic_store_n(&value->object->version, draft->version = own->job.version, __ATOMIC_RELAXED);
-    value->is_published = true, value->draft = NULL;
+    value->is_sealed = true, value->draft = NULL;
     tli_free_draft(own, TL_OK);
     return TL_OK;
 }
 
+/* =================================================================================================
+ * A channel's members: joining, waking and waiting
+ * ============================================================================================== */
+
+#define TLI_PAUSE 0.1   /* the longest sleep, as whoever was to ring the bell may have died */
+#define TLI_SPIN 0.0001 /* less than sleeping and waking take */
+#define TLI_PROBE 0.02  /* between looks for members that have ended */
+#define TLI_RETURNED 1  /* the owner of a claim that is to go out again */
+
+/* A sender, a subscriber or a worker. It lives for as long as its bell is open. */
+typedef struct tli_member {
+    tl_store *store;
+    char channel[33];
+    tli_ring ring;
+    tli_mapping mapping, claims;
+    uint64_t next, named; /* a subscriber's next message, and a worker's subscription */
+    bool is_writer;
+    unsigned char lock; /* the one lock of the channel that it ever takes */
+    unsigned spins_to_skip, spin_backoff;
+    double next_probe;
+    tli_fd bell, bells[TLI_MEMBERS]; /* those of the others, by entry */
+    uint64_t bell_ids[TLI_MEMBERS];
+} tli_member;
+
+static inline tl_status tli_overwritten(void) {
+    return TLI_FAIL(TL_DAMAGED, "a file of the channel was overwritten or cut short; delete the channel");
+}
+
+static inline tl_status tli_map_area(tli_mapping *out, const tli_fd *fd, size_t least, bool is_writer) {
+    struct stat found;
+    TLI_TRY(tli_stat(fd, &found));
+    if ((size_t)found.st_size < least) return tli_overwritten();
+    /* A private mapping follows its file for as long as it is never written to. */
+    TLI_TRY(tli_map(out, fd, (size_t)found.st_size, is_writer ? TLI_WRITABLE : TLI_READ_ONLY));
+    out->size = (size_t)found.st_size;
+    return TL_OK;
+}
+
+/* Send the request to join, and take what its reply brings. */
+static inline tl_status tli_enter(tli_member *member, tli_exchange *x, bool is_worker) {
+    TLI_TRY(tli_ask(x, 2 + is_worker));
+    tli_array(&x->reply, 5);
+    tli_skip(&x->reply, 2);
+    uint64_t id = tli_count(&x->reply);
+    member->next = tli_count(&x->reply);
+    member->named = tli_count(&x->reply);
+    if (is_worker != (member->named != 0)) tli_spoil(&x->reply);
+    TLI_TRY(tli_check_reply(x));
+    TLI_TRY(tli_map_area(&member->mapping, &x->fds[1], 1, member->is_writer));
+    int problem = tli_ring_open(&member->ring, member->mapping.address, member->mapping.size, id);
+    if (problem > 0) return TLI_FAIL(TL_DAMAGED, "the channel has a later format; build with a newer tensorlib.h");
+    if (problem) return tli_overwritten();
+    member->lock = TLI_SENDERS_LOCK;
+    if (is_worker) {
+        TLI_TRY(tli_map_area(&member->claims, &x->fds[2], (size_t)TLI_CLAIMS * TLI_SLOT_BYTES, true));
+        member->lock = (unsigned char)(TLI_FIRST_BLOCK_LOCK + tli_ring_block_number(&member->ring, member->named));
+    }
+    tli_move(&member->bell, &x->fds[0]);
+    return TL_OK;
+}
+
+/* With no `kind` it only listens, as a user who may not write. Leave either way. */
+static inline tl_status tli_join(tli_member *member, const char *kind, const char *name, unsigned max_attempts) {
+    tli_exchange x;
+    tli_begin(&x, member->store, 0, 0);
+    tli_writer *request = tli_request(&x, kind ? TLI_JOIN : TLI_LISTEN, !kind ? 2 : !name ? 3 : max_attempts ? 5 : 4);
+    tli_pack_text(request, member->channel);
+    if (kind) tli_pack_text(request, kind);
+    tli_pack_count(request, (uint64_t)getpid());
+    if (name) tli_pack_text(request, name);
+    if (max_attempts) tli_pack_count(request, max_attempts);
+    member->is_writer = kind != NULL;
+    return tli_end(&x, tli_enter(member, &x, name != NULL));
+}
+
+static inline uint64_t tli_field(const tli_member *member, uint64_t entry, int field) {
+    return tli_load(tli_ring_entry(&member->ring, entry) + field);
+}
+
+static inline tl_status tli_check_member(const tli_member *member) {
+    if (!member->is_writer && !member->ring.bytes)
+        return TLI_FAIL(TL_ACCESS_DENIED, "this user may only subscribe to the channel; run this program in the service's --write-group");
+    if (!tli_is_open(&member->bell))
+        return TLI_FAIL(TL_INVALID_INPUT, "this end of the channel belongs to the process that forked this one; open the channel or subscribe again");
+    if (tli_load(member->ring.bytes + TLI_AT_DELETED))
+        return TLI_FAIL(TL_NOT_FOUND, "the channel was deleted; open it again");
+    if (member->named && tli_field(member, member->named, TLI_ENTRY_KIND) != TLI_NAMED)
+        return TLI_FAIL(TL_NOT_FOUND, "the subscription was removed; subscribe again");
+    return TL_OK;
+}
+
+/* False only if that member has surely ended. The socket is open if it can be rung. */
+static inline bool tli_connect_bell(const tli_member *member, uint64_t id, tli_fd *socket) {
+    char folder[TLI_PATH_BYTES], name[64];
+    snprintf(name, sizeof name, "%s.bell.%llx", member->channel, (unsigned long long)id);
+    return tli_connect(socket, SOCK_DGRAM, tli_path(folder, member->store, "channels", ""), name) || (errno != ECONNREFUSED && errno != ENOENT);
+}
+
+/* Note whether an entry's member has ended. Its id is read before its kind, so a named
+ * subscription, which has no bell, never passes for a member that had the entry before it. */
+static inline void tli_probe(tli_member *member, unsigned entry) {
+    uint64_t id = tli_field(member, entry, TLI_ENTRY_ID), kind = tli_field(member, entry, TLI_ENTRY_KIND);
+    tli_fd socket = {0, NULL, NULL};
+    if (kind == TLI_FREE || kind == TLI_NAMED || id == member->ring.ended[entry]) return;
+    if (!tli_connect_bell(member, id, &socket)) member->ring.ended[entry] = id;
+    tli_close(&socket);
+}
+
+static inline void tli_probe_all(tli_member *member, uint64_t kind, bool is_urgent) {
+    double now = tli_now();
+    if (!is_urgent && now < member->next_probe) return;
+    member->next_probe = now + TLI_PROBE;
+    for (unsigned entry = 0; entry < tli_ring_used(&member->ring); entry++)
+        if (tli_field(member, entry, TLI_ENTRY_KIND) == kind) tli_probe(member, entry);
+}
+
+/* Ring those that sleep. If that fails, they sleep for one pause at most. */
+static inline void tli_wake(tli_member *member, int table) {
+    unsigned entry = 0;
+    for (uint64_t id; member->is_writer && (id = tli_ring_sleeper(&member->ring, table, &entry));) {
+        tli_fd *bell = &member->bells[id & 0xFF];
+        if (member->bell_ids[id & 0xFF] != id) {
+            tli_close(bell);
+            bool may_work_later = tli_connect_bell(member, id, bell) && !tli_is_open(bell);
+            member->bell_ids[id & 0xFF] = may_work_later ? 0 : id;
+        }
+        if (tli_is_open(bell)) send(tli_number(bell), "", 1, MSG_NOSIGNAL);
+    }
+}
+
+static inline void tli_leave(tli_member *member) {
+    if (tli_is_open(&member->bell) && member->is_writer) {
+        tli_store(tli_ring_entry(&member->ring, member->ring.member) + TLI_ENTRY_KIND, TLI_LEFT);
+        tli_wake(member, TLI_AT_FOR_ROOM);
+    }
+    tli_close(&member->bell);
+    for (int i = 0; i < TLI_MEMBERS; i++) tli_close(&member->bells[i]);
+    tli_unmap(&member->mapping);
+    tli_unmap(&member->claims);
+    tl_close(member->store);
+}
+
+/* The state of a loop that makes an attempt and then calls `tli_again`. */
+typedef struct tli_waiter {
+    tli_member *member;
+    int table; /* which says what it waits for */
+    double deadline, spin_end, locked_since;
+    bool has_begun, has_flag, may_sleep;
+    bool is_last; /* the next attempt must look for members that have ended */
+} tli_waiter;
+
+static inline tli_waiter tli_waiter_for(tli_member *member, int table, double deadline) {
+    tli_waiter waiter = {member, table, deadline, 0, 0, false, false, false, false};
+    return waiter;
+}
+
+/* Whether to go on watching the ring. Where that fails, as on a busy machine, it is ever rarer. */
+static inline bool tli_spin(tli_waiter *waiter, double now) {
+    tli_member *member = waiter->member;
+    if (!waiter->has_begun && now < waiter->deadline) {
+        if (member->spins_to_skip) member->spins_to_skip--;
+        else waiter->spin_end = TLI_MIN(waiter->deadline, now + TLI_SPIN);
+    }
+    waiter->has_begun = true;
+    if (now < waiter->spin_end) {
+        sched_yield(); /* the other end may be waiting for this very core */
+        return true;
+    }
+    if (waiter->spin_end > 0) {
+        member->spins_to_skip = member->spin_backoff;
+        member->spin_backoff = TLI_MIN(2 * member->spin_backoff + 1, 31);
+        waiter->spin_end = 0;
+    }
+    return false;
+}
+
+/* Calls take turns: one sets the flag, so that the attempt after it is the last look, and the next
+ * sleeps. The bell is emptied first, or a ring that the flag causes could be among those read. */
+static inline void tli_doze(tli_waiter *waiter, double now) {
+    tli_member *member = waiter->member;
+    char byte;
+    if (waiter->may_sleep) {
+        tli_poll(tli_number(&member->bell), -1, TLI_MIN(waiter->deadline, now + TLI_PAUSE));
+    } else {
+        while (recv(tli_number(&member->bell), &byte, 1, MSG_DONTWAIT) > 0) {}
+        if ((waiter->has_flag = member->is_writer)) tli_ring_flag(&member->ring, waiter->table, TLI_ASLEEP);
+        tli_fence();
+    }
+    waiter->may_sleep = !waiter->may_sleep;
+}
+
+/* Whether to make another attempt, once there is reason to. TLI_NOT_YET is left at the deadline. */
+static inline bool tli_again(tli_waiter *waiter, tl_status *status) {
+    tli_member *member = waiter->member;
+    if (*status == TLI_LOCKED || (*status == TLI_NOT_YET && !waiter->is_last)) {
+        double now = tli_now();
+        if (*status != TLI_LOCKED) waiter->locked_since = 0;
+        else if (!(waiter->locked_since > 0)) waiter->locked_since = now;
+        if (tli_spin(waiter, now)) return true;
+        if (*status != TLI_LOCKED) {
+            if (now < waiter->deadline) tli_doze(waiter, now);
+        } else if (now < TLI_MAX(waiter->deadline, waiter->locked_since + 1)) {
+            tli_pause(TLI_MIN((now - waiter->locked_since) / 4, TLI_PAUSE));
+            int rival = tli_ring_rival(&member->ring, member->lock);
+            if (rival >= 0) tli_probe(member, (unsigned)rival);
+        } else {
+            *status = TLI_FAIL(TL_BUSY, "another process holds a lock of the channel and does not let go; if it is stopped, continue or kill it");
+        }
+        waiter->is_last = tli_now() >= waiter->deadline;
+        if (*status != TL_BUSY) return true;
+    }
+    if (waiter->spin_end > 0) member->spin_backoff = 0;
+    if (waiter->has_flag) tli_ring_flag(&member->ring, waiter->table, 0);
+    return false;
+}
+
+static inline tl_status tli_take_turn(tli_member *member) {
+    return tli_ring_try_lock(&member->ring, member->lock) < 0 ? TL_OK : TLI_LOCKED;
+}
+
+/* This lock belongs to the open file, so it lasts as long as any descriptor or mapping of that. */
+static inline bool tli_lock_file(const tli_fd *fd, short type) {
+    struct flock request;
+    memset(&request, 0, sizeof request);
+    request.l_type = type;
+    request.l_len = 1;
+    return !fcntl(tli_number(fd), TLI_OFD_SETLK, &request);
+}
+
+/* Open a message file, so that nobody reuses it while it is mapped. Close it either way. */
+static inline tl_status tli_open_held(const tli_member *member, uint64_t number, tli_fd *fd) {
+    char path[TLI_PATH_BYTES], name[64];
+    snprintf(name, sizeof name, "%s.message.%llx", member->channel, (unsigned long long)number);
+    if (!tli_open(fd, tli_path(path, member->store, "channels", name), O_RDONLY | TLI_O_NOFOLLOW))
+        return errno == ENOENT ? tli_damaged("its file was removed") : tli_system("open a message's file");
+    if (tli_lock_file(fd, F_RDLCK)) return TL_OK;
+    return errno == EAGAIN ? TLI_LOCKED : tli_system("lock a message's file");
+}
+
+/* =================================================================================================
+ * Sending and lending
+ * ============================================================================================== */
+
+/* A file for large messages that a sender keeps open. While it has a lock, nobody else reuses it. */
+typedef struct tli_message_file {
+    uint64_t number, size;
+    tli_fd fd;
+    tli_mapping mapping;
+    struct tli_message_file *next;
+} tli_message_file;
+
+struct tl_channel {
+    tli_member member;
+    uint64_t limit;          /* there is room for every message with a lower number */
+    tli_message_file *files; /* those with no lock, the last used first */
+};
+
+/* Free a file and all that follow it. */
+static inline void tli_drop_files(tli_message_file *file) {
+    for (tli_message_file *next; file; file = next) {
+        next = file->next;
+        if (tli_is_open(&file->fd)) tli_unmap(&file->mapping); /* a forked child has neither */
+        tli_close(&file->fd);
+        free(file);
+    }
+}
+
+static inline tl_status tli_find_channel(tli_member *member, int tag, const char *name, unsigned depth) {
+    tli_exchange x;
+    tli_begin(&x, member->store, 0, 0);
+    tli_pack_text(tli_request(&x, tag, 2), name);
+    if (depth) tli_pack_count(&x.request, depth);
+    else tli_pack_nil(&x.request);
+    tl_status status = tli_ask(&x, 0);
+    if (status) return tli_end(&x, status);
+    tli_array(&x.reply, 2);
+    tli_id(&x.reply, member->channel);
+    return tli_end(&x, tli_check_reply(&x));
+}
+
+static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth, tl_channel **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(store && name);
+    TLI_TRY(tli_check_name(name));
+    if (depth > TLI_DEPTH) return TLI_FAIL(TL_LIMIT_EXCEEDED, "depth can be at most %d, not %u", TLI_DEPTH, depth);
+    tl_channel *channel = (tl_channel *)calloc(1, sizeof *channel);
+    if (!channel) return tli_no_memory();
+    tli_member *member = &channel->member;
+    member->store = tli_hold_store(store);
+    tl_status status = tli_find_channel(member, TLI_OPEN_CHANNEL, name, depth);
+    if (!status) status = tli_join(member, "sender", NULL, 0);
+    else if (status == TL_ACCESS_DENIED) status = tli_find_channel(member, TLI_FIND_CHANNEL, name, depth);
+    if (status) tl_channel_close(channel);
+    else *out = channel;
+    return status;
+}
+
+static inline void tl_channel_close(tl_channel *channel) {
+    if (!channel) return;
+    tli_drop_files(channel->files);
+    tli_leave(&channel->member);
+    free(channel);
+}
+
+static inline tl_status tli_check_sender(const tli_member *member) {
+    TLI_TRY(tli_check_member(member));
+    if (!tli_load(member->ring.bytes + TLI_AT_FINISHED)) return TL_OK;
+    return TLI_FAIL(TL_END_OF_STREAM, "the channel was finished; to send again, delete it and open it anew");
+}
+
+static inline tl_status tli_has_room(tl_channel *channel, bool is_last) {
+    const tli_ring *ring = &channel->member.ring;
+    TLI_TRY(tli_check_sender(&channel->member));
+    uint64_t head = tli_ring_head(ring);
+    if (head >> 63) return tli_overwritten();
+    for (int look = 0; look < 2 && head >= channel->limit; look++) {
+        if (look) tli_probe_all(&channel->member, TLI_LOSSLESS, is_last);
+        channel->limit = tli_ring_oldest_unread(ring) + ring->depth;
+    }
+    return head < channel->limit ? TL_OK : TLI_NOT_YET;
+}
+
+/* Name the subscription that is furthest behind. */
+static inline tl_status tli_full(const tli_member *member) {
+    const tli_ring *ring = &member->ring;
+    char who[400] = "a subscriber that has just left was behind; try again";
+    uint64_t oldest = UINT64_MAX;
+    for (unsigned entry = 0; entry < tli_ring_used(ring); entry++) {
+        uint64_t kind = tli_field(member, entry, TLI_ENTRY_KIND), cursor = tli_field(member, entry, TLI_ENTRY_CURSOR);
+        if ((kind != TLI_NAMED && kind != TLI_LOSSLESS) || cursor >= oldest || tli_ring_has_ended(ring, entry)) continue;
+        oldest = cursor;
+        if (kind == TLI_NAMED)
+            snprintf(who, sizeof who, "the subscription '%.200s' is behind; give it more workers, or remove it", (const char *)tli_ring_block(ring, entry));
+        else
+            snprintf(who, sizeof who, "the subscriber in process %llu is behind; make it read faster, or let it subscribe as lossy", (unsigned long long)tli_field(member, entry, TLI_ENTRY_PID));
+    }
+    return TLI_FAIL(TL_QUEUE_FULL, "the channel '%.200s' is full, as %s", (const char *)ring->bytes + TLI_AT_NAME, who);
+}
+
+/* It may be gone again by the time that a message is ready. */
+static inline tl_status tli_wait_for_room(tl_channel *channel, double deadline) {
+    tli_waiter waiter = tli_waiter_for(&channel->member, TLI_AT_FOR_ROOM, deadline);
+    tl_status status;
+    do status = tli_has_room(channel, waiter.is_last);
+    while (tli_again(&waiter, &status));
+    return status == TLI_NOT_YET ? tli_full(&channel->member) : status;
+}
+
+static inline tl_status tli_try_send(tl_channel *channel, const tli_plan *plan, uint64_t file, bool is_last) {
+    const tli_ring *ring = &channel->member.ring;
+    TLI_TRY(tli_has_room(channel, is_last));
+    TLI_TRY(tli_take_turn(&channel->member));
+    tl_status status = tli_has_room(channel, false);
+    if (!status) {
+        uint64_t head = tli_ring_head(ring);
+        uint8_t *body = tli_ring_begin(ring, head);
+        if (!file) tli_copy_data(body, plan);
+        if (plan->manifest.size <= TLI_INLINE_BYTES)
+            memcpy(body + (file ? 0 : plan->data_size), plan->manifest.bytes, plan->manifest.size);
+        tli_ring_commit(ring, head, file, plan->data_size, plan->manifest.size);
+    }
+    tli_ring_unlock(ring);
+    if (!status) tli_wake(&channel->member, TLI_AT_FOR_MESSAGE);
+    return status;
+}
+
+/* Send a message whose data is in a file, or with a `file` of 0 one that fits a slot. */
+static inline tl_status tli_send_slot(tl_channel *channel, const tli_plan *plan, uint64_t file, double deadline) {
+    tli_waiter waiter = tli_waiter_for(&channel->member, TLI_AT_FOR_ROOM, deadline);
+    tl_status status;
+    do status = tli_try_send(channel, plan, file, waiter.is_last);
+    while (tli_again(&waiter, &status));
+    return status == TLI_NOT_YET ? tli_full(&channel->member) : status;
+}
+
+/* One of the sender's own files that nobody needs or holds, with a shared lock; or NULL. */
+static inline tli_message_file *tli_reuse(tl_channel *channel, uint64_t size) {
+    const tli_ring *ring = &channel->member.ring;
+    for (tli_message_file **link = &channel->files, *file; (file = *link);) {
+        struct stat found;
+        bool is_taken = false, is_freed = false;
+        if (size <= file->size && file->size <= 2 * size && !tli_ring_needs(ring, file->number) && tli_lock_file(&file->fd, F_WRLCK)) {
+            /* Until the lock was ours, the service could free it and another sender could send it. */
+            is_freed = fstat(tli_number(&file->fd), &found) || (uint64_t)found.st_size != file->size;
+            is_taken = !is_freed && !tli_ring_needs(ring, file->number) && tli_lock_file(&file->fd, F_RDLCK);
+            if (!is_taken) tli_lock_file(&file->fd, F_UNLCK);
+        }
+        if (!is_taken && !is_freed) {
+            link = &file->next;
+            continue;
+        }
+        *link = file->next;
+        file->next = NULL;
+        if (is_taken) return file;
+        tli_drop_files(file);
+    }
+    return NULL;
+}
+
+static inline void tli_give_back(tl_channel *channel, tli_message_file *file) {
+    tli_lock_file(&file->fd, F_UNLCK);
+    file->next = channel->files;
+    channel->files = file;
+    /* Each takes a descriptor, and many processes may have only 1,024. */
+    for (uint64_t kept = TLI_MIN(channel->member.ring.depth + 8, 256); --kept && file->next;) file = file->next;
+    tli_drop_files(file->next);
+    file->next = NULL;
+}
+
+static inline tl_status tli_ask_for_file(tli_member *member, uint64_t size, tli_message_file **out) {
+    tli_message_file *file = (tli_message_file *)calloc(1, sizeof *file);
+    if (!file) return tli_no_memory();
+    tli_exchange x;
+    struct stat found;
+    tli_begin(&x, member->store, tli_now(), 0);
+    tli_pack_text(tli_request(&x, TLI_MESSAGE_FILE, 2), member->channel);
+    tli_pack_count(&x.request, size);
+    tl_status status = tli_ask(&x, 1);
+    tli_move(&file->fd, &x.fds[0]);
+    if (!status && !(file->number = tli_count(&x.reply))) tli_spoil(&x.reply);
+    if (!status) status = tli_check_reply(&x);
+    if (!status) status = tli_stat(&file->fd, &found);
+    if (!status && (file->size = (uint64_t)found.st_size) < size) status = tli_overwritten();
+    if (status) tli_drop_files(file);
+    else *out = file;
+    return tli_end(&x, status);
+}
+
+/* Free the file of a message that only lossy subscribers can want; else TL_STORE_FULL. */
+static inline tl_status tli_drop_oldest(tli_member *member, double deadline) {
+    const tli_ring *ring = &member->ring;
+    tli_waiter waiter = tli_waiter_for(member, TLI_AT_FOR_ROOM, deadline);
+    tl_status status;
+    do status = tli_take_turn(member);
+    while (tli_again(&waiter, &status));
+    TLI_TRY(status);
+    uint64_t head = tli_ring_head(ring), end = tli_ring_oldest_unread(ring);
+    status = TL_STORE_FULL;
+    for (uint64_t number = head - TLI_MIN(head, ring->depth); status && number < TLI_MIN(end, head); number++) {
+        if (!tli_load(tli_ring_slot(ring, number) + TLI_SLOT_FILE)) continue;
+        tli_store(tli_ring_slot(ring, number) + TLI_SLOT_NUMBER, 0);
+        tli_store(tli_ring_slot(ring, number) + TLI_SLOT_FILE, 0);
+        status = TL_OK;
+    }
+    tli_ring_unlock(ring);
+    return status;
+}
+
+/* It waits for room first, as the message that makes room may free a file too. */
+static inline tl_status tli_take_file(tl_channel *channel, uint64_t size, double deadline, tli_message_file **out) {
+    TLI_TRY(tli_wait_for_room(channel, deadline));
+    size += -size % ((uint64_t)1 << (59 - __builtin_clzll(size))); /* so that like sizes share files */
+    double give_up = tli_now() + channel->member.store->timeout;
+    while (!(*out = tli_reuse(channel, size))) {
+        tl_status status = tli_ask_for_file(&channel->member, size, out);
+        if (*out) break;
+        if (status == TL_STORE_FULL) TLI_TRY(tli_drop_oldest(&channel->member, deadline));
+        else if (status != TL_SERVICE_UNAVAILABLE || tli_now() >= TLI_MIN(deadline, give_up)) return status;
+        else tli_pause(0.005); /* a subscriber may let go of a file meanwhile */
+    }
+    uint64_t now = (uint64_t)time(NULL);
+    tl_status status = tli_write(&(*out)->fd, &now, sizeof now, 0);
+    if (status) tli_drop_files(*out), *out = NULL;
+    return status;
+}
+
+static inline tl_status tli_send_copy(tl_channel *channel, const tli_plan *plan, double deadline) {
+    const tli_writer *manifest = &plan->manifest;
+    if (plan->data_size + manifest->size <= TLI_INLINE_BYTES) return tli_send_slot(channel, plan, 0, deadline);
+    uint64_t end = TLI_MESSAGE_FILE_START + plan->data_size;
+    size_t beside = manifest->size > TLI_INLINE_BYTES ? manifest->size : 0;
+    tli_message_file *file;
+    TLI_TRY(tli_take_file(channel, end + beside, deadline, &file));
+    tl_status status = file->mapping.address ? TL_OK : tli_map_unshared(&file->mapping, &file->fd, file->size);
+    if (!status) {
+        tli_copy_data(file->mapping.address + TLI_MESSAGE_FILE_START, plan);
+        memcpy(file->mapping.address + end, manifest->bytes, beside);
+        status = tli_send_slot(channel, plan, file->number, deadline);
+    }
+    tli_give_back(channel, file);
+    return status;
+}
+
+static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count, const char *metadata, double timeout) {
+    TLI_NEED(channel && (tensors || !count));
+    TLI_TRY(tli_check_timeout(timeout));
+    tli_plan plan;
+    tl_status status = tli_make_plan(&plan, tensors, count, true, metadata);
+    if (!status) status = tli_send_copy(channel, &plan, tli_now() + timeout);
+    free(plan.manifest.bytes);
+    return status;
+}
+
+typedef struct tli_loan {
+    tli_plan plan;
+    char channel[33];
+    uint64_t forks;         /* how many there had been when it began */
+    tli_message_file *file; /* NULL if it is small, and will be copied */
+} tli_loan;
+
+/* Its mapping shares its file's lock, so nobody reuses the file while a view of the loan is left. */
+static inline void tli_free_loan(tli_loan *loan) {
+    if (!loan) return;
+    tli_drop_files(loan->file);
+    free(loan->plan.manifest.bytes);
+    free(loan);
+}
+
+static inline tl_status tli_open_loan(tl_channel *channel, tli_loan *loan, double deadline, tl_value **out) {
+    uint64_t size = loan->plan.data_size;
+    bool is_small = size <= TLI_INLINE_BYTES;
+    tli_object *object;
+    strcpy(loan->channel, channel->member.channel);
+    tli_lock();
+    loan->forks = tli_forks;
+    tli_unlock();
+    TLI_TRY(is_small ? tli_wait_for_room(channel, deadline) : tli_take_file(channel, TLI_MESSAGE_FILE_START + size, deadline, &loan->file));
+    TLI_TRY(tli_planned_object(&loan->plan, is_small ? size : 0, &object));
+    if (is_small) {
+        memset(object->data, 0, size);
+    } else {
+        tl_status status = tli_map(&object->mapping, &loan->file->fd, loan->file->size, TLI_WRITABLE);
+        if (status) return tli_let_go(object), status;
+        object->data = object->mapping.address + TLI_MESSAGE_FILE_START;
+    }
+    return tli_root(object, out);
+}
+
+static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count, double timeout, tl_value **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(channel && (tensors || !count));
+    TLI_TRY(tli_check_timeout(timeout));
+    tli_loan *loan = (tli_loan *)calloc(1, sizeof *loan);
+    if (!loan) return tli_no_memory();
+    tl_status status = tli_make_plan(&loan->plan, tensors, count, false, NULL);
+    if (!status) status = tli_open_loan(channel, loan, tli_now() + timeout, out);
+    if (status) tli_free_loan(loan);
+    else ((tli_value *)*out)->loan = loan;
+    return status;
+}
+
+/* Send a loan's own file. TLI_NOT_YET if a forked child could still change it. */
+static inline tl_status tli_send_in_place(tl_channel *channel, tli_loan *loan, tli_object *object, double deadline) {
+    tli_fd held = {0, NULL, NULL};
+    TLI_TRY(tli_wait_for_room(channel, deadline));
+    tl_status status = tli_open_held(&channel->member, loan->file->number, &held);
+    tli_lock();
+    if (status == TLI_LOCKED || loan->forks != tli_forks) status = TLI_NOT_YET;
+    if (!status) status = tli_set_access(object, &held, channel->member.store->sealed);
+    tli_unlock();
+    tli_close(&held);
+    TLI_TRY(status);
+    if ((status = tli_send_slot(channel, &loan->plan, loan->file->number, deadline))) {
+        TLI_TRY(tli_set_access(object, &loan->file->fd, TLI_WRITABLE));
+        return status;
+    }
+    tli_give_back(channel, loan->file);
+    loan->file = NULL;
+    return TL_OK;
+}
+
+static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata, double timeout) {
+    TLI_NEED(channel && loan);
+    TLI_TRY(tli_check_timeout(timeout));
+    tli_value *value = (tli_value *)loan;
+    tli_loan *own = value->loan;
+    if (!own || strcmp(own->channel, channel->member.channel))
+        return TLI_FAIL(TL_INVALID_INPUT, "only what tl_loan gave can be sent in place, once and to its own channel; use tl_send");
+    TLI_TRY(tli_set_metadata(&own->plan, metadata));
+    double deadline = tli_now() + timeout;
+    tl_status status = TLI_NOT_YET;
+    if (own->file && own->plan.manifest.size <= TLI_INLINE_BYTES) status = tli_send_in_place(channel, own, value->object, deadline);
+    if (status == TLI_NOT_YET) {
+        const int64_t size = (int64_t)own->plan.data_size;
+        const tl_tensor bytes = {value->object->data, TL_UINT8, 1, &size, NULL, NULL};
+        const tli_plan copy = {&bytes, 1, own->plan.data_size, own->plan.manifest, 0};
+        status = tli_send_copy(channel, &copy, deadline);
+    }
+    TLI_TRY(status);
+    __atomic_store_n(&value->object->is_writable, false, __ATOMIC_RELAXED);
+    value->loan = NULL;
+    tli_free_loan(own);
+    return TL_OK;
+}
+
+static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count, double timeout) {
+    TLI_NEED(channel);
+    TLI_TRY(tli_check_timeout(timeout));
+    tli_member *member = &channel->member;
+    for (double deadline = tli_now() + timeout, pause = 0.002;; pause = TLI_MIN(2 * pause, 0.05)) {
+        unsigned found = 0;
+        TLI_TRY(tli_check_sender(member));
+        for (unsigned entry = 0; entry < tli_ring_used(&member->ring); entry++) {
+            uint64_t kind = tli_field(member, entry, TLI_ENTRY_KIND);
+            if (kind != TLI_LOSSLESS && kind != TLI_LOSSY && kind != TLI_WORKER) continue;
+            tli_probe(member, entry);
+            found += !tli_ring_has_ended(&member->ring, entry);
+        }
+        double left = deadline - tli_now();
+        if (found >= count) return TL_OK;
+        if (left <= 0)
+            return TLI_FAIL(TL_BUSY, "the channel has %u of %u subscribers; wait longer, or check that they have started", found, count);
+        tli_pause(TLI_MIN(pause, left));
+    }
+}
+
+static inline tl_status tl_finish(tl_channel *channel) {
+    TLI_NEED(channel);
+    tli_member *member = &channel->member;
+    TLI_TRY(tli_check_member(member));
+    tli_waiter waiter = tli_waiter_for(member, TLI_AT_FOR_ROOM, tli_now() + member->store->timeout);
+    tl_status status;
+    do status = tli_take_turn(member); /* so that no message comes after it */
+    while (tli_again(&waiter, &status));
+    TLI_TRY(status);
+    tli_store(member->ring.bytes + TLI_AT_FINISHED, 1);
+    tli_ring_unlock(&member->ring);
+    tli_wake(member, TLI_AT_FOR_MESSAGE);
+    tli_wake(member, TLI_AT_FOR_ROOM);
+    return TL_OK;
+}
+
+/* =================================================================================================
+ * Receiving and claiming
+ * ============================================================================================== */
+
+struct tl_subscription {
+    tli_member member;
+    tl_delivery delivery;
+    uint64_t missed;
+};
+
+static inline tl_status tli_subscribe(tl_channel *channel, tl_delivery delivery, const char *name, unsigned max_attempts, tl_subscription **out) {
+    tl_subscription *subscription = (tl_subscription *)calloc(1, sizeof *subscription);
+    if (!subscription) return tli_no_memory();
+    tli_member *member = &subscription->member;
+    subscription->delivery = delivery;
+    member->store = tli_hold_store(channel->member.store);
+    strcpy(member->channel, channel->member.channel);
+    bool is_lossy = delivery != TL_LOSSLESS;
+    tl_status status = tli_join(member, name ? "worker" : is_lossy ? "lossy" : "lossless", name, max_attempts);
+    if (status == TL_ACCESS_DENIED)
+        status = is_lossy ? tli_join(member, NULL, NULL, 0)
+                          : TLI_FAIL(status, "a subscriber that can hold senders back must be in the service's --write-group; subscribe with TL_LOSSY");
+    if (status) tl_subscription_close(subscription);
+    else *out = subscription;
+    return status;
+}
+
+static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery, tl_subscription **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(channel);
+    if ((unsigned)delivery <= TL_NEWEST) return tli_subscribe(channel, delivery, NULL, 0, out);
+    return TLI_FAIL(TL_INVALID_INPUT, "%d is not a delivery; use one such as TL_LOSSLESS", (int)delivery);
+}
+
+static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name, unsigned max_attempts, tl_subscription **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(channel && name);
+    TLI_TRY(tli_check_name(name));
+    return tli_subscribe(channel, TL_LOSSLESS, name, max_attempts, out);
+}
+
+static inline void tl_subscription_close(tl_subscription *subscription) {
+    if (subscription) tli_leave(&subscription->member);
+    free(subscription);
+}
+
+/* Copy or map a message. Nothing is decoded, as the slot may be changing. Let go either way. */
+static inline tl_status tli_fetch(const tli_member *member, const tli_slot *slot, tli_object **out) {
+    if (slot->manifest_size > TLI_HEADER_BYTES) return tli_damaged("its manifest is too large");
+    TLI_TRY(tli_new_object(slot->manifest_size, slot->data ? slot->data_size : 0, out));
+    tli_object *object = *out;
+    object->data_size = slot->data_size;
+    if (slot->data) {
+        memcpy(object->data, slot->data, slot->data_size);
+    } else {
+        uint64_t end = TLI_MESSAGE_FILE_START + slot->data_size + (slot->manifest ? 0 : slot->manifest_size);
+        tli_fd held = {0, NULL, NULL};
+        struct stat found;
+        tl_status status = tli_open_held(member, slot->file, &held);
+        if (!status) status = tli_stat(&held, &found);
+        if (!status && (uint64_t)found.st_size < end) status = tli_damaged("it is larger than its file");
+        if (!status) status = tli_map(&object->mapping, &held, (size_t)found.st_size, member->store->sealed);
+        tli_close(&held);
+        TLI_TRY(status);
+        object->data = object->mapping.address + TLI_MESSAGE_FILE_START;
+    }
+    memcpy(object->packed, slot->manifest ? slot->manifest : object->data + slot->data_size, slot->manifest_size);
+    return TL_OK;
+}
+
+/* A slot's message. If the slot lacks it at any time during the read, that is damage, unless the
+ * subscriber is lossy, for which it is TLI_NOT_YET. */
+static inline tl_status tli_read_message(const tl_subscription *subscription, const uint8_t *at, uint64_t number, tl_value **out) {
+    tli_slot slot;
+    tli_object *object = NULL;
+    int found = tli_slot_read(at, number, &slot);
+    tl_status status = found > 0 ? tli_fetch(&subscription->member, &slot, &object) : TL_OK;
+    if (!found || !tli_slot_is_unchanged(&slot))
+        status = subscription->delivery == TL_LOSSLESS ? tli_damaged("its slot was overwritten") : TLI_NOT_YET;
+    else if (found < 0) status = tli_damaged("it is larger than its slot");
+    /* Once the channel or the subscription is gone, nothing keeps senders from its messages. */
+    tl_status gone = tli_check_member(&subscription->member);
+    if (!gone && !status) return tli_root(object, out);
+    tli_let_go(object);
+    return gone ? gone : status;
+}
+
+static inline bool tli_is_skipped(tl_status status) { return status == TL_DAMAGED || status == TL_UNSUPPORTED_TYPE; }
+
+/* The first message from `number` on that is among the last `kept`, whatever the ring says. */
+static inline uint64_t tli_catch_up(uint64_t number, uint64_t head, uint64_t kept) {
+    return number > head ? head : head - number > kept ? head - kept : number;
+}
+
+static inline tl_status tli_try_receive(tl_subscription *subscription, tl_value **out) {
+    tli_member *member = &subscription->member;
+    const tli_ring *ring = &member->ring;
+    for (;;) {
+        TLI_TRY(tli_check_member(member));
+        uint64_t is_finished = tli_load(ring->bytes + TLI_AT_FINISHED), head = tli_ring_head(ring);
+        if (subscription->delivery != TL_LOSSLESS) {
+            uint64_t first = tli_catch_up(member->next, head, subscription->delivery == TL_NEWEST ? 1 : ring->depth);
+            subscription->missed += first - TLI_MIN(first, member->next);
+            member->next = first;
+        }
+        if (member->next == head) return is_finished ? TL_END_OF_STREAM : TLI_NOT_YET;
+        tl_status status = tli_read_message(subscription, tli_ring_slot(ring, member->next), member->next, out);
+        if (status && status != TLI_NOT_YET && !tli_is_skipped(status)) return status;
+        member->next++;
+        if (subscription->delivery == TL_LOSSLESS) {
+            member->next = tli_catch_up(member->next, head, ring->depth);
+            tli_store(tli_ring_entry(ring, ring->member) + TLI_ENTRY_CURSOR, member->next);
+            tli_wake(member, TLI_AT_FOR_ROOM);
+        }
+        if (status != TLI_NOT_YET) return status;
+        subscription->missed++;
+    }
+}
+
+static inline uint8_t *tli_owner(const tli_member *member, int place) {
+    return tli_ring_block(&member->ring, member->named) + TLI_BLOCK_OWNERS + 8 * place;
+}
+
+static inline uint8_t *tli_claimed(const tli_member *member, int place) {
+    return member->claims.address + place * TLI_SLOT_BYTES;
+}
+
+static inline void tli_count_drop(const tli_member *member) {
+    uint8_t *dropped = tli_ring_block(&member->ring, member->named) + TLI_BLOCK_DROPPED;
+    tli_store(dropped, tli_load(dropped) + 1);
+}
+
+/* The place of the oldest claim that is to go out again, or -1. `others` says if any is another's. */
+static inline int tli_find_repeat(const tli_member *member, bool *others) {
+    int oldest = -1;
+    for (int place = 0; place < TLI_CLAIMS; place++) {
+        uint64_t owner = tli_load(tli_owner(member, place));
+        if (!owner || owner == member->ring.member) continue;
+        *others = true;
+        bool has_ended = owner == TLI_RETURNED || owner == member->ring.ended[owner & 0xFF] ||
+                         tli_field(member, owner, TLI_ENTRY_ID) != owner || tli_field(member, owner, TLI_ENTRY_KIND) != TLI_WORKER;
+        if (has_ended && (oldest < 0 || tli_load(tli_claimed(member, place)) < tli_load(tli_claimed(member, oldest)))) oldest = place;
+    }
+    return oldest;
+}
+
+/* With the workers' lock: take over a claim, or drop it if its attempts are used up. */
+static inline tl_status tli_take_repeat(tl_subscription *subscription, int place, bool claims, tl_value **out) {
+    tli_member *member = &subscription->member;
+    uint8_t *slot = tli_claimed(member, place);
+    uint64_t attempts = tli_load(slot + TLI_SLOT_ATTEMPTS);
+    bool is_spent = attempts >= tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_ATTEMPTS);
+    tl_status status = is_spent ? TLI_NOT_YET : tli_read_message(subscription, slot, tli_load(slot + TLI_SLOT_NUMBER) - 1, out);
+    if (status && !is_spent && !tli_is_skipped(status)) return status;
+    if (status) tli_count_drop(member);
+    tli_store(slot + TLI_SLOT_ATTEMPTS, attempts + 1);
+    tli_store(tli_owner(member, place), claims && !status ? member->ring.member : 0);
+    return status;
+}
+
+/* With the workers' lock: take the subscription's next message. */
+static inline tl_status tli_take_fresh(tl_subscription *subscription, bool claims, tl_value **out) {
+    tli_member *member = &subscription->member;
+    const tli_ring *ring = &member->ring;
+    uint8_t *cursor = tli_ring_entry(ring, member->named) + TLI_ENTRY_CURSOR;
+    uint64_t number = tli_load(cursor), head = tli_ring_head(ring);
+    const uint8_t *slot = tli_ring_slot(ring, number);
+    int place = 0;
+    while (claims && place < TLI_CLAIMS && tli_load(tli_owner(member, place))) place++;
+    if (number == head || place == TLI_CLAIMS) return TLI_NOT_YET;
+    tl_status status = tli_read_message(subscription, slot, number, out);
+    if (status && !tli_is_skipped(status)) return status;
+    if (status) tli_count_drop(member);
+    if (claims && !status) { /* in this order, a worker that dies leaves the message somewhere */
+        memcpy(tli_claimed(member, place), slot, TLI_SLOT_BYTES);
+        tli_store(tli_claimed(member, place) + TLI_SLOT_ATTEMPTS, 1);
+        tli_store(tli_ring_block(ring, member->named) + TLI_BLOCK_PINS + 8 * place, tli_load(slot + TLI_SLOT_FILE));
+        tli_store(tli_owner(member, place), ring->member);
+    }
+    tli_store(cursor, tli_catch_up(number + 1, head, ring->depth));
+    return status;
+}
+
+static inline tl_status tli_try_work(tl_subscription *subscription, bool claims, bool is_last, tl_value **out) {
+    tli_member *member = &subscription->member;
+    const tli_ring *ring = &member->ring;
+    for (;;) {
+        TLI_TRY(tli_check_member(member));
+        bool is_finished = tli_load(ring->bytes + TLI_AT_FINISHED), others = false;
+        bool is_drained = tli_field(member, member->named, TLI_ENTRY_CURSOR) == tli_ring_head(ring);
+        int place = tli_find_repeat(member, &others); /* after the cursor, which moves after a claim */
+        if (others && place < 0) {
+            tli_probe_all(member, TLI_WORKER, is_last);
+            place = tli_find_repeat(member, &others);
+        }
+        if (is_drained && place < 0) return is_finished && !others ? TL_END_OF_STREAM : TLI_NOT_YET;
+        TLI_TRY(tli_take_turn(member));
+        if (place >= 0) place = tli_find_repeat(member, &others); /* another worker may have it by now */
+        tl_status status = place >= 0 ? tli_take_repeat(subscription, place, claims, out) : tli_take_fresh(subscription, claims, out);
+        tli_ring_unlock(ring);
+        if (status != TLI_NOT_YET) tli_wake(member, TLI_AT_FOR_ROOM);
+        if (status != TLI_NOT_YET || place < 0) return status;
+    }
+}
+
+static inline tl_status tli_take(tl_subscription *subscription, bool claims, double timeout, tl_value **out) {
+    TLI_TRY(tli_check_timeout(timeout));
+    tli_waiter waiter = tli_waiter_for(&subscription->member, TLI_AT_FOR_MESSAGE, tli_now() + timeout);
+    tl_status status;
+    do status = subscription->member.named ? tli_try_work(subscription, claims, waiter.is_last, out) : tli_try_receive(subscription, out);
+    while (tli_again(&waiter, &status));
+    if (status == TLI_NOT_YET)
+        return TLI_FAIL(TL_QUEUE_EMPTY, "no message came in time; wait longer, or check that a sender is running");
+    if (status == TL_END_OF_STREAM)
+        return TLI_FAIL(status, "the channel was finished, and all of its messages have been received");
+    return tli_is_skipped(status) ? TLI_FAIL(status, "a message is skipped: %s", tl_error()) : status;
+}
+
+static inline tl_status tl_receive(tl_subscription *subscription, double timeout, tl_value **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(subscription);
+    return tli_take(subscription, false, timeout, out);
+}
+
+static inline tl_status tli_check_worker(const tl_subscription *subscription) {
+    if (subscription->member.named) return tli_check_member(&subscription->member);
+    return TLI_FAIL(TL_INVALID_INPUT, "only a named subscription has claims; use tl_subscribe_named");
+}
+
+static inline tl_status tl_claim(tl_subscription *subscription, double timeout, tl_value **out) {
+    TLI_CLEAR(out);
+    TLI_NEED(subscription);
+    TLI_TRY(tli_check_worker(subscription));
+    return tli_take(subscription, true, timeout, out);
+}
+
+static inline tl_status tl_settle(tl_subscription *subscription, bool is_done) {
+    TLI_NEED(subscription);
+    TLI_TRY(tli_check_worker(subscription));
+    tli_member *member = &subscription->member;
+    bool was_full = true;
+    for (int place = 0; place < TLI_CLAIMS; place++) {
+        uint64_t owner = tli_load(tli_owner(member, place));
+        if (!owner) was_full = false;
+        if (owner == member->ring.member) tli_store(tli_owner(member, place), is_done ? 0 : TLI_RETURNED);
+    }
+    if (was_full || !is_done || tli_load(member->ring.bytes + TLI_AT_FINISHED)) tli_wake(member, TLI_AT_FOR_MESSAGE);
+    return TL_OK;
+}
+
+static inline uint64_t tl_missed(const tl_subscription *subscription) {
+    if (!subscription) return 0;
+    const tli_member *member = &subscription->member;
+    return member->named ? tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_DROPPED) : subscription->missed;
+}
+
+/* Last, as a value may be a draft or a loan. */
 static inline void tl_release(tl_value *value) {
     tli_value *own = (tli_value *)value;
     if (!own) return;
     tli_let_go(own->object);
     tli_free_draft(own->draft, TL_INVALID_INPUT); /* any failure hangs up */
+    tli_free_loan(own->loan);
     free(own);
 }
 
 #ifdef __cplusplus
 }
 #endif
+#endif /* TLI_RING_ONLY */
 #endif
