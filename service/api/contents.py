@@ -6,13 +6,13 @@ before it returns, as a reply that has begun cannot be refused.
 
 from collections.abc import Callable, Iterable
 from itertools import chain
-from operator import getitem
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
 import msgspec
 
 from tensorlib._core import nodes
+from tensorlib._core.dtype import Array
 from tensorlib._core.errors import InvalidInput, UnsupportedType
 from tensorlib._core.manifest import dotted
 from tensorlib._core.mapped import MappedObject
@@ -30,12 +30,13 @@ from ..peers import frame as frames
 from ..peers import sending
 from . import descriptors, sampling, selections
 from .descriptors import View, choose, select
+from .gathering import Opened, Taken, read_sparse
 from .grid import grid
-from .ranges import Taken, cut
+from .ranges import cut
 from .schemas import Preview
 
 Content: TypeAlias = tuple[dict[str, str], Iterable[Segment]]
-Producer: TypeAlias = Callable[..., Content]  # takes a MappedObject first, or several
+Producer: TypeAlias = Callable[..., Content]  # takes an `Opened` first, or several
 
 # These are a header and then the values as they are, so their work does not grow with the data.
 PLAIN = ("npy", "raw", "safetensors")
@@ -45,7 +46,7 @@ def _headers(stored: MappedObject, media_type: str) -> dict[str, str]:
     return {"ETag": f'"{stored.version}"', "Content-Type": media_type}
 
 
-def _default_format(parts: list[tuple[MappedObject, Part]], keys: list[str] | None) -> str:
+def _default_format(parts: list[tuple[Opened, Part]], keys: list[str] | None) -> str:
     """The plainest one that holds all of it, whichever rows are wanted."""
     for at, (stored, part) in enumerate(parts):
         has_tables = stored.manifest.tables and isinstance(part.node, BundleNode)
@@ -67,8 +68,15 @@ def _default_format(parts: list[tuple[MappedObject, Part]], keys: list[str] | No
     return "json" if keys or nodes.row_count(node) is None else "arrow"
 
 
-def _values(parts: list[tuple[MappedObject, Part]], kind: str) -> list[Any]:
-    return values_of_all(parts, kind in WITH_INDEX, Taken.of if kind in PLAIN else getitem)
+def _values(parts: list[tuple[Opened, Part]], kind: str, is_whole: bool = True) -> list[Any]:
+    objects = [stored for stored, _ in parts]
+
+    def take(source: Array, rows: Array) -> Array:
+        if is_whole and (found := read_sparse(objects, source, rows)) is not None:
+            return found
+        return Taken.of(source, rows) if kind in PLAIN else source[rows]
+
+    return values_of_all(parts, kind in WITH_INDEX, take)
 
 
 def _file(name: str, kind: str, encoded: Encoded, span: slice | None = None) -> Content:
@@ -85,12 +93,10 @@ def _file(name: str, kind: str, encoded: Encoded, span: slice | None = None) -> 
     return headers, cut(encoded.segments, start, stop)
 
 
-def values(
-    stored: MappedObject, view: View, format: str | None, span: slice | None = None
-) -> Content:
+def values(stored: Opened, view: View, format: str | None, span: slice | None = None) -> Content:
     part = choose(stored.header, view, stored.manifest)
     kind = format or _default_format([(stored, part)], None)
-    (value,) = _values([(stored, part)], kind)
+    (value,) = _values([(stored, part)], kind, span is None)
     metadata = {} if kind in ("npy", "raw", "json") else stored.metadata
     encoded = files.encode(value, metadata, kind, immutable=not stored.header.flags & MUTABLE)
     name = (stored.name or stored.header.id).rpartition("/")[2]

@@ -11,10 +11,8 @@ import msgspec
 from fastapi import HTTPException, Request, Response
 
 from tensorlib._core import bases
-from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import Array
 from tensorlib._core.limits import KIB, MIB
-from tensorlib._core.mapped import MappedObject
 from tensorlib._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -35,6 +33,7 @@ from ..work import workers
 from . import contents, selections, streaming
 from .descriptors import View, choose, descriptor, header_in, select
 from .exchange import engine_of
+from .gathering import Opened
 from .relay import Relay
 
 # "Light" work takes the event loop a few milliseconds at most. All else goes to a helper.
@@ -44,7 +43,7 @@ _LIGHT_SCHEMA_BYTES = 64 * KIB
 # In numbers and lists to encode: the most that is light, and the most that is a brief job.
 _LIGHT_VALUES = 16 * KIB
 _BRIEF_VALUES = MIB
-_LIGHT_COPY = 256 * KIB  # numbers that are only copied, for a list of rows
+_LIGHT_COPY = MIB  # numbers that are only copied, for a list of rows
 _VALUES_PER_TENSOR = 512  # about what a member of a zip costs
 _LIGHT_NAMES = 8  # in one query
 
@@ -247,12 +246,8 @@ def _produce(
             job = len(objects), store, producer, args
             segments = relay.segments(stack.pop_all(), fds, mapped, headers, *job)
             return streaming.pieces(segments, headers, mapped, encrypted)
-        directory = Directory(store, copy_on_write=False)
-        stored = [
-            MappedObject(directory, fd, header, os.fstat(fd).st_size)
-            for fd, header in zip(fds, known, strict=True)
-        ]
-    found, made = producer(*stored, *args)
+        stored = [Opened(store, fd, header) for fd, header in zip(fds, known, strict=True)]
+        found, made = producer(*stored, *args)
     headers.update(found)
     mapped = [each.mapping for each in stored if each.mapping]
     return streaming.pieces(streaming.each(made), headers, mapped, encrypted)

@@ -2,19 +2,17 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
 from tensorlib._core.dtype import Array
 from tensorlib._core.fill import flat_bytes
-from tensorlib._core.limits import KIB, MIB
 from tensorlib._formats.structure import Segment
+
+from .gathering import Taken
 
 _RANGE = re.compile(r"([0-9]+)-([0-9]*)|-([0-9]+)")
 _UNSATISFIABLE = slice(0, 0)
-_GATHERED = MIB  # bytes of small rows that are copied at a time
-_LARGE_ROW = 256 * KIB  # is sent from where it lies
 
 
 def _number(digits: str) -> int:
@@ -34,27 +32,6 @@ def parse(header: str) -> slice | None:
     if suffix:
         return slice(-_number(suffix), None) if _number(suffix) else _UNSATISFIABLE
     return slice(_number(first), _number(last) + 1 if last else None)
-
-
-class Taken(np.ndarray[Any, Any]):
-    """Stands in for `source[rows]` while a header is made. `cut` copies the rows that it sends."""
-
-    source: Array
-    rows: Array
-
-    @classmethod
-    def of(cls, source: Array, rows: Array) -> "Taken":
-        shape = (len(rows), *source.shape[1:])
-        taken = cls(shape, source.dtype, bytes(source.itemsize), 0, (0,) * len(shape))
-        taken.source, taken.rows = source, rows
-        return taken
-
-    def gather(self, first: int, stop: int) -> Iterator[Array]:
-        rows, size = self.rows[first:stop], self.nbytes // len(self)
-        if size >= _LARGE_ROW:
-            return (self.source[row, ...] for row in rows)
-        step = _GATHERED // size
-        return (self.source[rows[at : at + step]] for at in range(0, len(rows), step))
 
 
 def cut(segments: Iterable[Segment], start: int, stop: int) -> Iterator[Segment]:

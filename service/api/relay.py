@@ -16,17 +16,16 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from tensorlib._core.directory import Directory
 from tensorlib._core.dtype import as_bits
 from tensorlib._core.fill import flat_bytes, write_all
 from tensorlib._core.limits import KIB, MIB
-from tensorlib._core.mapped import MappedObject
 from tensorlib._core.mapping import Mapping
 from tensorlib._core.memory import address_of
 from tensorlib._formats.structure import Segment
 
 from ..work import background, scratch, workers
 from .descriptors import header_in
+from .gathering import Opened
 
 _RECORD = struct.Struct("<BQ")  # its kind, and the size of what follows
 _BYTES, _PLACE, _HEADERS = range(3)
@@ -42,7 +41,7 @@ def _write(pipe: IO[bytes], kind: int, data: bytes | bytearray | memoryview) -> 
         pipe.write(data)
 
 
-def _record(segment: Segment, objects: list[MappedObject]) -> tuple[int, bytes | memoryview]:
+def _record(segment: Segment, objects: list[Opened]) -> tuple[int, bytes | memoryview]:
     if not isinstance(segment, np.ndarray):
         return _BYTES, segment
     for number, stored in enumerate(objects if segment.nbytes >= _SENT_AS_BYTES else ()):
@@ -56,10 +55,7 @@ def _record(segment: Segment, objects: list[MappedObject]) -> tuple[int, bytes |
 def _job(*given: Any) -> None:
     """The first ``count`` descriptors are of objects. The producer gets any others as they are."""
     *fds, count, store, producer, args = given
-    directory = Directory(store, copy_on_write=False)
-    objects = [
-        MappedObject(directory, fd, header_in(fd), os.fstat(fd).st_size) for fd in fds[:count]
-    ]
+    objects = [Opened(store, fd, header_in(fd)) for fd in fds[:count]]
     headers, segments = producer(*objects, *fds[count:], *args)
     with open(workers.request_file(), "wb", closefd=False) as pipe:
         _write(pipe, _HEADERS, msgspec.msgpack.encode(headers))

@@ -15,7 +15,7 @@ class BaseGone(NotFound):
     """The link was freed just as it was opened, unless its name still leads to it."""
 
 
-def _open(directory: Directory, base: Base) -> int:
+def open_base(directory: Directory, base: Base) -> int:
     """Ids are never used twice, and the file cannot be freed or reused once it is open."""
     fd, header, _ = directory.open(directory.objects + base.id.encode()) or (None, None, None)
     if fd is not None:
@@ -58,7 +58,7 @@ class LinkMapping(mapping.Mapping):
     def _map_base(
         self, directory: Directory, base: Base, at: int, open_writable: Callable[[str], int] | None
     ) -> None:
-        fd = open_writable(base.id) if open_writable else _open(directory, base)
+        fd = open_writable(base.id) if open_writable else open_base(directory, base)
         try:
             if os.fstat(fd).st_size < base.size:
                 raise Damaged(f"object {base.id} is shorter than a link to it says")

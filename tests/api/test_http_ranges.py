@@ -15,7 +15,8 @@ from support import MIB, pattern, unavailable
 from test_http import npy, problem
 
 from tensorlib._formats.structure import Encoded
-from tensorlib_service.api.ranges import Taken, cut
+from tensorlib_service.api.gathering import Taken
+from tensorlib_service.api.ranges import cut
 
 GRID = np.arange(300 * 70, dtype="f8").reshape(300, 70)
 WIDE = pattern(3 * MIB).reshape(6, -1)
@@ -25,6 +26,7 @@ REPLIES = {
     "strided": (GRID, "slice=::-2,1::3"),
     "column-major": (GRID.T, ""),
     "rows": (GRID, "take=299,0,7,7,-5&slice=:,::2"),
+    "sparse rows": (WIDE.reshape(-1, 4, 8), "take=90000,3,50000,3&slice=::-1,1:"),
     "large rows": (WIDE, "take=5,0,3&format=raw"),
     "bundle": (BUNDLE, ""),
     "rows of a bundle": (BUNDLE, "take=9,2,200&member=z&member=in"),

@@ -53,6 +53,26 @@ def test_several_members_and_the_same_rows_of_each(http, store):
     assert found.equals(TABLE.select(["text", "id"]).take([7, 0]), check_metadata=True)
 
 
+def test_rows_that_are_far_apart(http, store):
+    x = pattern(4 * MIB).view("u2").reshape(-1, 4, 4)
+    store.put("a", {"x": x, "y": x[:, 0, 0].copy(), "f": np.asfortranarray(x)})
+    rows = [60_000, 0, -1, 7]
+    for text, index in {":": ..., "::-2, 1:3": np.s_[::-2, 1:3], ":, 2, 1": np.s_[:, 2, 1]}.items():
+        for member in "xf":
+            found = got(http, "data", member=member, slice=text, take=str(rows))
+            assert same(loaded(found), x[index][rows])
+    store.put("b", x + 1)
+    asked = [{"name": name, "take": rows} for name in "ab"]
+    expected = {"a.x": x[rows], "a.y": x[rows, 0, 0], "a.f": x[rows], "b": x[rows] + 1}
+    assert same(loaded(http.post("/v1/query", json=asked)), expected)
+
+    store.link("c", {"back": store.get("a")["x"][::-1, 1], "b": store.get("b")})
+    expected = {"back": x[::-1, 1][rows], "b": x[rows] + 1}
+    assert same(loaded(got(http, "data", "c", take=str(rows))), expected)
+    whole = got(http, "data", "c", take=str(rows))
+    assert http.get(whole.url, headers={"Range": "bytes=9-"}).content == whole.content[9:]
+
+
 def test_the_default_format_never_loses_a_frame_s_index(http, store):
     pd = need("pandas")
     plain = pd.DataFrame({"x": [1.5, 2.5, 3.5], "y": [1, 2, 3], "z": [0, 0, 1]})
