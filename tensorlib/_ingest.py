@@ -1,6 +1,7 @@
 """Turning a user's value into a payload."""
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -8,8 +9,9 @@ import numpy as np
 
 from ._convert import large_rows
 from ._core import limits
-from ._core.dtype import kind_of
+from ._core.dtype import DType, kind_of
 from ._core.errors import InvalidInput, LimitExceeded, UnsupportedType
+from ._core.index import Shape
 from ._core.manifest import (
     Entry,
     Manifest,
@@ -35,9 +37,12 @@ _encode = msgspec.msgpack.Encoder().encode
 _ARRAY_OF_SIX = b"\x96"  # in MessagePack
 
 
+def _is_column_major(part: Part) -> bool:
+    return part.flags.fnc if isinstance(part, np.ndarray) else part.column_major
+
+
 def _entry(part: Part, offset: int) -> Entry:
-    column_major = part.flags.fnc if isinstance(part, np.ndarray) else part.column_major
-    return Entry(kind_of(part.dtype).name, part.shape, offset, column_major)
+    return Entry(kind_of(part.dtype).name, part.shape, offset, _is_column_major(part))
 
 
 class _Table:
@@ -101,9 +106,19 @@ def plan(
             table = _Table()
             manifest = Manifest(table.entries, table.add(value), encoded)
             return Payload(pack_manifest(manifest, table.size), table.size, table.parts)
-    entry = _entry(value, 0)
-    size = entry.nbytes
-    return Payload(pack_manifest(Manifest([entry], 0, encoded), size), size, [(entry, value)])
+    lay_out = _lay_out if encoded else _lay_out_once
+    entry, manifest, size = lay_out(value.dtype, value.shape, _is_column_major(value), encoded)
+    return Payload(manifest, size, [(entry, value)])
+
+
+def _lay_out(
+    dtype: DType, shape: Shape, column_major: bool, metadata: bytes
+) -> tuple[Entry, bytes, int]:
+    entry = Entry(kind_of(dtype).name, shape, 0, column_major)
+    return entry, pack_manifest(Manifest([entry], 0, metadata), entry.nbytes), entry.nbytes
+
+
+_lay_out_once = lru_cache(maxsize=256)(_lay_out)  # as a stream of puts repeats a few shapes
 
 
 def _plan_bundle(value: Mapping[Any, Any], metadata: bytes, leave_out: LeaveOut | None) -> Payload:

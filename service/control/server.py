@@ -33,7 +33,7 @@ from ..store.engine import Engine
 from . import eager
 from .credentials import OWNER, WRITER, role_of
 from .linger import Linger
-from .operations import TABLE, Handler, Operations
+from .operations import TABLE, Operations
 
 log = logging.getLogger("tensorlib")
 
@@ -171,7 +171,17 @@ class Connection:
                 return await self._operations.confirm(request)
             if role == WRITER and type(request) is not protocol.PutBack and self._hang_up.poll(0):
                 return self.close()  # its client has given up, or has sent it again elsewhere
-            reply = protocol.OK + protocol.encode(await self._run(handler, request))
+            token, in_flight = getattr(request, "token", protocol.NO_TOKEN), self._server.in_flight
+            # A request that was sent again first ends its earlier try, if that is still waiting.
+            while (earlier := in_flight.get(token)) and earlier.task:
+                earlier.close()
+                await asyncio.wait([earlier.task])
+            if token != protocol.NO_TOKEN:
+                in_flight[token] = self
+            try:
+                reply = protocol.OK + protocol.encode(await handler(self._operations, request))
+            finally:
+                in_flight.pop(token, None)
             if type(request) is protocol.Create:
                 filling = request.data_size
         except Exception as error:
@@ -186,20 +196,6 @@ class Connection:
         now = perf_counter()
         self._server.engine.tally.add("control", name, now - began, failure)
         self._server.linger.served(began, now, filling)
-
-    async def _run(self, handler: Handler, request: protocol.Request[object]) -> object:
-        """A request that was sent again first ends its earlier try, if that is still waiting."""
-        token, in_flight = getattr(request, "token", protocol.NO_TOKEN), self._server.in_flight
-        if token == protocol.NO_TOKEN:
-            return await handler(self._operations, request)
-        while (earlier := in_flight.get(token)) and earlier.task:
-            earlier.close()
-            await asyncio.wait([earlier.task])
-        in_flight[token] = self
-        try:
-            return await handler(self._operations, request)
-        finally:
-            del in_flight[token]
 
     def _too_many(self) -> Busy:
         limit = self._server.limit

@@ -4,7 +4,6 @@ The ledger is the only writer of records, so the bytes that it counts for each s
 those of the records in that state.
 """
 
-from collections import Counter
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -89,7 +88,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
-        self.bytes: Counter[State] = Counter()
+        self.bytes = dict.fromkeys(TRANSITIONS, 0)
         self.used = 0
 
     def add(self, record: Record, header: Header | None = None) -> Record:

@@ -8,8 +8,8 @@ keeps one slot, and overwrites it at each write. When it closes, the slot stays 
 import os
 import struct
 from collections import deque
-from contextlib import suppress
-from typing import NamedTuple
+
+import msgspec
 
 from tensorlib._core.objectfile import NewerFormat
 from tensorlib._core.protocol import NO_TOKEN
@@ -27,7 +27,7 @@ UNDONE = 3  # and that item was put back, so the request may run again
 _SLOT = struct.Struct("<BB6xQ16s16sQ8x")
 
 
-class Receipt(NamedTuple):
+class Receipt(msgspec.Struct, frozen=True, gc=False):
     outcome: int
     id: str
     version: int
@@ -79,5 +79,7 @@ class Receipts:
         self.by_token[token] = Receipt(outcome, oid, version, slot)
         self._sequence += 1
         packed = _SLOT.pack(FORMAT, outcome, self._sequence, token, bytes.fromhex(oid), version)
-        with suppress(OSError):  # on a full tmpfs, a restart has only the journal's last commit
+        try:  # noqa: SIM105 (on every write)
             os.pwrite(self._fd, packed, slot * _SLOT.size)
+        except OSError:  # on a full tmpfs, a restart has only the journal's last commit
+            pass

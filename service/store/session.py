@@ -2,7 +2,10 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, Self
+
+import msgspec
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.objectfile import SHARED
@@ -38,7 +41,7 @@ class Parts(NamedTuple):
     links: Links
 
 
-class Written(NamedTuple):
+class Written(msgspec.Struct, frozen=True, gc=False):
     id: str
     version: int
 
@@ -113,13 +116,13 @@ class Session:
 
     # Objects
 
-    async def put(
+    def put(
         self, token: bytes, target: Target, manifest_size: int, data_size: int, body: bytes
-    ) -> Written:
+    ) -> Awaitable[Written]:
         """Write and commit a small object in one step."""
         put = self._parts.writes.put
-        return await self.write_once(
-            token, target, lambda: put(target, manifest_size, data_size, body, token)
+        return self.write_once(
+            token, target, partial(put, target, manifest_size, data_size, body, token)
         )
 
     async def create(

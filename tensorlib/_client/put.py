@@ -66,10 +66,10 @@ def _in_one_message(payload: Payload, target: Target) -> protocol.Put | None:
             "only tensors can be written in place, and this is a column or a pickled object; "
             "leave out mutable=True, and put a new version to change it"
         )
-    name_size, sizes = _name_size(target), (len(payload.manifest), payload.data_size)
-    is_small = PREFIX_SIZE + name_size + sum(sizes) + 64 <= SMALL
+    name_size, manifest_size, size = _name_size(target), len(payload.manifest), payload.data_size
+    is_small = PREFIX_SIZE + name_size + manifest_size + size + 64 <= SMALL
     body = inline_body(payload, name_size) if is_small else None
-    return None if body is None else protocol.Put(os.urandom(16), target, *sizes, body)
+    return None if body is None else protocol.Put(os.urandom(16), target, manifest_size, size, body)
 
 
 def _raise_if_too_old(error: InvalidInput) -> None:

@@ -25,9 +25,8 @@ _ZERO = np.uint8(0)
 
 
 def write_all(fd: int, data: Any, position: int) -> None:
-    view = memoryview(data)
-    while (written := os.pwrite(fd, view, position)) < len(view):
-        view, position = view[written:], position + written
+    while (written := os.pwrite(fd, data, position)) < len(data):
+        data, position = memoryview(data)[written:], position + written
 
 
 def flat_bytes(array: Array) -> Array:
