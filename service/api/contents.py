@@ -103,8 +103,7 @@ def values(stored: Opened, view: View, format: str | None, span: slice | None = 
     headers, segments = _file(name, kind, encoded, span)
     headers["ETag"] = f'"{stored.version}"'
     if kind in PLAIN:
-        # A browser would join the ranges that it has kept to those of a new store's same version.
-        headers |= {"Accept-Ranges": "bytes", "Cache-Control": "no-store"}
+        headers["Accept-Ranges"] = "bytes"
     if isinstance(part.node, TensorNode):
         headers["Tensorlib-Dtype"] = part.node.entry.dtype
         headers["Tensorlib-Shape"] = ",".join(map(str, value.shape))

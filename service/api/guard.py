@@ -20,6 +20,9 @@ _OPEN = ("/", "/healthz", "/openapi.json", "/docs")
 _OPEN_PREFIX = "/console/"  # the page's own files; what it shows needs the token
 _QUERY = ("POST", "/v1/query")  # it only reads
 _NO_SNIFFING = (b"x-content-type-options", b"nosniff")
+# Versions start again in a new store. A browser would join a range that it has kept to one of the
+# new store's, or take a 304 for `newer_than` as leave to use the reply that it has kept.
+_NO_CACHING = (b"cache-control", b"no-store")
 _CLOSE = (b"connection", b"close")
 _ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)(://(?:[a-z0-9_.-]+|\[[0-9a-f:]+\]))(:[0-9]{1,5})?/?")
 
@@ -76,6 +79,8 @@ class Guard:
         async def observe(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], _NO_SNIFFING]
+                if scope["path"].startswith("/v1/"):
+                    message["headers"].append(_NO_CACHING)
                 status, route = message["status"], getattr(scope.get("route"), "name", "other")
                 error = str(status) if status >= 400 else None
                 # uvicorn closes after a failure. And a client that expects a 100 may keep its body

@@ -16,7 +16,7 @@ from .streaming import Pieces, Streamed
 
 router = APIRouter(tags=["status"])
 
-_EVENT_HEADERS = {"Cache-Control": "no-store", "Content-Type": "text/event-stream; charset=utf-8"}
+_EVENT_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8"}
 _HEARTBEAT = 15.0
 # Other names' events move a quiet prefix's id on, or it would fall out of the log and be `missed`.
 _CATCH_UP = 1.0
