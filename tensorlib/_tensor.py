@@ -128,7 +128,8 @@ class Tensor(Exports, Operators):
         earlier, the number from before is assigned. A view from `t[i, ...]` has no such exception.
 
         Args:
-            index: Integers, slices, `...` and `None`. For a list or a mask, index `numpy()`.
+            index: Integers, slices, `...` and `None`. For a list of rows, use `take`. For a mask,
+                index `numpy()`.
 
         Raises:
             IndexError: The index is out of range, or is not a basic one.

@@ -35,8 +35,10 @@ SLOW = (
     "store/test_memory.py",
     "store/test_resources.py",
     # Other users, several machines, a browser, a framework or an installation.
+    "api/test_browser_origins.py",
     "api/test_console.py",
     "api/test_console_docs.py",
+    "api/test_typescript.py",
     "client/test_typing.py",
     "control/test_access.py",
     "control/test_credentials.py",

@@ -48,6 +48,8 @@ def _adjust(node: Any) -> None:
             del node["default"]
         if isinstance(node.get("enum"), list) and all(type(c) is str for c in node["enum"]):
             node["type"] = "string"
+        if node.get("type") == "object" and "properties" not in node:
+            node.setdefault("additionalProperties", True)  # or generators make it an empty one
         node = list(node.values())
     for item in node if isinstance(node, list) else ():
         _adjust(item)
@@ -93,7 +95,10 @@ def responses(success: Entry | None, *errors: int) -> dict[int | str, Entry]:
 ETAG = {"ETag": header('The version in quotes, such as `"7"`')}
 DESCRIPTOR = json_body(schemas.Descriptor, ETAG)
 
-_PLAIN = [{"type": kind} for kind in ("object", "array", "string", "number", "boolean", "null")]
+_PLAIN = [
+    {"type": "object", "additionalProperties": True},
+    *({"type": kind} for kind in ("array", "string", "number", "boolean", "null")),
+]
 _BUNDLE = {
     "type": "object",
     "description": "A bundle, by key",

@@ -21,7 +21,9 @@ Prefix = Annotated[
 Slice = Annotated[
     str | None,
     typer.Option(
-        "--slice", metavar="INDEX", help="A view, such as '0:10, ::2', or rows, such as 5 or 5:9."
+        "--slice",
+        metavar="INDEX",
+        help="A view, such as '0:10, ::2', or rows, such as 5 or 5:9. --take gets a list of rows.",
     ),
 ]
 Take = Annotated[

@@ -58,7 +58,7 @@ def program_of(page):
             script, expected = "", []
         elif page in WITH_SHELL and kind == "text":
             expected.append(code)
-        elif page in WITH_SHELL and "pip install" not in code:
+        elif page in WITH_SHELL and kind == "sh" and not re.search("(pip|npm) install", code):
             script += code
     return "\n".join(parts)
 
