@@ -15,6 +15,7 @@ from ..._core.arguments import count as whole_number
 from ..._core.arguments import deadline_after, plain_name, positive
 from ..._core.errors import AccessDenied, Busy, Damaged, InvalidInput, UnsupportedType
 from ..._core.layout import Integers
+from ..._core.native import native
 from ..._core.payload import Payload
 from ..._core.ring import Kind
 from ..._core.text import quoted
@@ -89,6 +90,8 @@ class Channel:
         if sender is None or not sender.is_open:
             sender = self._open()
         deadline = math.inf if timeout is None else deadline_after(timeout)
+        if native and sender.send_now(value, metadata):
+            return
         if type(encoded := encode(value, metadata)) is Payload:
             return sender.run(sender.send_large(encoded, deadline))
         try:
@@ -112,8 +115,9 @@ class Channel:
             metadata: JSON values to send with it.
             timeout: How many seconds to wait for room, or `None` for ever.
         """
-        sender = self._open()
-        await sender.run_async(sender.send(value, metadata, deadline_after(timeout)))
+        sender, deadline = self._open(), deadline_after(timeout)
+        if not (native and sender.send_now(value, metadata)):
+            await sender.run_async(sender.send(value, metadata, deadline))
 
     def loan(
         self,

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 from ..._core import limits, protocol, ring
 from ..._core.control import Connection, fork_lock
 from ..._core.errors import Busy, InvalidInput, NotFound, TensorlibError
+from ..._core.native import native
 from ..._core.ring import IS_ORDERED, Kind, Ring
 from ..connection import Link
 
@@ -48,10 +49,21 @@ def _drop_after_fork() -> None:
 os.register_at_fork(after_in_child=_drop_after_fork)
 
 
-class Member:
-    """It lives for as long as its bell, which is a socket, is open in some process."""
+class _PythonBase:
+    """What `_c/channels.c` is in place of. That adds `send_now` and `take_now`."""
 
     is_open = False
+    missed = 0
+
+
+_Base: Any = native.Member if native else _PythonBase
+
+
+class Member(_Base):  # type: ignore[misc]
+    """It lives for as long as its bell, which is a socket, is open in some process."""
+
+    is_open: bool
+    missed: int
     lock = ring.SENDERS_LOCK  # the one lock of the channel that it ever takes
 
     def __init__(self, link: Link, request: protocol.Join | protocol.Listen, flags: int) -> None:
@@ -77,6 +89,10 @@ class Member:
         self._number = self.id & 0xFF
         self._flag = flags + self._number
         self._locks = self.ring.bytes[ring.LOCKS_BYTES :][: len(NOBODY)]
+        if native:
+            kind = Kind[request.kind.upper() if isinstance(request, protocol.Join) else "LOSSY"]
+            shared = self.folder, self.mutex.locked, self._bells, link.directory.copy_on_write
+            self.enter(self.ring.memory, self.ring.id, self.id, kind, *shared)
         self.is_open = True
 
     def _join(self, connection: Connection, request: protocol.Join | protocol.Listen) -> None:

@@ -29,6 +29,7 @@ from ..._core.manifest import (
     pack_integer,
 )
 from ..._core.memory import address_of
+from ..._core.native import native
 from ..._core.objectfile import Header
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES, Area
@@ -48,7 +49,8 @@ class Form(msgspec.Struct, frozen=True):
 
     header: Header
     manifest: Manifest
-    tensor: tuple[int, int, DType, Layout] | None  # if the message is one: as for make_tensor
+    # If the message is one: as for make_tensor, and then its shape and whether it is column-major.
+    tensor: tuple[int, int, DType, Layout, Shape, bool] | None
 
 
 def _decode(packed: bytes, data_size: int) -> Form:
@@ -59,13 +61,18 @@ def _decode(packed: bytes, data_size: int) -> Form:
     header, tensor = Header("", 0, b"", packed, data_size, 0.0), None
     if type(member := manifest.tree) is int:
         entry = manifest.entries[member]
-        tensor = member, entry.offset, numpy_dtype(entry.dtype), entry.layout
+        dtype = numpy_dtype(entry.dtype)
+        tensor = member, entry.offset, dtype, entry.layout, entry.shape, entry.column_major
     else:
         header.format = format_of(manifest.tree)
     return Form(header, manifest, tensor)
 
 
 _decode_cached = lru_cache(maxsize=256)(_decode)
+
+
+def _form_of(packed: bytes, data_size: int) -> Form:
+    return (_decode_cached if len(packed) < _CACHED_BYTES else _decode)(packed, data_size)
 
 
 def damaged(problem: str) -> Damaged:
@@ -75,6 +82,7 @@ def damaged(problem: str) -> Damaged:
 class Message(Stored):
     """The memory behind a received value or a loan: a private copy, or a message file."""
 
+    __slots__ = ("header", "manifest", "memory")  # which `_c/messages.c` fills too
     start = 0
     copy_on_write = True
 
@@ -101,11 +109,11 @@ def _unpickle(packed: bytes, memory: Array, path: Any) -> Any:
 
 
 def open_message(packed: bytes, memory: Array, copy_on_write: bool = True) -> Any:
-    form = (_decode_cached if len(packed) < _CACHED_BYTES else _decode)(packed, len(memory))
+    form = _form_of(packed, len(memory))
     source = Message(form, memory)
     if not copy_on_write:
         source.copy_on_write = False
-    return make_tensor(source, *form.tensor) if form.tensor else source.root()
+    return make_tensor(source, *form.tensor[:4]) if form.tensor else source.root()
 
 
 def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
@@ -257,3 +265,7 @@ def _encode_planned(payload: Payload) -> Small | Payload:
         flat = flat_bytes(part.T if entry.column_major else part).data
         data[entry.offset : entry.offset + len(flat)] = flat
     return len(data), bytes(data), payload.manifest
+
+
+if native:
+    native.know_messages(Message, Form, _name_of, encode_metadata, _form_of, Damaged)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..._core import limits, protocol, ring
 from ..._core.errors import AccessDenied, Damaged, EndOfStream, NotFound
+from ..._core.native import native
 from ..._core.ring import HEAD, IS_ORDERED, Area, Kind
 from ..connection import Link
 from ..opening import of_kind
@@ -18,8 +19,6 @@ _STAYS = "it stays in the channel, so "
 
 
 class Receiver(Member):
-    missed = 0
-
     def __init__(self, link: Link, request: protocol.Join | protocol.Listen) -> None:
         self.unread: deque[Any] = deque()  # taken for a batch that was interrupted
         self._copy_on_write = link.directory.copy_on_write
@@ -89,6 +88,8 @@ class Subscriber(Receiver):
         self._next = joined.start
 
     def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
+        if native and kind is None and (message := self.take_now(newest, False)) is not None:
+            return message
         words = self.words
         if self.unread and not newest:
             return self._take_unread(kind)
