@@ -19,11 +19,11 @@
 
 typedef struct {
     PyObject_HEAD
-    char is_open, must_ring; /* these, `next`, `missed` and `unread` are Python's too */
+    char is_open, must_ring; /* Python shares the fields that `members` lists */
     char copy_on_write;
     int kind, folder;
     unsigned long long next, missed;
-    PyObject *unread, *memory, *channel, *mutex_is_locked, *bells;
+    PyObject *unread, *files, *memory, *channel, *mutex_is_locked, *bells;
     PyObject *packed, *form; /* of the last message, as the next is probably like it */
     size_t data_size;
     uint64_t limit; /* there is room for every message with a lower number */
@@ -31,7 +31,10 @@ typedef struct {
     tli_ring ring;
 } Member;
 
-static PyObject *ring_bell_name;
+enum { NUMBER, FD, SIZE, FILE_SLOTS };
+static Py_ssize_t in_file[FILE_SLOTS];
+static size_t threaded_bytes; /* from this size on, Python copies on several threads */
+static PyObject *ring_bell_name, *memory_name;
 
 static PyObject *leave_to_python(PyObject *nothing) {
     return PyErr_Occurred() ? NULL : Py_NewRef(nothing);
@@ -142,17 +145,95 @@ static PyObject *commit(Member *self, const Encoded *encoded, uint64_t file, siz
     Py_RETURN_TRUE;
 }
 
+static PyObject *commit_now(Member *self, PyObject *args) {
+    unsigned long long file;
+    Py_ssize_t data_size, size;
+    const char *manifest;
+    if (!PyArg_ParseTuple(args, "Kny#", &file, &data_size, &manifest, &size)) return NULL;
+    return commit(self, NULL, file, (size_t)data_size, manifest, (size_t)size);
+}
+
+/* A field of a MessageFile. */
+static uint64_t field(PyObject *file, int which) {
+    return PyLong_AsUnsignedLongLongMask(*slot_at(file, in_file[which]));
+}
+
+/* A kept file for `size` bytes, which leaves `files` with a shared lock, or NULL. */
+static PyObject *reuse(Member *self, size_t size) {
+    if (self->kind != TLI_SENDER || !self->files || !self->is_open || !has_room(self)) return NULL;
+    for (Py_ssize_t at = PyList_GET_SIZE(self->files); at--;) {
+        PyObject *file = PyList_GET_ITEM(self->files, at);
+        uint64_t number = field(file, NUMBER), capacity = field(file, SIZE);
+        int fd = (int)field(file, FD);
+        if (capacity < size || capacity > 2 * size || tli_ring_needs(&self->ring, number) ||
+            !lock_file(fd, F_WRLCK))
+            continue;
+        /* Until the lock was ours, the service could free it, and another sender could send it. */
+        int is_freed = lseek(fd, 0, SEEK_END) != (off_t)capacity;
+        if (is_freed || tli_ring_needs(&self->ring, number) || !lock_file(fd, F_RDLCK)) {
+            lock_file(fd, F_UNLCK);
+            return NULL;
+        }
+        Py_INCREF(file);
+        if (PySequence_DelItem(self->files, at) < 0) Py_CLEAR(file);
+        return file;
+    }
+    return NULL;
+}
+
+/* The start of a file that was reused, once the time of this use is there. */
+static unsigned char *begin_file(PyObject *file) {
+    PyObject *memory = PyObject_GetAttr(file, memory_name); /* which the file keeps */
+    if (!memory) return NULL;
+    unsigned char *start = PyArray_DATA((PyArrayObject *)memory);
+    Py_DECREF(memory);
+    tli_store(start, (uint64_t)time(NULL));
+    return start;
+}
+
+static PyObject *reuse_now(Member *self, PyObject *size) {
+    size_t nbytes = PyLong_AsSize_t(size);
+    PyObject *file = PyErr_Occurred() ? NULL : reuse(self, nbytes);
+    if (file && !begin_file(file)) Py_CLEAR(file);
+    return file ? file : leave_to_python(Py_None);
+}
+
+static PyObject *send_large(Member *self, const Encoded *encoded) {
+    PyObject *file = reuse(self, TLI_MESSAGE_FILE_START + encoded->data_size), *result = NULL;
+    if (!file) return leave_to_python(Py_False);
+    unsigned char *start = begin_file(file);
+    if (start) {
+        Py_BEGIN_ALLOW_THREADS
+        copy_data(encoded, start + TLI_MESSAGE_FILE_START);
+        Py_END_ALLOW_THREADS
+        result = commit(self, NULL, field(file, NUMBER), encoded->data_size, encoded->manifest,
+                        encoded->manifest_size);
+    }
+    if (result == Py_True) {
+        lock_file((int)field(file, FD), F_UNLCK);
+        if (PyList_Append(self->files, file) < 0) Py_CLEAR(result);
+    } else if (result) {
+        Py_SETREF(result, Py_BuildValue("Ony#", file, (Py_ssize_t)encoded->data_size,
+                                        encoded->manifest, (Py_ssize_t)encoded->manifest_size));
+    }
+    Py_DECREF(file);
+    return result;
+}
+
+/* True if it was sent, and False if nothing was done. If the room went while a file was being
+ * filled, it gives the arguments for Sender.send_file. */
 static PyObject *send_now(Member *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 2) return PyErr_Format(PyExc_TypeError, "it takes a value and its metadata");
     Encoded encoded;
-    PyObject *is_sent;
-    if (encode(&encoded, args[0], args[1]) > 0 &&
-        encoded.data_size + encoded.manifest_size <= TLI_INLINE_BYTES)
-        is_sent = commit(self, &encoded, 0, encoded.data_size, encoded.manifest, encoded.manifest_size);
+    PyObject *result;
+    if (encode(&encoded, args[0], args[1]) <= 0 || encoded.data_size >= threaded_bytes)
+        result = leave_to_python(Py_False);
+    else if (encoded.data_size + encoded.manifest_size > TLI_INLINE_BYTES)
+        result = send_large(self, &encoded);
     else
-        is_sent = leave_to_python(Py_False);
+        result = commit(self, &encoded, 0, encoded.data_size, encoded.manifest, encoded.manifest_size);
     forget(&encoded);
-    return is_sent;
+    return result;
 }
 
 /* ---- Receiving ---- */
@@ -216,13 +297,9 @@ static void discard(Message *message) {
 
 /* Fill in a message, which may have been made ready for a form. Returns whether that worked. */
 static int read_slot(Member *self, uint64_t number, Message *message) {
-    const unsigned char *at = tli_ring_slot(&self->ring, number);
-#ifdef PF
-    if (self->data_size <= TLI_INLINE_BYTES) __builtin_prefetch(at + 64 + self->data_size);
-    for (int line = 0; line < PF; line++) __builtin_prefetch(at + 64 * line);
-#endif
     tli_slot slot;
-    if (tli_slot_read(at, number, &slot) <= 0 || !slot.manifest) return 0;
+    if (tli_slot_read(tli_ring_slot(&self->ring, number), number, &slot) <= 0 || !slot.manifest)
+        return 0;
     int is_ready = message->value && !slot.file && message->form == self->form &&
                    slot.data_size == self->data_size;
     if (!is_ready) {
@@ -310,8 +387,8 @@ static PyObject *enter(Member *self, PyObject *args) {
 
 /* Nothing that it refers to refers back to it, so the garbage collector need not know of these. */
 static void release(Member *self) {
-    PyObject *owned[] = {self->unread, self->memory, self->channel, self->mutex_is_locked,
-                         self->bells,  self->packed, self->form};
+    PyObject *owned[] = {self->unread, self->files,  self->memory, self->channel,
+                         self->bells,  self->packed, self->form,   self->mutex_is_locked};
     for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) Py_XDECREF(owned[i]);
     Py_TYPE(self)->tp_free(self);
 }
@@ -321,6 +398,7 @@ static PyMemberDef members[] = {
     {"must_ring", T_BOOL, offsetof(Member, must_ring), 0, NULL},
     {"missed", T_ULONGLONG, offsetof(Member, missed), 0, NULL},
     {"unread", T_OBJECT_EX, offsetof(Member, unread), 0, NULL},
+    {"_files", T_OBJECT_EX, offsetof(Member, files), 0, NULL},
     {"_next", T_ULONGLONG, offsetof(Member, next), 0, NULL},
     {0},
 };
@@ -328,6 +406,8 @@ static PyMemberDef members[] = {
 static PyMethodDef methods[] = {
     {"enter", (PyCFunction)enter, METH_VARARGS, NULL},
     {"send_now", (PyCFunction)(void (*)(void))send_now, METH_FASTCALL, NULL},
+    {"reuse_now", (PyCFunction)reuse_now, METH_O, NULL},
+    {"commit_now", (PyCFunction)commit_now, METH_VARARGS, NULL},
     {"take_now", (PyCFunction)(void (*)(void))take_now, METH_FASTCALL, NULL},
     {0},
 };
@@ -343,8 +423,27 @@ static PyTypeObject member_type = {
     .tp_new = PyType_GenericNew,
 };
 
+static PyObject *know_files(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *type;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "On", &type, &nbytes) ||
+        (in_file[NUMBER] = slot_offset(type, "number")) < 0 ||
+        (in_file[FD] = slot_offset(type, "fd")) < 0 || (in_file[SIZE] = slot_offset(type, "size")) < 0)
+        return NULL;
+    threaded_bytes = (size_t)nbytes;
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"know_files", know_files, METH_VARARGS, NULL},
+    {0},
+};
+
 int add_channels(PyObject *module) {
     ring_bell_name = PyUnicode_InternFromString("ring_bell");
-    if (!ring_bell_name || add_messages(module) < 0) return -1;
+    memory_name = PyUnicode_InternFromString("memory");
+    if (!ring_bell_name || !memory_name || add_messages(module) < 0 ||
+        PyModule_AddFunctions(module, functions) < 0)
+        return -1;
     return PyModule_AddType(module, &member_type);
 }

@@ -90,8 +90,8 @@ class Channel:
         if sender is None or not sender.is_open:
             sender = self._open()
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        if native and sender.send_now(value, metadata):
-            return
+        if native and (result := sender.send_now(value, metadata)):
+            return None if result is True else sender.run(sender.send_file(*result, deadline))
         if type(encoded := encode(value, metadata)) is Payload:
             return sender.run(sender.send_large(encoded, deadline))
         try:
@@ -115,9 +115,8 @@ class Channel:
             metadata: JSON values to send with it.
             timeout: How many seconds to wait for room, or `None` for ever.
         """
-        sender, deadline = self._open(), deadline_after(timeout)
-        if not (native and sender.send_now(value, metadata)):
-            await sender.run_async(sender.send(value, metadata, deadline))
+        sender = self._open()
+        await sender.run_async(sender.send(value, metadata, deadline_after(timeout)))
 
     def loan(
         self,

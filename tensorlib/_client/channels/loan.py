@@ -14,6 +14,7 @@ from ..._core.control import fork_lock
 from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
+from ..._core.native import native
 from ..._core.payload import Region
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES
 from ..._ingest import plan
@@ -66,7 +67,8 @@ class Loan:
             memory = aligned_copy(np.zeros(payload.data_size, np.uint8))
         else:
             end = FILE_HEADER_BYTES + payload.data_size
-            self._file = file = sender.run(sender.take_file(end, deadline))
+            file = (native and sender.reuse_now(end)) or sender.run(sender.take_file(end, deadline))
+            self._file = file
             # It shares the file's lock. So if the loan is dropped, nobody reuses the file until
             # the last array over this mapping has gone.
             self._mapping = FileMapping(

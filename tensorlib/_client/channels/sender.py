@@ -18,7 +18,8 @@ from ..._core.errors import (
     ServiceUnavailable,
     StoreFull,
 )
-from ..._core.fill import fill_mapped
+from ..._core.fill import BYTES_PER_THREAD, fill_mapped
+from ..._core.native import native
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, HEAD, INLINE_BYTES, IS_ORDERED, Kind
 from ..._core.text import quoted
@@ -34,7 +35,7 @@ _MOST_FILES = 256  # each takes a descriptor, and many processes may have only 1
 class MessageFile:
     """A file that a sender keeps open. While it has a lock on it, nobody else reuses it."""
 
-    fd = -1
+    __slots__ = ("__dict__", "__weakref__", "fd", "number", "size")  # C reads the last three
 
     def __init__(self, number: int, fd: int) -> None:
         self.number, self.fd = number, fd
@@ -55,7 +56,7 @@ class MessageFile:
         self.__del__()
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        fd, self.fd = self.fd, -1
+        fd, self.fd = getattr(self, "fd", -1), -1
         if fd >= 0:
             close(fd)
 
@@ -91,6 +92,8 @@ class Sender(Member):
         self, file: int, data_size: int, data: bytes, manifest: bytes, is_last: bool = False
     ) -> bool | None:
         """Put a message into the next slot, if there is room. Advancing the head sends it."""
+        if file and native and self.commit_now(file, data_size, manifest):
+            return True
         if self.words[HEAD] >= self._limit and not self.has_room(is_last):
             return None
         if not self.locked(self._write, file, data_size, data, manifest, is_last):
@@ -152,9 +155,13 @@ class Sender(Member):
         return True
 
     def send(self, value: Any, metadata: Any, deadline: float) -> Steps[None]:
-        if isinstance(encoded := encode(value, metadata), Payload):
-            return self.send_large(encoded, deadline)
-        return self.succeed(partial(self.commit, 0, *encoded), deadline)
+        if native and (result := self.send_now(value, metadata)):
+            if result is not True:
+                yield from self.send_file(*result, deadline)
+        elif isinstance(encoded := encode(value, metadata), Payload):
+            yield from self.send_large(encoded, deadline)
+        else:
+            yield from self.succeed(partial(self.commit, 0, *encoded), deadline)
 
     # Large messages
 
@@ -165,8 +172,13 @@ class Sender(Member):
         # If this is interrupted the file is dropped, as a thread may still be copying into it.
         fill_mapped(file.fd, file.memory, FILE_HEADER_BYTES, payload)
         file.memory.data[end : end + len(beside)] = beside
+        yield from self.send_file(file, payload.data_size, manifest, deadline)
+
+    def send_file(
+        self, file: MessageFile, data_size: int, manifest: bytes, deadline: float
+    ) -> Steps[None]:
         try:
-            commit = partial(self.commit, file.number, payload.data_size, b"", manifest)
+            commit = partial(self.commit, file.number, data_size, b"", manifest)
             yield from self.succeed(commit, deadline)
         finally:
             self.give_back(file)
@@ -250,3 +262,7 @@ class Sender(Member):
                 words[slot + ring.FILE] = 0
                 return True
         return False
+
+
+if native:
+    native.know_files(MessageFile, 2 * BYTES_PER_THREAD)
