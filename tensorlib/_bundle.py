@@ -8,10 +8,11 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ._column import Column
-from ._core.dtype import Array
+from ._core.dtype import Array, numpy_dtype
 from ._core.errors import CopyRequired, NotFound, TensorlibError, UnsupportedType
 from ._core.handle import Path, Place
-from ._core.manifest import decode_metadata, dotted, path_key, unpack_tree
+from ._core.manifest import Entry, decode_metadata, dotted, path_key, unpack_tree
+from ._core.native import native
 from ._core.nodes import BundleNode, ListNode, Node, PackedNode, node_of
 from ._core.tables import Table
 from ._core.text import format_size, quoted
@@ -198,8 +199,10 @@ class Bundle(Sourced, Mapping[Any, Any]):
         """
         stored, node = self._open()
         if not copy and stored.header.format == 1:  # it has only tensors and plain values
-            arrays: dict[Any, Any] = unpack_tree(node.raw, stored.arrays())
-            return arrays
+            arrays: dict[Any, Any] | None = native and native.flat_arrays(
+                node.raw, node.manifest.entries, stored.memory, stored.start
+            )
+            return arrays or unpack_tree(node.raw, stored.arrays())
         export = (lambda array, _: dlpack.aligned_copy(array)) if copy else None
         return self._convert(export, copy, lambda column: column.numpy(copy))
 
@@ -362,3 +365,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
 def make_bundle(source: Source, path: Path, node: BundleNode | None = None) -> Bundle:
     """Pickles name this function."""
     return Bundle._make(source, path, node)
+
+
+if native:
+    native.know_entries(Entry, numpy_dtype)

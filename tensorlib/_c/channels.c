@@ -272,7 +272,10 @@ static PyObject *form_of(Member *self, const tli_slot *slot) {
     if (is_like_the_last(self, slot)) return Py_NewRef(self->form);
     PyObject *packed =
         PyBytes_FromStringAndSize((const char *)slot->manifest, (Py_ssize_t)slot->manifest_size);
-    PyObject *form = packed && tli_slot_is_unchanged(slot) ? decode(packed, slot->data_size) : NULL;
+    PyObject *last = slot->data_size == self->data_size ? Py_XNewRef(self->form) : NULL;
+    PyObject *form = NULL;
+    if (packed && tli_slot_is_unchanged(slot)) form = decode(packed, slot->data_size, last);
+    Py_XDECREF(last);
     if (form) {
         PyObject *old_packed = self->packed, *old_form = self->form;
         self->packed = Py_NewRef(packed), self->form = Py_NewRef(form);

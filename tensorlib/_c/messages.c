@@ -2,9 +2,12 @@
 #include "messages.h"
 
 enum { HEADER, MANIFEST, TENSOR, FORM_SLOTS };
-static Py_ssize_t in_form[FORM_SLOTS], header_at, manifest_at, memory_at;
+enum { TREE, ENTRIES, MANIFEST_SLOTS = 4 };
+static const char *const manifest_slots[MANIFEST_SLOTS] = {"tree", "entries", "device", "tables"};
+static Py_ssize_t in_form[FORM_SLOTS], in_manifest[MANIFEST_SLOTS], header_at, manifest_at, memory_at;
 static PyTypeObject *message_type;
-static PyObject *name_of, *encode_metadata, *form_of, *damaged, *root_name;
+static PyObject *name_of, *encode_metadata, *form_of, *unchecked, *header_of, *extension_type;
+static PyObject *damaged, *root_name, *data_name, *code_name;
 static PyArray_Descr *byte_type;
 
 /* ---- MessagePack, in the shortest forms, as msgspec writes them ---- */
@@ -174,8 +177,56 @@ void forget(Encoded *encoded) {
 
 /* ---- Receiving ---- */
 
-PyObject *decode(PyObject *packed, size_t data_size) {
-    PyObject *form = PyObject_CallFunction(form_of, "On", packed, (Py_ssize_t)data_size);
+/* Whether a node is sound, given the one in its place in a checked tree. */
+static int is_like(PyObject *node, PyObject *old) {
+    if (is_plain(node)) return 1;
+    if (PyLong_CheckExact(node)) return node == old; /* as small integers are */
+    if (!Py_IS_TYPE(node, (PyTypeObject *)extension_type)) return 0;
+    PyObject *data = PyObject_GetAttr(node, data_name), *code = PyObject_GetAttr(node, code_name);
+    int is_integer = data && code && PyLong_AsLong(code) == 1 && PyObject_Size(data) <= 8;
+    Py_XDECREF(data);
+    Py_XDECREF(code);
+    return is_integer;
+}
+
+/* Whether a manifest differs from a checked one only in its metadata and its plain values. */
+static int resembles(PyObject *manifest, PyObject *checked) {
+    for (int field = ENTRIES; field < MANIFEST_SLOTS; field++) {
+        PyObject *new = *slot_at(manifest, in_manifest[field]);
+        if (PyObject_RichCompareBool(new, *slot_at(checked, in_manifest[field]), Py_EQ) <= 0) return 0;
+    }
+    PyObject *tree = *slot_at(manifest, in_manifest[TREE]);
+    PyObject *old_tree = *slot_at(checked, in_manifest[TREE]), *key, *node, *old;
+    if (!PyDict_CheckExact(tree) || !PyDict_CheckExact(old_tree))
+        return PyLong_CheckExact(tree) && tree == old_tree;
+    for (Py_ssize_t at = 0, old_at = 0; PyDict_Next(tree, &at, &key, &node);) {
+        if (!PyUnicode_CheckExact(key) || !PyDict_Next(old_tree, &old_at, NULL, &old) ||
+            !is_like(node, old))
+            return 0;
+    }
+    return 1;
+}
+
+/* A form that needs none of the checks of decode_manifest, as `last` has passed them. */
+static PyObject *decode_like(PyObject *packed, PyObject *size, PyObject *last) {
+    PyObject *manifest = PyObject_CallOneArg(unchecked, packed), *header = NULL, *form = NULL;
+    if (!manifest && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear(); /* Python says why */
+    if (manifest && resembles(manifest, *slot_at(last, in_form[MANIFEST])))
+        header = PyObject_CallFunctionObjArgs(header_of, packed, size, NULL);
+    if (header) {
+        PyObject *fields[] = {header, manifest, *slot_at(last, in_form[TENSOR])};
+        form = PyObject_Vectorcall((PyObject *)Py_TYPE(last), fields, 3, NULL);
+    }
+    Py_XDECREF(manifest);
+    Py_XDECREF(header);
+    return form;
+}
+
+PyObject *decode(PyObject *packed, size_t data_size, PyObject *last) {
+    PyObject *size = PyLong_FromSize_t(data_size);
+    PyObject *form = size && last ? decode_like(packed, size, last) : NULL;
+    if (!form && !PyErr_Occurred()) form = PyObject_CallFunctionObjArgs(form_of, packed, size, NULL);
+    Py_XDECREF(size);
     if (!form && PyErr_ExceptionMatches(damaged)) PyErr_Clear();
     return form;
 }
@@ -230,8 +281,8 @@ PyObject *open_message(PyObject *form, PyObject *memory, int copy_on_write) {
 }
 
 static PyObject *know_messages(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *message, *form, *given[4];
-    if (!PyArg_ParseTuple(args, "OOOOOO", &message, &form, given, given + 1, given + 2, given + 3) ||
+    PyObject *message, *form, *manifest, *given;
+    if (!PyArg_ParseTuple(args, "OOOO!", &message, &form, &manifest, &PyTuple_Type, &given) ||
         (in_form[HEADER] = slot_offset(form, "header")) < 0 ||
         (in_form[MANIFEST] = slot_offset(form, "manifest")) < 0 ||
         (in_form[TENSOR] = slot_offset(form, "tensor")) < 0 ||
@@ -240,10 +291,12 @@ static PyObject *know_messages(PyObject *Py_UNUSED(module), PyObject *args) {
         (memory_at = slot_offset(message, "memory")) < 0)
         return NULL;
     Py_XSETREF(message_type, (PyTypeObject *)Py_NewRef(message));
-    Py_XSETREF(name_of, Py_NewRef(given[0]));
-    Py_XSETREF(encode_metadata, Py_NewRef(given[1]));
-    Py_XSETREF(form_of, Py_NewRef(given[2]));
-    Py_XSETREF(damaged, Py_NewRef(given[3]));
+    for (int field = 0; field < MANIFEST_SLOTS; field++)
+        if ((in_manifest[field] = slot_offset(manifest, manifest_slots[field])) < 0) return NULL;
+    if (!PyArg_ParseTuple(given, "OOOOOOO", &name_of, &encode_metadata, &form_of, &unchecked,
+                          &header_of, &extension_type, &damaged))
+        return NULL;
+    Py_INCREF(given); /* which keeps those for ever */
     Py_RETURN_NONE;
 }
 
@@ -255,5 +308,7 @@ static PyMethodDef functions[] = {
 int add_messages(PyObject *module) {
     byte_type = PyArray_DescrFromType(NPY_UINT8);
     root_name = PyUnicode_InternFromString("root");
-    return root_name ? PyModule_AddFunctions(module, functions) : -1;
+    data_name = PyUnicode_InternFromString("data");
+    code_name = PyUnicode_InternFromString("code");
+    return root_name && data_name && code_name ? PyModule_AddFunctions(module, functions) : -1;
 }

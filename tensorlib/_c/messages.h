@@ -22,8 +22,8 @@ void forget(Encoded *encoded);
 
 /* These give NULL with no exception for a message that Python must read, or say what is wrong with. */
 
-/* The Form of a manifest, from messages.py. */
-PyObject *decode(PyObject *packed, size_t data_size);
+/* The Form of a manifest, from messages.py. `last` is NULL, or one for the same size of data. */
+PyObject *decode(PyObject *packed, size_t data_size, PyObject *last);
 int is_tensor(PyObject *form);
 
 /* A read-only array of so many bytes, for the caller to fill. */

@@ -11,6 +11,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "tensorlib._na
 PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (add_reads(module) < 0 || add_channels(module) < 0)) Py_CLEAR(module);
+    if (module && (add_reads(module) < 0 || add_bundles(module) < 0 || add_channels(module) < 0)) Py_CLEAR(module);
     return module;
 }

@@ -13,6 +13,7 @@
 #include <numpy/arrayobject.h>
 
 /* Each adds its types and functions to the module, and returns -1 with an exception if it fails. */
+int add_bundles(PyObject *module);
 int add_channels(PyObject *module);
 int add_reads(PyObject *module);
 int add_mappings(PyObject *module);
@@ -24,6 +25,12 @@ Py_ssize_t slot_offset(PyObject *type, const char *name);
 /* The slot at such an offset. It is NULL until it is set. */
 static inline PyObject **slot_at(PyObject *object, Py_ssize_t offset) {
     return (PyObject **)((char *)object + offset);
+}
+
+/* Whether a node of a manifest's tree stands for itself, and has no members. */
+static inline int is_plain(PyObject *node) {
+    return PyFloat_CheckExact(node) || PyUnicode_CheckExact(node) || PyBool_Check(node) ||
+           node == Py_None;
 }
 
 /* A new array over bytes that `owner` keeps alive. `strides` may be NULL, and `flags` may have

@@ -3,7 +3,7 @@
 import os
 import struct
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from operator import attrgetter
 from types import NoneType
@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
+from ..._bundle import make_bundle
 from ..._core import limits, mapping, ring
 from ..._core.control import fork_lock
 from ..._core.dtype import KINDS, Array, DType, numpy_dtype
@@ -30,6 +31,7 @@ from ..._core.manifest import (
 )
 from ..._core.memory import address_of
 from ..._core.native import native
+from ..._core.nodes import BundleNode
 from ..._core.objectfile import Header
 from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES, Area
@@ -53,12 +55,15 @@ class Form(msgspec.Struct, frozen=True):
     tensor: tuple[int, int, DType, Layout, Shape, bool] | None
 
 
+_header_of = partial(Header, "", 0, b"", created=0.0)
+
+
 def _decode(packed: bytes, data_size: int) -> Form:
     try:
         manifest = decode_manifest(packed, data_size)
     except InvalidInput as error:
         raise damaged(str(error)) from None
-    header, tensor = Header("", 0, b"", packed, data_size, 0.0), None
+    header, tensor = _header_of(packed, data_size), None
     if type(member := manifest.tree) is int:
         entry = manifest.entries[member]
         dtype = numpy_dtype(entry.dtype)
@@ -71,7 +76,7 @@ def _decode(packed: bytes, data_size: int) -> Form:
 _decode_cached = lru_cache(maxsize=256)(_decode)
 
 
-def _form_of(packed: bytes, data_size: int) -> Form:
+def form_of(packed: bytes, data_size: int) -> Form:
     return (_decode_cached if len(packed) < _CACHED_BYTES else _decode)(packed, data_size)
 
 
@@ -91,6 +96,11 @@ class Message(Stored):
         self.manifest = form.manifest
         self.memory = memory
 
+    def root(self) -> Any:
+        if type(tree := self.manifest.tree) is dict:
+            return make_bundle(self, (), BundleNode(self.manifest, tree, ()))
+        return super().root()
+
     def handle(self, place: Place) -> Handle:
         raise InvalidInput("a channel's message has no handle; pickle it, or put or share it first")
 
@@ -109,7 +119,7 @@ def _unpickle(packed: bytes, memory: Array, path: Any) -> Any:
 
 
 def open_message(packed: bytes, memory: Array, copy_on_write: bool = True) -> Any:
-    form = _form_of(packed, len(memory))
+    form = form_of(packed, len(memory))
     source = Message(form, memory)
     if not copy_on_write:
         source.copy_on_write = False
@@ -268,4 +278,6 @@ def _encode_planned(payload: Payload) -> Small | Payload:
 
 
 if native:
-    native.know_messages(Message, Form, _name_of, encode_metadata, _form_of, Damaged)
+    _unchecked = msgspec.msgpack.Decoder(Manifest).decode
+    _given = _name_of, encode_metadata, form_of, _unchecked, _header_of, msgspec.msgpack.Ext
+    native.know_messages(Message, Form, Manifest, (*_given, Damaged))
