@@ -15,7 +15,6 @@ from ..._core.arguments import count as whole_number
 from ..._core.arguments import deadline_after, plain_name, positive
 from ..._core.errors import AccessDenied, Busy, Damaged, InvalidInput, UnsupportedType
 from ..._core.layout import Integers
-from ..._core.native import native
 from ..._core.payload import Payload
 from ..._core.ring import Kind
 from ..._core.text import quoted
@@ -90,7 +89,7 @@ class Channel:
         if sender is None or not sender.is_open:
             sender = self._open()
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        if native and (result := sender.send_now(value, metadata)):
+        if result := sender.send_now(value, metadata):
             return None if result is True else sender.run(sender.send_file(*result, deadline))
         if type(encoded := encode(value, metadata)) is Payload:
             return sender.run(sender.send_large(encoded, deadline))

@@ -14,7 +14,6 @@ from ..._core.control import fork_lock
 from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
-from ..._core.native import native
 from ..._core.payload import Region
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES
 from ..._ingest import plan
@@ -67,7 +66,7 @@ class Loan:
             memory = aligned_copy(np.zeros(payload.data_size, np.uint8))
         else:
             end = FILE_HEADER_BYTES + payload.data_size
-            file = (native and sender.reuse_now(end)) or sender.run(sender.take_file(end, deadline))
+            file = sender.reuse_now(end) or sender.run(sender.take_file(end, deadline))
             self._file = file
             # It shares the file's lock. So if the loan is dropped, nobody reuses the file until
             # the last array over this mapping has gone.

@@ -50,10 +50,23 @@ os.register_at_fork(after_in_child=_drop_after_fork)
 
 
 class _PythonBase:
-    """What `_c/channels.c` is in place of. That adds `send_now` and `take_now`."""
+    """What `_c/channels.c` takes the place of, when there is an extension.
+
+    Each method is a short cut for the usual case of a call. If it gives `False` or `None` it has
+    done nothing, and the call is made in full. `Sender` and `Subscriber` have two of their own.
+    """
 
     is_open = False
     missed = 0
+
+    def take_now(self, newest: bool, may_wait: bool) -> Any:
+        return None
+
+    def reuse_now(self, size: int) -> Any:
+        return None
+
+    def commit_now(self, file: int, data_size: int, manifest: bytes) -> bool:
+        return False
 
 
 _Base: Any = native.Member if native else _PythonBase
@@ -82,6 +95,7 @@ class Member(_Base):  # type: ignore[misc]
         unshared.add(self)
         link.run(lambda connection: self._join(connection, request))
         self.words, self.entry = self.ring.words, ring.entry_of(self.id)
+        self._bytes, self._depth = self.ring.bytes, self.ring.depth
         self._sleepers = {
             first: self.ring.bytes[first : first + len(NOBODY)]
             for first in (ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)

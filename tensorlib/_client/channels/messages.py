@@ -126,6 +126,19 @@ def open_message(packed: bytes, memory: Array, copy_on_write: bool = True) -> An
     return make_tensor(source, *form.tensor[:4]) if form.tensor else source.root()
 
 
+def blank_message(form: Form, copy_on_write: bool) -> tuple[Any, memoryview]:
+    """A tensor, and the only way to fill it."""
+    memory = np.empty(form.header.data_size, np.uint8)
+    target = memory.data
+    memory.setflags(False)  # type: ignore[call-arg]
+    source = Message(form, memory)
+    if not copy_on_write:
+        source.copy_on_write = False
+    tensor = make_tensor(source, *form.tensor[:4])  # type: ignore[index]
+    tensor.numpy()  # which it keeps
+    return tensor, target
+
+
 def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
     """A slot's manifest and data. Neither is checked, as the slot may be changing."""
     words = area.words
@@ -216,6 +229,16 @@ def _places(*arrays: tuple[DType, Shape, bool]) -> _Places | None:
         spans = pairwise([*(entry.offset for entry in entries), size])
         join = struct.Struct("".join(f"{end - start}s" for start, end in spans)).pack
     return _Places(entries, size, join, pack_manifest(Manifest(entries[:1]), size))
+
+
+@lru_cache(maxsize=256)
+def plain_slot(dtype: DType, shape: Shape, column_major: bool) -> tuple[int, bytes, bytes] | None:
+    """An array's slot, after the number: its size, and what comes before and after the data."""
+    places = _places((dtype, shape, column_major))
+    if not places or places.size + len(places.manifest) > INLINE_BYTES or not ring.IS_ORDERED:
+        return None
+    before = struct.pack("3Q32x", 0, places.size, len(places.manifest))
+    return len(before) + places.size + len(places.manifest), before, places.manifest
 
 
 def encode(value: Any, metadata: Any) -> Small | Payload:

@@ -12,15 +12,18 @@ from ..._core.ring import HEAD, IS_ORDERED, Area, Kind
 from ..connection import Link
 from ..opening import of_kind
 from .member import Locked, Member
-from .messages import damaged, open_message, read_slot
+from .messages import Form, blank_message, damaged, form_of, open_message, read_slot
 
 _PROBE_SECONDS = 0.05
+_LOOKS = 32
 _STAYS = "it stays in the channel, so "
 
 
 class Receiver(Member):
     def __init__(self, link: Link, request: protocol.Join | protocol.Listen) -> None:
         self.unread: deque[Any] = deque()  # taken for a batch that was interrupted
+        self._packed = b""  # the last manifest
+        self._usual: Form | None = None  # its form, if it is of a small tensor and came twice
         self._copy_on_write = link.directory.copy_on_write
         super().__init__(link, request, ring.FOR_MESSAGE_BYTES)
 
@@ -53,7 +56,12 @@ class Receiver(Member):
             ring.fence()
         if words[slot] != number + 1:
             return None
-        return open_message(packed, memory, self._copy_on_write)
+        message = open_message(packed, memory, self._copy_on_write)
+        if not native and IS_ORDERED:
+            is_repeat = packed == self._packed and not words[slot + ring.FILE]
+            form = form_of(packed, len(memory)) if is_repeat else None
+            self._usual, self._packed = form if form and form.tensor else None, packed
+        return message
 
     def _taken(self) -> None:
         if self.is_writer:
@@ -86,6 +94,38 @@ class Subscriber(Receiver):
 
     def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
         self._next = joined.start
+
+    if not native:
+
+        def take_now(self, newest: bool, may_wait: bool) -> Any:
+            """Make the next message while it is on its way, in the hope that it is as usual."""
+            words, number = self.words, self._next
+            if not (form := self._usual) or newest or (words[HEAD] == number and not may_wait):
+                return None
+            message, target = blank_message(form, self._copy_on_write)
+            slot, packed = ring.SLOTS + number % self._depth * ring.SLOT_WORDS, form.header.manifest
+            start = 8 * slot + ring.SLOT_HEADER_BYTES
+            data = self._bytes[start : (end := start + len(target))]
+            manifest = self._bytes[end : end + len(packed)]
+            header = words[slot : slot + ring.ATTEMPTS]
+            usual = [number + 1, 0, len(target), len(packed)]
+            for _ in range(0 if self._spins_to_skip else _LOOKS):
+                if words[HEAD] != number:
+                    break
+                os.sched_yield()
+            with self.mutex:
+                if words[HEAD] == number or self._next != number or header.tolist() != usual:
+                    return None
+                target[:] = data
+                if manifest.tobytes() != packed or words[slot] != number + 1:
+                    return None
+                if self.unread or words[ring.DELETED] or not self.is_open:
+                    return None
+                self._next = number + 1
+                if not self.lossy:
+                    words[self.entry + ring.CURSOR] = number + 1
+            self._taken()
+            return message
 
     def take(self, newest: bool, kind: object, is_last: bool = False) -> Any:
         if native and kind is None and (message := self.take_now(newest, False)) is not None:

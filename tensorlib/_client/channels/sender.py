@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from ..._core import mapping, protocol, ring
 from ..._core.control import Connection, fork_lock
 from ..._core.dtype import Array
@@ -21,11 +23,23 @@ from ..._core.errors import (
 from ..._core.fill import BYTES_PER_THREAD, fill_mapped
 from ..._core.native import native
 from ..._core.payload import Payload
-from ..._core.ring import FILE_HEADER_BYTES, HEAD, INLINE_BYTES, IS_ORDERED, Kind
+from ..._core.ring import (
+    DELETED,
+    FILE_HEADER_BYTES,
+    FINISHED,
+    FOR_MESSAGE_BYTES,
+    HEAD,
+    INLINE_BYTES,
+    IS_ORDERED,
+    SENDERS_LOCK,
+    SLOT_WORDS,
+    SLOTS,
+    Kind,
+)
 from ..._core.text import quoted
 from ..connection import Link
 from .member import Member, Steps, unshared
-from .messages import encode
+from .messages import encode, plain_slot
 
 _PROBE_SECONDS = 0.02
 _SPARE_FILES = 8
@@ -68,6 +82,7 @@ class Sender(Member):
         self._ended: set[int] = set()
         self._next_probe = 0.0
         self._files: list[MessageFile] = []  # those with no lock, the last used at the end
+        self._alone = bytes(SENDERS_LOCK * (n == self._number) for n in range(len(self._locks)))
 
     def check(self) -> None:
         super().check()
@@ -92,7 +107,7 @@ class Sender(Member):
         self, file: int, data_size: int, data: bytes, manifest: bytes, is_last: bool = False
     ) -> bool | None:
         """Put a message into the next slot, if there is room. Advancing the head sends it."""
-        if file and native and self.commit_now(file, data_size, manifest):
+        if file and self.commit_now(file, data_size, manifest):
             return True
         if self.words[HEAD] >= self._limit and not self.has_room(is_last):
             return None
@@ -123,6 +138,40 @@ class Sender(Member):
             ring.fence()
         words[HEAD] = head + 1
         return True
+
+    if not native:
+
+        def send_now(self, value: Any, metadata: Any) -> Any:
+            """`commit`, `locked` and `_write` in one, for a small array with no rival in sight."""
+            if metadata is not None or type(value) is not np.ndarray or self.mutex.locked():
+                return False
+            if not (plain := plain_slot(value.dtype, value.shape, value.flags.fnc)):
+                return False
+            size, before, after = plain
+            words, locks = self.words, self._locks
+            with self.mutex:
+                if not self.is_open:
+                    return False
+                try:
+                    locks[self._number] = SENDERS_LOCK
+                    with self._barrier:
+                        if locks.tobytes() != self._alone or words[FINISHED] or words[DELETED]:
+                            return False
+                        if (head := words[HEAD]) >= self._limit or head >> 63:
+                            return False
+                        slot = SLOTS + head % self._depth * SLOT_WORDS
+                        words[slot] = 0
+                        start = 8 * slot + 8
+                        self._bytes[start : start + size] = b"".join(
+                            (before, value.tobytes("A"), after)
+                        )
+                        words[slot] = words[HEAD] = head + 1
+                finally:
+                    locks[self._number] = 0
+            self.wake(FOR_MESSAGE_BYTES)
+            if head + 1 >= self._limit:  # now, while no message waits for it
+                self._limit = self.ring.oldest_unread(self._ended) + self._depth
+            return True
 
     def succeed(self, attempt: Callable[[bool], bool | None], deadline: float) -> Steps[None]:
         if not (yield from self.until(attempt, deadline)):
@@ -155,7 +204,7 @@ class Sender(Member):
         return True
 
     def send(self, value: Any, metadata: Any, deadline: float) -> Steps[None]:
-        if native and (result := self.send_now(value, metadata)):
+        if result := self.send_now(value, metadata):
             if result is not True:
                 yield from self.send_file(*result, deadline)
         elif isinstance(encoded := encode(value, metadata), Payload):

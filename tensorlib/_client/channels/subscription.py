@@ -12,7 +12,6 @@ from typing import Any, Generic, Self, TypeVar, overload
 from ..._core import limits
 from ..._core.arguments import deadline_after, positive, seconds
 from ..._core.errors import EndOfStream, InvalidInput, QueueEmpty, UnsupportedType
-from ..._core.native import native
 from ..._value import Value
 from ..connection import Link, link_to
 from ..opening import Kind
@@ -121,7 +120,7 @@ class Subscription:
         if newest or receiver is None or not receiver.is_open:
             receiver = self._for_receiving(newest)
         deadline = math.inf if timeout is None else deadline_after(timeout)
-        if native and kind is None:
+        if kind is None:
             message = receiver.take_now(newest, timeout != 0)
             if message is not None:
                 return message
