@@ -4,12 +4,16 @@ ARG BASE=python:3.11-slim
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /source
+# For the C extension. Debian's own Python keeps its headers apart. With no compiler the build goes
+# on, and the image uses the Python path.
+RUN if command -v apt-get; then apt-get update -qq && apt-get install -qq --no-install-recommends \
+      gcc libc6-dev $(test -x /usr/bin/python3 && echo libpython3-dev); fi
 # The dependencies come first, so that a change to the source does not install them again.
 COPY pyproject.toml constraints.txt ./
 RUN python3 -m venv /venv \
  && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > requirements.txt \
  && /venv/bin/pip install --quiet --constraint constraints.txt --requirement requirements.txt
-COPY README.md ./
+COPY README.md setup.py ./
 COPY tensorlib tensorlib
 COPY service service
 RUN /venv/bin/pip install --quiet --no-deps .

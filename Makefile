@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster clean
+.PHONY: run test test-slow test-python test-sanitized test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -24,6 +24,14 @@ test-slow:
 	@$(MAKE) --no-print-directory $(VENV)/.test
 	@$(COMPILE)
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+
+# The quick tests of all that the C extension has a part in.
+NATIVE := $(addprefix tests/,channels client core links native released views)
+test-python: $(VENV)/.test
+	TENSORLIB_PURE=1 $(BIN)/pytest $(PARALLEL) -m 'not slow' $(NATIVE) $(ARGS)
+
+test-sanitized: $(VENV)/.test
+	$(BIN)/python tests/sanitized.py $(PARALLEL) $(ARGS)
 
 # The quick tests that depend on the version of a library, and then two of the slow files.
 LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
@@ -64,9 +72,9 @@ bench-cluster: $(VENV)/.base
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info
+	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info tensorlib/*.so
 
-$(VENV)/.base: pyproject.toml constraints.txt $(wildcard tensorlib/_c/* tensorlib/include/*)
+$(VENV)/.base: pyproject.toml constraints.txt $(wildcard tensorlib/_c/* tensorlib/include/*) $(wildcard tensorlib/_c/* tensorlib/include/*)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

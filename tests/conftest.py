@@ -19,6 +19,7 @@ SLOW = (
     "client/test_workloads_queues.py::test_each_item_goes_to_one_of_many",
     "control/test_retries.py::test_every_request_of_every_operation",
     "formats/test_files_fuzz.py",
+    "native/test_protections.py",
     "plasma/test_plasma.py::test_a_subscriber_that_has_missed",
     "store/test_crashes.py",
     "store/test_failures.py",
@@ -68,8 +69,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Tests never see the settings or the store of whoever runs them.
-for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
+# Tests never see the settings or the store of whoever runs them, apart from the choice of path.
+for variable in {name for name in os.environ if name.startswith("TENSORLIB_")} - {"TENSORLIB_PURE"}:
     del os.environ[variable]
 os.environ["TENSORLIB_STORE"] = "/nonexistent/tensorlib"
 

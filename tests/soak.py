@@ -7,11 +7,11 @@ on any fault of the channel that soak_channels.py runs in the same store.
 import argparse
 import ctypes
 import gc
-import mmap
 import os
 import random
 import signal
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -26,6 +26,7 @@ from support import COMMAND, KIB, MIB, Service, memory_of
 from support.kinds import KINDS, array_in, as_kind, draft_for, fill_draft, pieces_in
 
 import tensorlib as tl
+from tensorlib._core.native import native
 
 WRITERS, READERS, NAMES = 2, 2, 12
 CLIENTS = WRITERS + READERS  # those of the channel come after them
@@ -52,14 +53,10 @@ cli.main()
 """
 
 
-def shared_integers(*shape):
-    return np.frombuffer(mmap.mmap(-1, 8 * int(np.prod(shape))), np.int64).reshape(shape)
-
-
 # These outlive the killed. The ledger has, for each name, the seed of its last acknowledged put
 # and of the one under way.
-counts = shared_integers(CLIENTS + 1, 6)
-ledger = shared_integers(WRITERS, NAMES, 2)
+counts = soak_channels.shared(np.int64, CLIENTS + 1, 6)
+ledger = soak_channels.shared(np.int64, WRITERS, NAMES, 2)
 RAMP = np.arange(max(SIZES) // 8, dtype=np.int64)
 
 
@@ -203,10 +200,56 @@ def kill(pid):
     os.waitpid(pid, 0)
 
 
+class Clients:
+    """Each takes the Python path or this process's own, by chance.
+
+    A path is chosen on import, so those of the first kind are forked from a second process.
+    """
+
+    def __init__(self, path):
+        self._path, self._pure, files = path, set(), soak_channels.FILES
+        self._other = subprocess.Popen(
+            [sys.executable, *sys.argv, "--fork-for", path],
+            env=os.environ | {"TENSORLIB_PURE": "1", "SOAK_FILES": " ".join(map(str, files))},
+            pass_fds=files,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.started = [0, 0]
+
+    def _ask(self, *request):
+        print(*request, file=self._other.stdin, flush=True)
+        return int(self._other.stdout.readline())
+
+    def start(self, slot):
+        is_pure = not native or random.random() < 0.5
+        self.started[is_pure] += 1
+        if not is_pure:
+            return start_client(self._path, slot)
+        self._pure.add(pid := self._ask("start", slot))
+        return pid
+
+    def kill(self, pid):
+        self._ask("kill", pid) if pid in self._pure else kill(pid)
+        self._pure.discard(pid)
+
+    def close(self):
+        self._other.kill()
+        self._other.wait()
+
+
+def fork_for(path):
+    for request, number in map(str.split, sys.stdin):
+        result = start_client(path, int(number)) if request == "start" else kill(int(number))
+        print(result or 0, flush=True)
+
+
 def torment(service, seconds, least_kills, with_channel):
     """The service is spared for the last two fifths, to show whether it grows."""
     slots = range(CLIENTS + len(soak_channels.ROLES) * with_channel)
-    clients = [start_client(service.path, slot) for slot in slots]
+    makers = Clients(service.path)
+    clients = list(map(makers.start, slots))
     began, kills, restarts, samples = time.monotonic(), 0, 0, []
     try:
         while (progress := min((time.monotonic() - began) / seconds, kills / least_kills)) < 1:
@@ -222,8 +265,8 @@ def torment(service, seconds, least_kills, with_channel):
                 restarts += 1
                 continue
             slot = random.randrange(len(clients))
-            kill(clients[slot])
-            clients[slot] = start_client(service.path, slot)
+            makers.kill(clients[slot])
+            clients[slot] = makers.start(slot)
             if progress > 0.6:
                 descriptors = len(os.listdir(f"/proc/{service.pid}/fd"))
                 samples.append((memory_of(service.pid, "RssAnon"), descriptors))
@@ -231,7 +274,9 @@ def torment(service, seconds, least_kills, with_channel):
             soak_channels.check_flow()
     finally:
         for pid in clients:
-            kill(pid)
+            makers.kill(pid)
+        makers.close()
+    print("{} clients on the C path, and {} on the Python path".format(*makers.started))
     quarter = max(1, len(samples) // 4)
     early, late = (
         [statistics.median(column) for column in zip(*part, strict=True)]
@@ -266,6 +311,7 @@ def main():
     parser.add_argument(
         "--without", choices=[*WITHOUT, *soak_channels.WITHOUT], help="take a protection out"
     )
+    parser.add_argument("--fork-for", help=argparse.SUPPRESS)
     args = parser.parse_args()
     list(as_kind(RAMP[:5], "column"))  # imports pyarrow once, for all the clients
     gc.freeze()  # or each of them would spend its short life copying that
@@ -274,6 +320,8 @@ def main():
         command = [sys.executable, "-c", SABOTAGE.format(WITHOUT[args.without])]
     elif args.without:
         setattr(*soak_channels.WITHOUT[args.without])
+    if args.fork_for:
+        return fork_for(args.fork_for)
     with tempfile.TemporaryDirectory() as disk:
         options = (
             "--capacity",

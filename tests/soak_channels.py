@@ -16,7 +16,7 @@ import numpy as np
 from support import KIB
 
 import tensorlib as tl
-from tensorlib._client.channels import loan, messages, receivers
+from tensorlib._client.channels import loan, member, messages, receivers
 from tensorlib._core import ring
 
 ROLES = ("sender", "sender", "lossless", "lossy", "worker", "worker")
@@ -42,13 +42,21 @@ def _look_once(self, area, slot, number):
 WITHOUT = {
     "file-lock": (messages, "open_held", _open_unlocked),
     "second-look": (receivers.Receiver, "_read", _look_once),
+    "senders-lock": (member.Member, "_rivals", lambda self: set()),
     "remap": (loan.Loan, "_detach", lambda self, file: True),
 }
 
 
-def _shared(dtype, *shape):
+# The files behind the soak's figures. A process that is given them asks in the same order.
+FILES = []
+_given = map(int, os.environ.get("SOAK_FILES", "").split())
+
+
+def shared(dtype, *shape):
     size = np.dtype(dtype).itemsize * int(np.prod(shape))
-    return np.frombuffer(mmap.mmap(-1, size), dtype).reshape(shape)
+    FILES.append(fd := next(_given, None) or os.memfd_create("soak"))
+    os.ftruncate(fd, size)
+    return np.frombuffer(mmap.mmap(fd, size), dtype).reshape(shape)
 
 
 def content(sender, number):
@@ -58,11 +66,11 @@ def content(sender, number):
 class Books:
     """What became of each message. It is in shared memory, and so outlives the killed."""
 
-    def __init__(self, most=1 << 26):
-        self.counts = _shared(np.int64, len(ROLES) + 1, 5)
-        self.begun = _shared(np.int64, SENDERS)
-        self.outcomes = _shared(np.uint8, SENDERS, most)
-        self.handled = _shared(np.uint8, SENDERS, most)
+    def __init__(self, most=1 << 28):
+        self.counts = shared(np.int64, len(ROLES) + 1, 5)
+        self.begun = shared(np.int64, SENDERS)
+        self.outcomes = shared(np.uint8, SENDERS, most)
+        self.handled = shared(np.uint8, SENDERS, most)
 
     def send(self, sender, how, sizes=SIZES):
         """Send the next message that has one of these sizes."""

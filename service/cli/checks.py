@@ -14,6 +14,7 @@ from tensorlib._core.control import Lost, call_once
 from tensorlib._core.directory import check_default_owner, read_description
 from tensorlib._core.limits import MIB
 from tensorlib._core.mapping import HUGE_PAGE
+from tensorlib._core.native import FORCED, absence
 from tensorlib._core.text import format_size, quoted
 
 from ..control import credentials
@@ -42,6 +43,7 @@ def examine(store: str) -> list[Finding]:
         "huge pages": lambda: _huge_pages(folder, stats),
         "leases": lambda: _leases(folder, stats),
         "credentials": _credentials,
+        "extension": _extension,
     }
     findings = [service]
     for name, check in checks.items():
@@ -206,3 +208,13 @@ def _credentials() -> Finding:
         cause, remedy = fault
         return Finding("credentials", "warning", f"groups cannot be given access: {cause}", remedy)
     return Finding("credentials", "ok", "a service here can tell its clients' users apart")
+
+
+def _extension() -> Finding:
+    if not absence:
+        return Finding("extension", "ok", "the C extension is in use")
+    detail = f"the slower Python path is in use, as {absence}"
+    if absence == FORCED:
+        return Finding("extension", "ok", detail)
+    remedy = "install a C compiler and Python's headers, and then install tensorlib again"
+    return Finding("extension", "warning", detail, remedy)

@@ -12,7 +12,8 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#include "ring.h"
+#define TLI_RING_ONLY
+#include "tensorlib.h"
 
 /* Long enough for another core to answer. Python then waits on, and gives its core away. */
 #define WATCH_NANOSECONDS 5000
@@ -141,7 +142,8 @@ static PyObject *commit(Member *self, const Encoded *encoded, uint64_t file, siz
     tli_ring_commit(&self->ring, head, file, data_size, manifest_size);
     tli_ring_unlock(&self->ring);
     if (wake(self, TLI_AT_FOR_MESSAGE) < 0) return NULL;
-    if (encoded && has_room(self)) claim_lines(tli_ring_slot(&self->ring, head + 1), data_size + manifest_size);
+    if (encoded && has_room(self))
+        claim_lines(tli_ring_slot(&self->ring, head + 1), data_size + manifest_size);
     Py_RETURN_TRUE;
 }
 

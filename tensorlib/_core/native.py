@@ -4,9 +4,11 @@ import os
 from importlib import import_module
 from typing import Any
 
+FORCED = "TENSORLIB_PURE is set"
+
 # `native` is the extension, or None. `absence` then says why, for `tensorlib doctor`.
 native: Any = None
-absence = "TENSORLIB_PURE is set"
+absence = FORCED
 
 if os.environ.get("TENSORLIB_PURE", "") in ("", "0"):
     try:

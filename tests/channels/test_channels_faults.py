@@ -4,6 +4,7 @@ import gc
 import itertools
 import mmap
 import os
+import pickle
 import random
 import signal
 import socket
@@ -23,6 +24,7 @@ from support import MIB, eventually, pattern
 import tensorlib as tl
 from tensorlib._client.channels import member, receivers
 from tensorlib._core import control, limits, protocol
+from tensorlib._core.native import native
 
 CODE = str(Path(member.__file__).parent)
 SMALL, LARGE = SIZES[1:2], SIZES[2:3]
@@ -142,7 +144,7 @@ def test_stopped_and_killed_at_every_line(name, store, channel, books, monkeypat
             os.waitpid(pid, 0)
         store.stats()  # by now the service has closed its copy of the child's bell
         scene.flow()
-    assert status == 0 and step > 20
+    assert status == 0 and step > (4 if native else 20)
     print(f"{name}: {step - 1} kills")
 
 
@@ -164,7 +166,7 @@ def test_an_interruption_at_any_point_wedges_and_loses_nothing(name, store, chan
         scene.send(channel=own)
         if not acted:
             break
-    assert step > 8
+    assert step > (2 if native else 8)
 
 
 def test_a_killed_subscriber_holds_senders_back_no_longer(channel):
@@ -212,6 +214,24 @@ def overtake_at_every_line(channel, books):
                 break
 
 
+def send_twice_at_every_line(channel, books):
+    subscription, checker = channel.subscribe(), Checker(books, "lossless")
+    other = pickle.loads(pickle.dumps(channel))
+
+    def send_too():
+        with suppress(tl.Busy):
+            books.send(1, partial(other.send, timeout=0), SMALL)
+
+    for step in itertools.count(1):
+        with at_step(step, send_too) as acted:
+            books.send(0, channel.send, SMALL)
+        drain(subscription, checker)
+        send_too()  # which shows a gap, if its last message was lost
+        drain(subscription, checker)
+        if not acted or any(books.faults):
+            break
+
+
 def write_to_a_sent_loan(channel, books):
     subscription, checker = channel.subscribe(), Checker(books, "lossless")
     books.send(0, partial(lend, channel), LARGE)
@@ -223,12 +243,16 @@ def write_to_a_sent_loan(channel, books):
     [
         ("file-lock", hold_a_message),
         ("second-look", overtake_at_every_line),
+        ("senders-lock", send_twice_at_every_line),
         ("remap", write_to_a_sent_loan),
     ],
 )
 def test_the_checks_of_the_soak_fail_without(protection, script, channel, books, monkeypatch):
+    monkeypatch.setattr(member, "_LOCK_SECONDS", 0)
     script(channel, books)
     assert books.faults == CLEAN and books.counts.any()
+    if native and protection != "remap":
+        pytest.skip("C has its own, which tests/native takes out")
     monkeypatch.setattr(*WITHOUT[protection])
     script(channel, books)
     assert books.faults != CLEAN

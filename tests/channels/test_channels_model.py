@@ -156,6 +156,9 @@ def test_ring_format_1_is_as_the_manual_gives_it(store):
     def words(data, offset, count=1):
         return struct.unpack_from(f"<{count}Q", data, offset)
 
+    sender, worker = channel._sender, workers._receiver
+    assert sender.locked(read, "ring")[1024:1027] == bytes([1, 0, 0])
+    assert worker.locked(read, "ring")[1024:1027] == bytes([0, 0, 2])
     with workers.claim(0):
         ring = read("ring")
         named, worker = words(ring, 1280 + 64, 5), words(ring, 1280 + 128, 2)

@@ -60,6 +60,11 @@ def test_the_service_is_the_first_process_and_has_no_privileges(site):
     assert "warning" not in site.service.log
 
 
+def test_the_image_has_the_extension_and_the_header(site):
+    assert "the C extension is in use" in site.service.exec("tensorlib", "doctor")
+    assert "tensorlib.h" in site.service.exec("find", "/venv", "-name", "tensorlib.h")
+
+
 def test_a_gibibyte_passes_between_containers_of_256_megabytes(site):
     written = site.run(
         WRITER,

@@ -170,8 +170,11 @@ def test_installed_outside_the_checkout(source, tmp_path):
     if not shutil.which("git"):
         unavailable("git is not installed")
 
+    # The wheel is built from the source distribution. The other install has no compiler.
+    env = os.environ | {"TENSORLIB_PURE": "0"} | ({} if source == "wheel" else {"CC": "/missing"})
+
     def run(*command):
-        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=env)
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
@@ -180,7 +183,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
     wanted = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run("git", "clone", "--quiet", ROOT, "clone")
-        run(*pip, "wheel", "--no-deps", "./clone")
+        run(sys.executable, "-m", "build", "--outdir", ".", "clone")
         shutil.rmtree(tmp_path / "clone")
         (wanted,) = tmp_path.glob("*.whl")
     run(*pip, "--python", python, "install", "--no-compile", "-c", ROOT / "constraints.txt", wanted)
@@ -189,5 +192,7 @@ def test_installed_outside_the_checkout(source, tmp_path):
     (tmp_path / "example.py").write_text(code)
     assert run(python, "example.py") == output
     assert tl.__version__ in run(tmp_path / "venv/bin/tensorlib", "--version")
+    report = run(tmp_path / "venv/bin/tensorlib", "doctor", "--json", "--store", "/dev/shm/none")
+    assert ("extension is in use" if source == "wheel" else "extension was not built") in report
     assert "-m BYTES -s SOCKET" in run(tmp_path / "venv/bin/plasma_store", "--help")
     assert list(tmp_path.glob("venv/lib/*/site-packages/tensorlib_service/api/console/*.html"))

@@ -90,7 +90,7 @@ class Channel:
             sender = self._open()
         deadline = math.inf if timeout is None else deadline_after(timeout)
         if result := sender.send_now(value, metadata):
-            return None if result is True else sender.run(sender.send_file(*result, deadline))
+            return None if result is True else sender.run(sender.send_file(deadline, *result))
         if type(encoded := encode(value, metadata)) is Payload:
             return sender.run(sender.send_large(encoded, deadline))
         try:

@@ -206,7 +206,7 @@ class Sender(Member):
     def send(self, value: Any, metadata: Any, deadline: float) -> Steps[None]:
         if result := self.send_now(value, metadata):
             if result is not True:
-                yield from self.send_file(*result, deadline)
+                yield from self.send_file(deadline, *result)
         elif isinstance(encoded := encode(value, metadata), Payload):
             yield from self.send_large(encoded, deadline)
         else:
@@ -221,10 +221,10 @@ class Sender(Member):
         # If this is interrupted the file is dropped, as a thread may still be copying into it.
         fill_mapped(file.fd, file.memory, FILE_HEADER_BYTES, payload)
         file.memory.data[end : end + len(beside)] = beside
-        yield from self.send_file(file, payload.data_size, manifest, deadline)
+        yield from self.send_file(deadline, file, payload.data_size, manifest)
 
     def send_file(
-        self, file: MessageFile, data_size: int, manifest: bytes, deadline: float
+        self, deadline: float, file: MessageFile, data_size: int, manifest: bytes
     ) -> Steps[None]:
         try:
             commit = partial(self.commit, file.number, data_size, b"", manifest)
