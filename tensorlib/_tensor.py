@@ -144,7 +144,7 @@ class Tensor(Exports, Operators):
         array: Array | None
         try:
             if type(index) in INTEGERS and self._array.ndim > 1:
-                array = self._array[index]  # type: ignore[index]
+                array = self._array[index]
             else:
                 array = index_array(self._array, index)
         except (IndexError, TypeError, ValueError, OverflowError):

@@ -27,7 +27,7 @@ def pieces_in(value):
     if isinstance(value, tl.Pickled):
         return [value.unpickle()["array"]]
     if isinstance(value, tl.Bundle):
-        return [row["row"][: row["size"]] for row in value.rows]
+        return [np.asarray(row["row"])[: row["size"]] for row in value.rows]
     return list(value) if isinstance(value, tl.Column) else [value.numpy()]
 
 
