@@ -69,6 +69,7 @@ nav:
       - guides/files.md
       - guides/memory.md
       - guides/http.md
+      - guides/c.md
       - guides/console.md
       - guides/deployment.md
       - guides/access.md
@@ -78,6 +79,7 @@ nav:
       - guides/troubleshooting.md
   - Reference:
       - reference/python.md
+      - reference/c.md
       - reference/frameworks.md
       - reference/files.md
       - reference/http.md

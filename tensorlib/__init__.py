@@ -45,6 +45,7 @@ from ._core.errors import (
     VersionConflict,
 )
 from ._core.handle import Handle
+from ._core.include import get_include
 from ._core.index import parse_index
 from ._core.info import Info
 from ._core.layout import Layout
@@ -99,6 +100,7 @@ __all__ = [
     "connect",
     "from_buffer",
     "from_dlpack",
+    "get_include",
     "parse_index",
     "pickled",
     "temporary_store",

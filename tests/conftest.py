@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from support import Service, eventually
 from support.document import check_reply
 
-pytest_plugins = ["support.files", "support.frameworks", "support.peers"]
+pytest_plugins = ["support.c", "support.files", "support.frameworks", "support.peers"]
 
 # What `make test` leaves to `make test-slow`: the start of a test's id, below tests/.
 SLOW = (
@@ -40,6 +40,7 @@ SLOW = (
     "api/test_console.py",
     "api/test_console_docs.py",
     "api/test_typescript.py",
+    "c/",
     "client/test_typing.py",
     "control/test_access.py",
     "control/test_credentials.py",

@@ -95,8 +95,8 @@ static inline size_t tl_itemsize(tl_dtype dtype);
 /* Where a tensor's elements lie. It owns nothing.
  *
  * The calls that write take an array of these. One with no key is a tensor, and any number with
- * keys are the members of a bundle. A column-major tensor stays so, and all others become row-major.
- */
+ * keys are the members of a bundle. A column-major tensor stays so, and all others become
+ * row-major. */
 typedef struct tl_tensor {
     void *data; /* the element at index zero */
     tl_dtype dtype;
@@ -107,13 +107,22 @@ typedef struct tl_tensor {
 } tl_tensor;
 
 /* A dict or a list is a TL_BUNDLE. The kinds after that occur only as members. */
-typedef enum tl_kind { TL_TENSOR, TL_BUNDLE, TL_INTEGER, TL_REAL, TL_BOOLEAN, TL_TEXT, TL_NONE } tl_kind;
+typedef enum tl_kind {
+    TL_TENSOR,
+    TL_BUNDLE,
+    TL_INTEGER,
+    TL_REAL,
+    TL_BOOLEAN,
+    TL_TEXT,
+    TL_NONE
+} tl_kind;
 
 /* A stored object or a message, or a part of one. Only the library makes these, or changes them.
  *
  * A value and all that it points to stay valid and unchanged until `tl_release`, whatever happens
  * to its name, its store, the service or the value that it came from. It is for reading, unless it
- * is an open draft or loan. A stray write to its elements reaches no other process.
+ * is an open draft or loan. A stray write to its elements reaches no other process. Only a tensor
+ * that was put as mutable shows the writes of others.
  */
 typedef struct tl_value {
     tl_kind kind;
@@ -142,11 +151,12 @@ static inline tl_status tl_slice(const tl_value *tensor, const char *index, tl_v
 /* DLPack's own type. Include dlpack.h, before or after this header, to use its fields. */
 struct DLManagedTensorVersioned;
 
-/* A tensor for any consumer of DLPack, with no copy. It holds the memory until its deleter is
+/* A tensor for any consumer of DLPack 1, with no copy. It holds the memory until its deleter is
  * called, once and on any thread. It is flagged read-only unless it is of an open draft or loan. */
 static inline tl_status tl_to_dlpack(const tl_value *tensor, struct DLManagedTensorVersioned **out);
 
-/* Describe any producer's tensor, to put or send it. `out` borrows from it, and it is still yours. */
+/* Describe any producer's tensor, to put or send it. `out` borrows from it, and it is still
+ * yours. */
 static inline tl_status tl_from_dlpack(const struct DLManagedTensorVersioned *from, tl_tensor *out);
 
 /* ---- Stores ---------------------------------------------------------------------------------- */
@@ -159,8 +169,9 @@ typedef struct tl_settings {
     bool map_read_only; /* a stray write is then SIGSEGV, but `mlockall` copies nothing */
 } tl_settings;
 
-/* Open the store in a directory. With NULL that is $TENSORLIB_STORE, or else /dev/shm/tensorlib-UID.
- * It needs no service. Pass it to `tl_close` once no other thread is using it. */
+/* Open the store in a directory. With NULL that is $TENSORLIB_STORE, or else
+ * /dev/shm/tensorlib-UID. It needs no service. Pass it to `tl_close` once no other thread is using
+ * it. */
 static inline tl_status tl_open(const char *path, const tl_settings *settings, tl_store **out);
 static inline void tl_close(tl_store *store);
 
@@ -181,13 +192,13 @@ typedef struct tl_options {
     bool evictable;       /* let a full store drop it */
 } tl_options;
 
-/* Copy `count` tensors into the store as a name's new version, whose number goes to `version` unless
- * that is NULL. It takes effect at most once, even if the service restarts meanwhile. */
+/* Copy `count` tensors into the store as a name's new version, whose number goes to `version`
+ * unless that is NULL. It takes effect at most once, even if the service restarts meanwhile. */
 static inline tl_status tl_put(tl_store *store, const char *name, const tl_tensor *tensors,
                                size_t count, const tl_options *options, uint64_t *version);
 
-/* A draft of zeros to fill in place, shaped like `tensors`, whose `data` is not read. Nobody can get
- * it until `tl_seal`. Sealed or not, pass it to `tl_release`. */
+/* A draft of zeros to fill in place, shaped like `tensors`, whose `data` is not read. Nobody can
+ * get it until `tl_seal`. Sealed or not, pass it to `tl_release`. */
 static inline tl_status tl_create(tl_store *store, const char *name, const tl_tensor *tensors,
                                   size_t count, const tl_options *options, tl_value **out);
 
@@ -204,23 +215,28 @@ typedef struct tl_subscription tl_subscription;
 
 /* Open a channel, first making it if there is none. A `depth` of 0 takes any, and makes one of 8.
  * A user who may only read the store can only subscribe. Pass it to `tl_channel_close`. */
-static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth, tl_channel **out);
+static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth,
+                                        tl_channel **out);
 static inline void tl_channel_close(tl_channel *channel);
 
 /* Copy `count` tensors into a message, waiting up to `timeout` for room. `metadata` is the text of
  * a JSON object, or NULL. If it fails, nothing was sent. */
-static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count, const char *metadata, double timeout);
+static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count,
+                                const char *metadata, double timeout);
 
 /* The memory of a message to fill in place, shaped like `tensors`, whose `data` is not read. It may
  * hold an earlier message's bytes. It waits for room. Sent or not, pass it to `tl_release`. */
-static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count, double timeout, tl_value **out);
+static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count,
+                                double timeout, tl_value **out);
 
 /* Send a loan with no copy, unless the process has forked since it began. Its pointers stay valid,
  * but writes no longer reach the message. If it fails, nothing was sent and the loan stays open. */
-static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata, double timeout);
+static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata,
+                                     double timeout);
 
 /* Wait until there are so many subscribers, so that none misses the start. TL_BUSY if too few. */
-static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count, double timeout);
+static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count,
+                                                double timeout);
 
 /* End the stream for all senders. Subscribers get what was sent, and then TL_END_OF_STREAM. */
 static inline tl_status tl_finish(tl_channel *channel);
@@ -232,11 +248,13 @@ typedef enum tl_delivery {
 } tl_delivery;
 
 /* Begin to receive what is sent from now on. Pass it to `tl_subscription_close`. */
-static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery, tl_subscription **out);
+static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery,
+                                     tl_subscription **out);
 
 /* Likewise, as one of the workers who share the messages of a named subscription, which outlives
  * them. It drops a message after `max_attempts` claims; 0 leaves that as it is, at first 3. */
-static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name, unsigned max_attempts, tl_subscription **out);
+static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name,
+                                           unsigned max_attempts, tl_subscription **out);
 static inline void tl_subscription_close(tl_subscription *subscription);
 
 /* The next message, waiting up to `timeout` for one. Pass it to `tl_release`. After TL_DAMAGED or
@@ -627,14 +645,16 @@ static inline void tli_pause(double seconds) {
 
 static inline tl_status tli_check_timeout(double timeout) {
     if (timeout >= 0) return TL_OK;
-    return TLI_FAIL(TL_INVALID_INPUT, "a timeout is seconds from 0 up, or TL_FOREVER; not %g", timeout);
+    return TLI_FAIL(TL_INVALID_INPUT, "a timeout is seconds from 0 up, or TL_FOREVER; not %g",
+                    timeout);
 }
 
 /* Whether either descriptor is readable by the deadline. One may be -1. */
 static inline bool tli_poll(int first, int second, double deadline) {
     struct pollfd both[2] = {{first, POLLIN, 0}, {second, POLLIN, 0}};
     for (double left = deadline - tli_now();;) {
-        if (poll(both, 2, left > 0 ? (int)(1000 * TLI_MIN(left, 3600) + 0.999) : 0) > 0) return true;
+        if (poll(both, 2, left > 0 ? (int)(1000 * TLI_MIN(left, 3600) + 0.999) : 0) > 0)
+            return true;
         if ((left = deadline - tli_now()) <= 0) return false;
     }
 }
@@ -695,7 +715,8 @@ static inline bool tli_connect(tli_fd *fd, int type, const char *folder, const c
     tli_lock();
     bool is_connected = tli_enlist(fd, socket(AF_UNIX, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
     tli_unlock();
-    is_connected = is_connected && !connect(tli_number(fd), (struct sockaddr *)&address, sizeof address);
+    is_connected =
+        is_connected && !connect(tli_number(fd), (struct sockaddr *)&address, sizeof address);
     int reason = errno;
     tli_close(&through);
     if (!is_connected) tli_close(fd);
@@ -713,7 +734,9 @@ static inline void tli_in_child(void) {
     tli_unlock();
 }
 
-static inline void tli_watch_forks(void) { pthread_atfork(tli_before_fork, tli_unlock, tli_in_child); }
+static inline void tli_watch_forks(void) {
+    pthread_atfork(tli_before_fork, tli_unlock, tli_in_child);
+}
 
 typedef struct tli_mapping {
     uint8_t *address;
@@ -736,7 +759,8 @@ static inline tl_status tli_remap(const tli_mapping *mapping, const tli_fd *fd, 
 }
 
 /* A large file goes on a huge-page boundary, or it would get small pages. */
-static inline tl_status tli_map(tli_mapping *out, const tli_fd *fd, size_t size, tli_access access) {
+static inline tl_status tli_map(tli_mapping *out, const tli_fd *fd, size_t size,
+                                tli_access access) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE), lead = 0;
     uint8_t *area = NULL;
     size += -size % page;
@@ -777,7 +801,8 @@ static inline tl_status tli_stat(const tli_fd *fd, struct stat *out) {
 
 static inline tl_status tli_write(const tli_fd *fd, const void *bytes, uint64_t size, uint64_t at) {
     for (uint64_t done = 0; done < size;) {
-        ssize_t count = pwrite(tli_number(fd), (const char *)bytes + done, size - done, (off_t)(at + done));
+        ssize_t count =
+            pwrite(tli_number(fd), (const char *)bytes + done, size - done, (off_t)(at + done));
         if (count < 0 && errno != EINTR) return tli_system("write to a file of the store");
         done += (uint64_t)TLI_MAX(count, 0);
     }
@@ -793,7 +818,8 @@ typedef enum tli_type {
     TLI_ARRAY, TLI_MAP
 } tli_type;
 
-/* After its first mistake a reader stays bad and gives only zeros, so one test at the end will do. */
+/* After its first mistake a reader stays bad and gives only zeros, so one test at the end will
+ * do. */
 typedef struct tli_reader {
     const uint8_t *at, *end;
     bool is_bad;
@@ -865,7 +891,9 @@ static inline tli_item tli_expect(tli_reader *reader, tli_type type) {
     return item.type == type ? item : tli_spoil(reader);
 }
 
-static inline uint64_t tli_count(tli_reader *reader) { return tli_expect(reader, TLI_COUNT).number; }
+static inline uint64_t tli_count(tli_reader *reader) {
+    return tli_expect(reader, TLI_COUNT).number;
+}
 
 static inline int64_t tli_integer(tli_reader *reader) {
     tli_item item = tli_next(reader);
@@ -896,7 +924,8 @@ static inline void tli_skip(tli_reader *reader, uint64_t count) {
 }
 
 static inline bool tli_is(tli_item item, const char *text) {
-    return item.number == strlen(text) && item.type == TLI_STR && !memcmp(item.bytes, text, item.number);
+    return item.number == strlen(text) && item.type == TLI_STR &&
+           !memcmp(item.bytes, text, item.number);
 }
 
 /* Read an id into room for its 32 digits and a terminator. It goes into paths, so it is checked. */
@@ -937,7 +966,9 @@ static inline void tli_pack(tli_writer *writer, int tag, uint64_t number, int wi
 }
 
 static inline void tli_pack_nil(tli_writer *writer) { tli_pack(writer, 0xC0, 0, 0); }
-static inline void tli_pack_truth(tli_writer *writer, bool truth) { tli_pack(writer, 0xC2 + truth, 0, 0); }
+static inline void tli_pack_truth(tli_writer *writer, bool truth) {
+    tli_pack(writer, 0xC2 + truth, 0, 0);
+}
 
 static inline void tli_pack_count(tli_writer *writer, uint64_t number) {
     int log = number >> 32 ? 3 : number >> 16 ? 2 : number >> 8 ? 1 : 0;
@@ -963,7 +994,8 @@ static inline void tli_pack_size(tli_writer *writer, tli_type type, size_t size)
     else tli_pack(writer, wide + (size > 0xFFFF), size, size > 0xFFFF ? 4 : 2);
 }
 
-static inline void tli_pack_bytes(tli_writer *writer, tli_type type, const void *bytes, size_t size) {
+static inline void tli_pack_bytes(tli_writer *writer, tli_type type, const void *bytes,
+                                  size_t size) {
     tli_pack_size(writer, type, size);
     tli_append(writer, bytes, size);
 }
@@ -1023,7 +1055,8 @@ static inline const char *tli_json_number(const char *p) {
 }
 
 /* If it is an object that has the key `wanted`, in quotes, `found` gets the start of that value. */
-static inline const char *tli_json(const char *p, int depth, const char *wanted, const char **found) {
+static inline const char *tli_json(const char *p, int depth, const char *wanted,
+                                   const char **found) {
     p = tli_blank(p);
     if (*p == '"') return tli_json_string(p);
     if (!strncmp(p, "true", 4) || !strncmp(p, "null", 4)) return p + 4;
@@ -1112,8 +1145,9 @@ static inline size_t tli_header_size(const tli_header *header) {
 
 static inline uint32_t tli_crc32(const uint8_t *bytes, size_t size) {
     static const uint32_t table[16] = {
-        0x00000000, 0x1DB71064, 0x3B6E20C8, 0x26D930AC, 0x76DC4190, 0x6B6B51F4, 0x4DB26158, 0x5005713C,
-        0xEDB88320, 0xF00F9344, 0xD6D6A3E8, 0xCB61B38C, 0x9B64C2B0, 0x86D3D2D4, 0xA00AE278, 0xBDBDF21C,
+        0x00000000, 0x1DB71064, 0x3B6E20C8, 0x26D930AC, 0x76DC4190, 0x6B6B51F4,
+        0x4DB26158, 0x5005713C, 0xEDB88320, 0xF00F9344, 0xD6D6A3E8, 0xCB61B38C,
+        0x9B64C2B0, 0x86D3D2D4, 0xA00AE278, 0xBDBDF21C,
     };
     uint32_t crc = ~0u;
     while (size--) {
@@ -1129,7 +1163,8 @@ static inline tl_status tli_damaged(const char *problem) {
 }
 
 /* Check a header's sizes, and unless it is a draft's, its magic and its format. */
-static inline tl_status tli_check_header(const tli_header *header, uint64_t file_size, bool is_draft) {
+static inline tl_status tli_check_header(const tli_header *header, uint64_t file_size,
+                                         bool is_draft) {
     if (!is_draft && memcmp(&header->magic, "\x89TLOBJ\r\n", 8))
         return tli_damaged("its header was overwritten");
     if (!is_draft && (!header->format || header->format > TLI_FORMAT))
@@ -1154,14 +1189,16 @@ static inline int64_t tli_nbytes(const int64_t *shape, int ndim, size_t itemsize
     int64_t nbytes = (int64_t)itemsize;
     bool is_empty = false;
     for (int i = 0; i < ndim; i++) {
-        if (shape[i] < 0 || __builtin_mul_overflow(nbytes, TLI_MAX(shape[i], 1), &nbytes)) return -1;
+        if (shape[i] < 0 || __builtin_mul_overflow(nbytes, TLI_MAX(shape[i], 1), &nbytes))
+            return -1;
         is_empty |= !shape[i];
     }
     return is_empty ? 0 : nbytes;
 }
 
 /* Whether every element lies within `room` bytes. `span` gets the lowest, and the last plus one. */
-static inline bool tli_fits(const tli_layout *layout, size_t itemsize, int64_t room, int64_t span[2]) {
+static inline bool tli_fits(const tli_layout *layout, size_t itemsize, int64_t room,
+                            int64_t span[2]) {
     int64_t nbytes = tli_nbytes(layout->shape, layout->ndim, itemsize), step;
     span[0] = span[1] = nbytes ? layout->offset : 0;
     if (nbytes <= 0) return !nbytes;
@@ -1226,21 +1263,25 @@ static inline bool tli_place_linked(tli_entry *entry, const tli_manifest *manife
     return true;
 }
 
-static inline tl_status tli_read_entry(tli_reader *reader, const tli_manifest *manifest, tli_entry *out) {
+static inline tl_status tli_read_entry(tli_reader *reader, const tli_manifest *manifest,
+                                       tli_entry *out) {
     uint64_t known = manifest->bases ? 6 : 4, fields = tli_array(reader, manifest->bases ? 6 : 3);
     tli_item name = tli_expect(reader, TLI_STR);
     out->layout.ndim = tli_integers(reader, out->layout.shape);
     out->start = tli_count(reader);
     bool is_column_major = fields > 3 && tli_expect(reader, TLI_TRUTH).number;
     out->base = manifest->bases ? tli_count(reader) : 0;
-    if (manifest->bases && tli_integers(reader, out->layout.strides) != out->layout.ndim) tli_spoil(reader);
+    if (manifest->bases && tli_integers(reader, out->layout.strides) != out->layout.ndim)
+        tli_spoil(reader);
     tli_skip(reader, fields > known ? fields - known : 0);
     if (reader->is_bad) return tli_damaged("its manifest is malformed");
     int dtype = TL_BOOL;
     while (!tli_is(name, tli_dtype_of(dtype)->name))
         if (!tli_dtype_of(++dtype)->name)
-            return TLI_FAIL(TL_DAMAGED, "this program does not know the dtype '%.*s'; build it with a "
-                            "newer tensorlib.h", (int)TLI_MIN(name.number, 40), name.bytes);
+            return TLI_FAIL(TL_DAMAGED,
+                            "this program does not know the dtype '%.*s'; build it with a "
+                            "newer tensorlib.h",
+                            (int)TLI_MIN(name.number, 40), name.bytes);
     out->dtype = (tl_dtype)dtype;
     bool fits = manifest->bases ? tli_place_linked(out, manifest)
                                 : tli_place_compact(out, is_column_major, manifest->data_size);
@@ -1276,12 +1317,14 @@ static inline void tli_check_tree(tli_reader *reader, uint64_t entries, int dept
 }
 
 /* Every tensor is checked against the data before any view is made. Free the arrays either way. */
-static inline tl_status tli_read_manifest(tli_reader reader, uint64_t data_size, bool is_link, tli_manifest *out) {
+static inline tl_status tli_read_manifest(tli_reader reader, uint64_t data_size, bool is_link,
+                                          tli_manifest *out) {
     memset(out, 0, sizeof *out);
     out->data_size = data_size;
     if (is_link) TLI_TRY(tli_read_bases(reader, out));
     uint64_t fields = tli_array(&reader, 1);
-    if ((out->count = tli_array(&reader, 0)) > TLI_TENSORS) return tli_damaged("it has too many tensors");
+    if ((out->count = tli_array(&reader, 0)) > TLI_TENSORS)
+        return tli_damaged("it has too many tensors");
     if (!(out->entries = (const uint8_t **)malloc((out->count + 1) * sizeof *out->entries)))
         return tli_no_memory();
     for (uint64_t i = 0; i < out->count; i++) {
@@ -1294,7 +1337,8 @@ static inline tl_status tli_read_manifest(tli_reader reader, uint64_t data_size,
     tli_check_tree(tree, out->count, 0);
     if (fields > 2) out->metadata = tli_expect(&reader, TLI_BIN);
     if (fields > 3 && !tli_is(tli_expect(&reader, TLI_STR), "cpu") && !reader.is_bad)
-        return TLI_FAIL(TL_DAMAGED, "the object is not in main memory; build with a newer tensorlib.h");
+        return TLI_FAIL(TL_DAMAGED,
+                        "the object is not in main memory; build with a newer tensorlib.h");
     tli_skip(&reader, fields > 4 ? fields - 4 : 0);
     tli_type root = tli_peek(out->tree).type;
     bool stands_alone = root == TLI_COUNT || root == TLI_MAP || root == TLI_EXT;
@@ -1344,7 +1388,8 @@ static inline tl_status tli_new_object(size_t packed_size, size_t room, tli_obje
 static inline void tli_let_go(tli_object *object) {
     if (!object || __atomic_sub_fetch(&object->holders, 1, __ATOMIC_ACQ_REL)) return;
     tli_unmap(&object->mapping);
-    for (uint64_t i = 0; i < object->manifest.base_count; i++) tli_unmap(&object->manifest.bases[i].mapping);
+    for (uint64_t i = 0; i < object->manifest.base_count; i++)
+        tli_unmap(&object->manifest.bases[i].mapping);
     free(object->manifest.bases);
     free(object->manifest.entries);
     free(object->metadata);
@@ -1362,7 +1407,8 @@ static inline tl_status tli_decode(tli_object *object, bool is_link) {
 }
 
 /* Room for what the value points to comes right after it. */
-static inline tli_value *tli_new_value(tli_object *object, tl_kind kind, size_t room, tl_value **out) {
+static inline tli_value *tli_new_value(tli_object *object, tl_kind kind, size_t room,
+                                       tl_value **out) {
     tli_value *value = (tli_value *)calloc(1, sizeof *value + room);
     if (!value) return NULL;
     __atomic_add_fetch(&object->holders, 1, __ATOMIC_RELAXED);
@@ -1391,19 +1437,24 @@ static inline tl_status tli_new_tensor(tli_object *object, tl_dtype dtype, void 
 /* The tensor at a position of the table, or a view of it, which is checked. */
 static inline tl_status tli_tensor_at(tli_object *object, uint64_t position, const tli_layout *view,
                                       tl_value **out) {
-    tli_reader reader = {object->manifest.entries[position], object->packed + object->packed_size, false};
+    tli_reader reader = {object->manifest.entries[position], object->packed + object->packed_size,
+                         false};
     tli_entry entry;
     int64_t span[2];
     TLI_TRY(tli_read_entry(&reader, &object->manifest, &entry));
     if (view && !tli_fits(view, tl_itemsize(entry.dtype), entry.extent, span))
-        return TLI_FAIL(TL_INVALID_INPUT, "the handle's view does not fit its tensor; pass the handle whole");
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "the handle's view does not fit its tensor; pass the handle whole");
     const tli_base *bases = object->manifest.bases;
     uint8_t *data = bases ? bases[entry.base].mapping.address : object->data;
-    return tli_new_tensor(object, entry.dtype, data + entry.start, view ? view : &entry.layout, out);
+    return tli_new_tensor(object, entry.dtype, data + entry.start, view ? view : &entry.layout,
+                          out);
 }
 
-/* Read the key of a dict's next member, or make that of a list's, as text that may be in `digits`. */
-static inline tli_item tli_key(tli_reader *reader, tli_type branch, uint64_t position, char digits[24]) {
+/* Read the key of a dict's next member, or make that of a list's, as text that may be in
+ * `digits`. */
+static inline tli_item tli_key(tli_reader *reader, tli_type branch, uint64_t position,
+                               char digits[24]) {
     tli_item key = {TLI_COUNT, position, "", 0};
     if (branch == TLI_MAP) key = tli_next(reader);
     if (key.type == TLI_STR) return key;
@@ -1439,16 +1490,25 @@ static inline tl_status tli_value_of(tli_object *object, tli_reader node, tl_val
     tli_item item = tli_peek(node);
     if (item.type == TLI_COUNT) return tli_tensor_at(object, item.number, NULL, out);
     if (item.type >= TLI_ARRAY) return tli_new_bundle(object, node, out);
+    /* An integer may have a ninth byte that only repeats its sign. */
+    if (item.type == TLI_EXT && item.number == 9 &&
+        (int8_t)item.bytes[8] == (int8_t)item.bytes[7] >> 7)
+        item.number = 8;
     if (item.type == TLI_EXT && (item.code != 1 || item.number > 8))
-        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "the value is %s, which C does not read; use Python, or "
-                        "store its data as tensors", item.code == 1 ? "an integer of more than 64 bits"
-                        : item.code == 2 ? "a column" : item.code == 3 ? "a pickled object" : "of a newer kind");
+        return TLI_FAIL(TL_UNSUPPORTED_TYPE,
+                        "the value is %s, which C does not read; use Python, or "
+                        "store its data as tensors",
+                        item.code == 1   ? "an integer of more than 64 bits"
+                        : item.code == 2 ? "a column"
+                        : item.code == 3 ? "a pickled object"
+                                         : "of a newer kind");
     tl_kind kind = item.type == TLI_EXT ? TL_INTEGER : item.type == TLI_FLOAT ? TL_REAL
                  : item.type == TLI_TRUTH ? TL_BOOLEAN : item.type == TLI_STR ? TL_TEXT : TL_NONE;
     tli_value *value = tli_new_value(object, kind, kind == TL_TEXT ? item.number + 1 : 0, out);
     if (!value) return tli_no_memory();
     tl_value *shown = &value->shown;
-    if (kind == TL_TEXT) shown->text = (char *)memcpy(value + 1, item.bytes, shown->count = item.number);
+    if (kind == TL_TEXT)
+        shown->text = (char *)memcpy(value + 1, item.bytes, shown->count = item.number);
     if (kind == TL_REAL) memcpy(&shown->real, &item.number, 8);
     if (kind == TL_BOOLEAN) shown->integer = (int64_t)item.number;
     if (kind == TL_INTEGER && item.number) {
@@ -1472,14 +1532,15 @@ static inline bool tli_find(tli_reader *node, const char *dotted) {
     for (int is_exact = 1; is_exact >= 0; is_exact--) {
         tli_reader reader = *node;
         tli_item branch = tli_next(&reader);
-        for (uint64_t i = 0; branch.type >= TLI_ARRAY && i < branch.number; i++, tli_skip(&reader, 1)) {
+        for (uint64_t i = 0; branch.type >= TLI_ARRAY && i < branch.number;
+             i++, tli_skip(&reader, 1)) {
             char digits[24];
             tli_item key = tli_key(&reader, branch.type, i, digits);
             tli_reader member = reader;
             if (key.number > size || memcmp(key.bytes, dotted, key.number)) continue;
             if (is_exact ? key.number == size && key.type == TLI_STR
-                         : key.number == size ||
-                               (dotted[key.number] == '.' && tli_find(&member, dotted + key.number + 1)))
+                         : key.number == size || (dotted[key.number] == '.' &&
+                                                  tli_find(&member, dotted + key.number + 1)))
                 return *node = member, true;
         }
     }
@@ -1499,7 +1560,8 @@ static inline tl_status tl_member(const tl_value *bundle, const char *keys, tl_v
     const tli_value *value = (const tli_value *)bundle;
     tli_reader node = value->node;
     if (tli_find(&node, keys)) return tli_value_of(value->object, node, out);
-    return TLI_FAIL(TL_NOT_FOUND, "the bundle has no member '%.200s'; its `keys` say which it has", keys);
+    return TLI_FAIL(TL_NOT_FOUND, "the bundle has no member '%.200s'; its `keys` say which it has",
+                    keys);
 }
 
 static inline tl_status tl_member_at(const tl_value *bundle, size_t position, tl_value **out) {
@@ -1508,7 +1570,8 @@ static inline tl_status tl_member_at(const tl_value *bundle, size_t position, tl
     TLI_TRY(tli_check_kind(bundle, TL_BUNDLE));
     const tli_value *value = (const tli_value *)bundle;
     if (position < bundle->count) return tli_value_of(value->object, value->members[position], out);
-    return TLI_FAIL(TL_NOT_FOUND, "the bundle has %zu members, so none at position %zu", bundle->count, position);
+    return TLI_FAIL(TL_NOT_FOUND, "the bundle has %zu members, so none at position %zu",
+                    bundle->count, position);
 }
 
 /* What lies between two commas of an index. */
@@ -1525,7 +1588,8 @@ static inline bool tli_word(const char **p, const char *word) {
     return is_there;
 }
 
-/* False if there is nothing to read. A number that is too large becomes the largest, as in Python. */
+/* False if there is nothing to read. A number that is too large becomes the largest, as in
+ * Python. */
 static inline bool tli_read_part(const char **p, tli_part *out) {
     int colons = 0;
     bool is_none = false;
@@ -1551,11 +1615,14 @@ static inline int tli_read_index(const char *text, tli_part *parts, int room) {
     bool has_bracket = tli_word(&p, "["), has_parenthesis = tli_word(&p, "(");
     int count = 0;
     while (count < room && tli_read_part(&p, &parts[count]) && ++count && tli_word(&p, ",")) {}
-    return (has_parenthesis && !tli_word(&p, ")")) || (has_bracket && !tli_word(&p, "]")) || *p ? -1 : count;
+    return (has_parenthesis && !tli_word(&p, ")")) || (has_bracket && !tli_word(&p, "]")) || *p
+               ? -1
+               : count;
 }
 
 /* A range's start or stop on an axis, by Python's rules. */
-static inline int64_t tli_bound(const tli_part *range, int which, int64_t length, bool is_reversed) {
+static inline int64_t tli_bound(const tli_part *range, int which, int64_t length,
+                                bool is_reversed) {
     int64_t lowest = is_reversed ? -1 : 0, highest = length + lowest, bound = range->bounds[which];
     if (!range->is_given[which]) return is_reversed == !which ? highest : lowest;
     return bound < 0 ? TLI_MAX(bound + length, lowest) : TLI_MIN(bound, highest);
@@ -1578,8 +1645,10 @@ static inline tl_status tl_slice(const tl_value *tensor, const char *index, tl_v
     int untouched = from->ndim - of_kind[TLI_POSITION] - of_kind[TLI_RANGE], axis = 0;
     if (untouched < 0 || of_kind[TLI_ELLIPSIS] > 1 ||
         from->ndim + of_kind[TLI_NEW_AXIS] - of_kind[TLI_POSITION] > TLI_RANK)
-        return TLI_FAIL(TL_INVALID_INPUT, "the index '%.200s' has too many parts for a tensor of %d "
-                        "axes, or more than one '...'", index, from->ndim);
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "the index '%.200s' has too many parts for a tensor of %d "
+                        "axes, or more than one '...'",
+                        index, from->ndim);
     if (!of_kind[TLI_ELLIPSIS]) parts[count++].kind = TLI_ELLIPSIS;
 
     tli_layout view;
@@ -1590,16 +1659,20 @@ static inline tl_status tl_slice(const tl_value *tensor, const char *index, tl_v
             view.shape[view.ndim] = 1, view.strides[view.ndim++] = 0;
         } else if (part->kind == TLI_ELLIPSIS) {
             for (int i = 0; i < untouched; i++, axis++)
-                view.shape[view.ndim] = from->shape[axis], view.strides[view.ndim++] = from->strides[axis];
+                view.shape[view.ndim] = from->shape[axis],
+                view.strides[view.ndim++] = from->strides[axis];
         } else if (part->kind == TLI_POSITION) {
             int64_t length = from->shape[axis], position = part->bounds[0];
             if (position < -length || position >= length)
-                return TLI_FAIL(TL_INVALID_INPUT, "index %lld is out of bounds for axis %d with size %lld",
+                return TLI_FAIL(TL_INVALID_INPUT,
+                                "index %lld is out of bounds for axis %d with size %lld",
                                 (long long)position, axis, (long long)length);
-            offset += (uint64_t)(position < 0 ? position + length : position) * (uint64_t)from->strides[axis++];
+            offset += (uint64_t)(position < 0 ? position + length : position) *
+                      (uint64_t)from->strides[axis++];
         } else {
             int64_t step = part->is_given[2] ? part->bounds[2] : 1;
-            if (!step) return TLI_FAIL(TL_INVALID_INPUT, "a step in the index '%.200s' is zero", index);
+            if (!step)
+                return TLI_FAIL(TL_INVALID_INPUT, "a step in the index '%.200s' is zero", index);
             int64_t start = tli_bound(part, 0, from->shape[axis], step < 0);
             int64_t stop = tli_bound(part, 1, from->shape[axis], step < 0);
             int64_t span = step < 0 ? start - stop : stop - start;
@@ -1637,7 +1710,8 @@ static inline void tli_delete_managed(struct DLManagedTensorVersioned *self) {
     free(self);
 }
 
-static inline tl_status tl_to_dlpack(const tl_value *tensor, struct DLManagedTensorVersioned **out) {
+static inline tl_status tl_to_dlpack(const tl_value *tensor,
+                                     struct DLManagedTensorVersioned **out) {
     TLI_CLEAR(out);
     TLI_NEED(tensor);
     TLI_TRY(tli_check_kind(tensor, TL_TENSOR));
@@ -1659,17 +1733,22 @@ static inline tl_status tl_to_dlpack(const tl_value *tensor, struct DLManagedTen
     return TL_OK;
 }
 
-static inline tl_status tl_from_dlpack(const struct DLManagedTensorVersioned *from, tl_tensor *out) {
+static inline tl_status tl_from_dlpack(const struct DLManagedTensorVersioned *from,
+                                       tl_tensor *out) {
     TLI_NEED(from && out);
     tli_managed managed;
     memset(out, 0, sizeof *out);
     memcpy(&managed.major, (const void *)from, sizeof managed.major);
     if (managed.major != 1)
-        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "the tensor is of DLPack %u; ask its producer for 1", managed.major);
+        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "the tensor is of DLPack %u; ask its producer for 1",
+                        managed.major);
     memcpy(&managed, (const void *)from, sizeof managed);
-    if (managed.device_type != 1 && managed.device_type != 3 && managed.device_type != 11) /* or pinned */
-        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "the tensor is on a device of DLPack type %d; copy it to "
-                        "the CPU first", managed.device_type);
+    if (managed.device_type != 1 && managed.device_type != 3 &&
+        managed.device_type != 11) /* or pinned */
+        return TLI_FAIL(TL_UNSUPPORTED_TYPE,
+                        "the tensor is on a device of DLPack type %d; copy it to "
+                        "the CPU first",
+                        managed.device_type);
     for (int dtype = TL_BOOL; tli_dtype_of(dtype)->name && managed.lanes == 1; dtype++) {
         const tli_dtype *known = tli_dtype_of(dtype);
         if (known->dlpack != managed.code || 8 * known->itemsize != managed.bits) continue;
@@ -1678,8 +1757,10 @@ static inline tl_status tl_from_dlpack(const struct DLManagedTensorVersioned *fr
         out->shape = managed.shape, out->strides = managed.strides;
         return TL_OK;
     }
-    return TLI_FAIL(TL_UNSUPPORTED_TYPE, "a store has no dtype of DLPack code %d with %d bits and %d "
-                    "lanes; convert the tensor first", managed.code, managed.bits, managed.lanes);
+    return TLI_FAIL(TL_UNSUPPORTED_TYPE,
+                    "a store has no dtype of DLPack code %d with %d bits and %d "
+                    "lanes; convert the tensor first",
+                    managed.code, managed.bits, managed.lanes);
 }
 
 /* =================================================================================================
@@ -1695,7 +1776,8 @@ struct tl_store {
 };
 
 /* The path of an entry in one of the store's flat folders, where 0x1F stands for a name's slash. */
-static inline const char *tli_path(char *out, const tl_store *store, const char *folder, const char *name) {
+static inline const char *tli_path(char *out, const tl_store *store, const char *folder,
+                                   const char *name) {
     int start = snprintf(out, TLI_PATH_BYTES, "%s/%.16s/", store->path, folder);
     snprintf(out + start, TLI_NAME_BYTES + 1, "%.200s", name);
     for (char *slash = out + start; (slash = strchr(slash, '/'));) *slash = 0x1F;
@@ -1703,29 +1785,34 @@ static inline const char *tli_path(char *out, const tl_store *store, const char 
 }
 
 static inline tl_status tli_denied(const tl_store *store) {
-    return TLI_FAIL(TL_ACCESS_DENIED, "user %u may not use the store '%.300s'; start its service with "
-                    "--read-group or --write-group, and run this program in that group", geteuid(), store->path);
+    return TLI_FAIL(TL_ACCESS_DENIED,
+                    "user %u may not use the store '%.300s'; start its service with "
+                    "--read-group or --write-group, and run this program in that group",
+                    geteuid(), store->path);
 }
 
 /* A passing failure does not mean that the store is gone. */
 static inline tl_status tli_check_store(const tl_store *store) {
     char path[TLI_PATH_BYTES];
-    if (!access(tli_path(path, store, "names", ""), F_OK) || (errno != ENOENT && errno != ENOTDIR)) return TL_OK;
+    if (!access(tli_path(path, store, "names", ""), F_OK) || (errno != ENOENT && errno != ENOTDIR))
+        return TL_OK;
     return TLI_FAIL(TL_SERVICE_UNAVAILABLE, "the store '%.300s' is gone, with its tensors; start a "
                     "service on it again", store->path);
 }
 
 /* Read store.json into `text`. `found` gets the start of the value of a key, or else "". */
-static inline tl_status tli_describe(const tl_store *store, char *text, size_t room, const char *key,
-                                     const char **found) {
+static inline tl_status tli_describe(const tl_store *store, char *text, size_t room,
+                                     const char *key, const char **found) {
     char path[TLI_PATH_BYTES];
     tli_fd fd = {0, NULL, NULL};
     snprintf(path, sizeof path, "%s/store.json", store->path);
     if (!tli_open(&fd, path, O_RDONLY | O_NONBLOCK)) {
         if (errno == EACCES) return tli_denied(store);
         if (errno != ENOENT && errno != ENOTDIR) return tli_system("open store.json");
-        return TLI_FAIL(TL_SERVICE_UNAVAILABLE, "there is no store at '%.300s'; run `tensorlib serve`. In "
-                        "a container, mount the service's volume and set TENSORLIB_STORE to it", store->path);
+        return TLI_FAIL(TL_SERVICE_UNAVAILABLE,
+                        "there is no store at '%.300s'; run `tensorlib serve`. In "
+                        "a container, mount the service's volume and set TENSORLIB_STORE to it",
+                        store->path);
     }
     ssize_t size = pread(tli_number(&fd), text, room - 1, 0);
     tl_status status = size < 0 ? tli_system("read store.json") : TL_OK;
@@ -1742,9 +1829,11 @@ static inline tl_status tli_locate(tl_store *store, const char *path) {
     if (!path || !*path) path = getenv("TENSORLIB_STORE");
     if (!path || !*path) path = own;
     if (*path != '/' && !getcwd(here, sizeof here)) return tli_system("find the working directory");
-    size_t size = (size_t)snprintf(store->path, sizeof store->path, "%s%s%s", here, *here ? "/" : "", path);
+    size_t size =
+        (size_t)snprintf(store->path, sizeof store->path, "%s%s%s", here, *here ? "/" : "", path);
     if (size >= sizeof store->path)
-        return TLI_FAIL(TL_LIMIT_EXCEEDED, "the store's path has %zu bytes; use a shorter one", size);
+        return TLI_FAIL(TL_LIMIT_EXCEEDED, "the store's path has %zu bytes; use a shorter one",
+                        size);
     while (size > 1 && store->path[size - 1] == '/') store->path[--size] = 0;
 
     const char *format = "";
@@ -1753,11 +1842,15 @@ static inline tl_status tli_locate(tl_store *store, const char *path) {
     /* Anyone can create the default directory, as /dev/shm is open to all. */
     if (!strcmp(store->path, own) && !lstat(own, &found) &&
         (found.st_uid != geteuid() || !S_ISDIR(found.st_mode) || found.st_mode & 022))
-        return TLI_FAIL(TL_ACCESS_DENIED, "%s is not a directory that only you can change; remove it, "
-                        "or set TENSORLIB_STORE to another place", own);
+        return TLI_FAIL(TL_ACCESS_DENIED,
+                        "%s is not a directory that only you can change; remove it, "
+                        "or set TENSORLIB_STORE to another place",
+                        own);
     if (status || strtol(format, NULL, 10) == 1) return status;
-    return TLI_FAIL(TL_DAMAGED, "the store '%.300s' has format %ld, and this program reads 1; build it "
-                    "with a newer tensorlib.h", store->path, strtol(format, NULL, 10));
+    return TLI_FAIL(TL_DAMAGED,
+                    "the store '%.300s' has format %ld, and this program reads 1; build it "
+                    "with a newer tensorlib.h",
+                    store->path, strtol(format, NULL, 10));
 }
 
 static inline tl_status tl_open(const char *path, const tl_settings *settings, tl_store **out) {
@@ -1787,8 +1880,17 @@ static inline void tl_close(tl_store *store) {
 }
 
 enum {
-    TLI_PUT = 1, TLI_CREATE = 2, TLI_SEAL = 3, TLI_WAIT = 6, TLI_RESTORE = 8, TLI_OPEN_DRAFT = 19,
-    TLI_OPEN_CHANNEL = 25, TLI_FIND_CHANNEL = 26, TLI_JOIN = 27, TLI_LISTEN = 28, TLI_MESSAGE_FILE = 29
+    TLI_PUT = 1,
+    TLI_CREATE = 2,
+    TLI_SEAL = 3,
+    TLI_WAIT = 6,
+    TLI_RESTORE = 8,
+    TLI_OPEN_DRAFT = 19,
+    TLI_OPEN_CHANNEL = 25,
+    TLI_FIND_CHANNEL = 26,
+    TLI_JOIN = 27,
+    TLI_LISTEN = 28,
+    TLI_MESSAGE_FILE = 29
 };
 
 /* The requests of one call, on one connection at a time. It owns the last reply's descriptors. */
@@ -1831,10 +1933,12 @@ static inline tli_writer *tli_request(tli_exchange *x, int tag, size_t fields) {
     return &x->request;
 }
 
-static inline tl_status tli_post(const tl_store *store, tli_fd *socket, const void *request, size_t size) {
+static inline tl_status tli_post(const tl_store *store, tli_fd *socket, const void *request,
+                                 size_t size) {
     if (!tli_is_open(socket) && !tli_connect(socket, SOCK_SEQPACKET, store->path, "control.sock")) {
         if (errno == EACCES) return tli_denied(store);
-        bool is_away = errno == ENOENT || errno == ENOTDIR || errno == ECONNREFUSED || errno == EAGAIN;
+        bool is_away =
+            errno == ENOENT || errno == ENOTDIR || errno == ECONNREFUSED || errno == EAGAIN;
         return is_away || errno == EINTR ? TLI_LOST : tli_system("connect to the service");
     }
     return send(tli_number(socket), request, size, MSG_NOSIGNAL) < 0 ? TLI_LOST : TL_OK;
@@ -1847,12 +1951,14 @@ static inline bool tli_await(tli_exchange *x) {
     bool is_bounded = x->deadline > 0 && x->deadline < TL_FOREVER, answers = true;
     double patience = is_bounded ? 1 : TLI_MAX(x->store->timeout, 1);
     while (answers) {
-        double now = tli_now(), late = (is_bounded ? TLI_MAX(x->deadline, now) : now) + 0.2 * patience;
+        double now = tli_now(),
+               late = (is_bounded ? TLI_MAX(x->deadline, now) : now) + 0.2 * patience;
         if (tli_poll(tli_number(&x->socket), -1, late)) return true;
         tli_fd other = {0, NULL, NULL};
         tl_status status = tli_post(x->store, &other, ping, sizeof ping);
         if (status != TL_LIMIT_EXCEEDED) /* which says nothing of the service */
-            answers = tli_poll(tli_number(&x->socket), status ? -1 : tli_number(&other), tli_now() + 0.8 * patience);
+            answers = tli_poll(tli_number(&x->socket), status ? -1 : tli_number(&other),
+                               tli_now() + 0.8 * patience);
         tli_close(&other);
     }
     return false;
@@ -1869,7 +1975,8 @@ static inline size_t tli_receive(tli_exchange *x) {
     tli_lock();
     ssize_t size = recvmsg(tli_number(&x->socket), &message, MSG_CMSG_CLOEXEC);
     struct cmsghdr *rights = size < 0 ? NULL : CMSG_FIRSTHDR(&message);
-    if (rights && rights->cmsg_type == SCM_RIGHTS) count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+    if (rights && rights->cmsg_type == SCM_RIGHTS)
+        count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
     for (size_t i = 0; i < count; i++) {
         int number;
         memcpy(&number, CMSG_DATA(rights) + i * sizeof number, sizeof number);
@@ -1882,7 +1989,9 @@ static inline size_t tli_receive(tli_exchange *x) {
 /* For after the fields of a reply have been read. */
 static inline tl_status tli_check_reply(const tli_exchange *x) {
     if (!x->reply.is_bad) return TL_OK;
-    return TLI_FAIL(TL_DAMAGED, "the service's reply cannot be read; build with the tensorlib.h of its release");
+    return TLI_FAIL(
+        TL_DAMAGED,
+        "the service's reply cannot be read; build with the tensorlib.h of its release");
 }
 
 static inline tl_status tli_refusal(tli_exchange *x) {
@@ -1912,8 +2021,10 @@ static inline tl_status tli_call(tli_exchange *x, int descriptors) {
     size_t size = status ? 0 : tli_receive(x);
     if (!size || is_silent) tli_close(&x->socket);
     if (!size && is_silent)
-        return TLI_FAIL(TL_SERVICE_UNAVAILABLE, "the service of the store '%.300s' does not answer; if it is "
-                        "stopped or frozen, continue or restart it. Reading works without it", x->store->path);
+        return TLI_FAIL(TL_SERVICE_UNAVAILABLE,
+                        "the service of the store '%.300s' does not answer; if it is "
+                        "stopped or frozen, continue or restart it. Reading works without it",
+                        x->store->path);
     if (!size) return status ? status : TLI_LOST;
     x->reply = tli_reader_of(x->buffer + 1, size - 1);
     if (x->buffer[0]) return tli_refusal(x);
@@ -1925,12 +2036,16 @@ static inline tl_status tli_call(tli_exchange *x, int descriptors) {
 static inline bool tli_retry(tli_exchange *x, tl_status *status) {
     if (*status != TLI_LOST) return x->tries = 0, false;
     double now = tli_now(), timeout = x->store->timeout;
-    if (!x->tries || now - x->began > 0.25) x->tries = 0, x->since = now; /* it was back meanwhile */
-    double end = x->deadline > 0 ? TLI_MAX(x->deadline, x->since) + TLI_MIN(x->grace, timeout) : x->since + timeout;
+    if (!x->tries || now - x->began > 0.25)
+        x->tries = 0, x->since = now; /* it was back meanwhile */
+    double end = x->deadline > 0 ? TLI_MAX(x->deadline, x->since) + TLI_MIN(x->grace, timeout)
+                                 : x->since + timeout;
     if (x->tries++) { /* at first, the connection may only have been stale */
         if (!(*status = tli_check_store(x->store)) && now >= end)
-            *status = TLI_FAIL(TL_SERVICE_UNAVAILABLE, "no service answers for the store '%.300s'; run "
-                               "`tensorlib serve`. Reading works without one", x->store->path);
+            *status = TLI_FAIL(TL_SERVICE_UNAVAILABLE,
+                               "no service answers for the store '%.300s'; run "
+                               "`tensorlib serve`. Reading works without one",
+                               x->store->path);
         if (*status) return x->tries = 0, false;
         tli_pause(TLI_MIN(0.05, 0.002 * x->tries));
     }
@@ -1980,14 +2095,16 @@ static inline tl_status tli_read_header(tli_file *file, bool is_draft) {
         if (!(raw = (uint8_t *)malloc(end))) return tli_no_memory();
         size = pread(tli_number(&file->fd), raw, end, 0);
     }
-    bool is_whole = size >= (ssize_t)end && (is_draft || tli_crc32(raw + 16, end - 16) == header->checksum);
+    bool is_whole =
+        size >= (ssize_t)end && (is_draft || tli_crc32(raw + 16, end - 16) == header->checksum);
     tl_status status = is_whole ? tli_new_object(header->manifest_size, 0, &file->object)
                                 : tli_damaged("its header fails its checksum");
     if (!status) {
         size_t name_size = TLI_MIN(header->name_size, TLI_NAME_BYTES);
         memcpy(file->name, raw + TLI_PREFIX_BYTES, name_size), file->name[name_size] = 0;
         memcpy(file->object->packed, raw + end - header->manifest_size, header->manifest_size);
-        for (int i = 0; i < 32; i++) file->id[i] = "0123456789abcdef"[header->id[i / 2] >> (i % 2 ? 0 : 4) & 15];
+        for (int i = 0; i < 32; i++)
+            file->id[i] = "0123456789abcdef"[header->id[i / 2] >> (i % 2 ? 0 : 4) & 15];
         file->id[32] = 0;
     }
     if (raw != first) free(raw);
@@ -2000,7 +2117,8 @@ static inline bool tli_is_at(const tli_file *file, const char *path) {
 }
 
 /* Open a path and read its header. TL_NOT_FOUND has no message yet. Close the file either way. */
-static inline tl_status tli_open_file(const tl_store *store, const char *path, double timeout, tli_file *file) {
+static inline tl_status tli_open_file(const tl_store *store, const char *path, double timeout,
+                                      tli_file *file) {
     double give_up = 0;
     memset(file, 0, sizeof *file);
     for (int denials = 0;; tli_close(&file->fd)) {
@@ -2008,25 +2126,31 @@ static inline tl_status tli_open_file(const tl_store *store, const char *path, d
             TLI_TRY(tli_stat(&file->fd, &file->found));
             /* Between the look-up and the open the file may have been freed and reused. Now that it
              * is open it cannot be, so the path is checked before the header. */
-            if (file->found.st_size <= TLI_SMALL || tli_is_at(file, path)) return tli_read_header(file, false);
+            if (file->found.st_size <= TLI_SMALL || tli_is_at(file, path))
+                return tli_read_header(file, false);
         } else if (errno == ENOENT || errno == ENOTDIR) {
             return TL_NOT_FOUND;
-        } else if (errno == EACCES) { /* a file that was just taken for reuse is closed to other users */
+        } else if (errno ==
+                   EACCES) { /* a file that was just taken for reuse is closed to other users */
             if (++denials == 8) return tli_denied(store);
-        } else if (errno == EAGAIN) { /* the service keeps a lease for microseconds, unless it is stopped */
+        } else if (errno ==
+                   EAGAIN) { /* the service keeps a lease for microseconds, unless it is stopped */
             if (!(give_up > 0)) give_up = tli_now() + (timeout > 0 ? TLI_MIN(timeout + 1, 5) : 5);
             if (tli_now() > give_up)
-                return TLI_FAIL(TL_BUSY, "the service holds a lease on this tensor and does not let go; "
+                return TLI_FAIL(TL_BUSY,
+                                "the service holds a lease on this tensor and does not let go; "
                                 "if it is stopped, continue or kill it");
             tli_pause(0.0001);
         } else {
-            return errno == ELOOP ? tli_damaged("its file is a symbolic link") : tli_system("open a file of the store");
+            return errno == ELOOP ? tli_damaged("its file is a symbolic link")
+                                  : tli_system("open a file of the store");
         }
     }
 }
 
 /* Replace the file with the one that the service gives for its id: a spilled object, or a draft. */
-static inline tl_status tli_open_by_service(tl_store *store, int tag, double timeout, tli_file *file) {
+static inline tl_status tli_open_by_service(tl_store *store, int tag, double timeout,
+                                            tli_file *file) {
     tli_exchange x;
     tli_close_file(file);
     tli_begin(&x, store, timeout > 0 ? tli_now() + timeout : 0, 1);
@@ -2046,7 +2170,8 @@ static inline tl_status tli_map_base(const tl_store *store, tli_base *base) {
     tli_file file;
     tl_status status = tli_open_file(store, tli_path(path, store, "objects", base->id), 0, &file);
     if (status == TLI_NOT_YET || (!status && strcmp(file.id, base->id))) status = TL_NOT_FOUND;
-    if (!status && file.found.st_size < base->size) status = tli_damaged("it links past the end of an object");
+    if (!status && file.found.st_size < base->size)
+        status = tli_damaged("it links past the end of an object");
     if (!status) status = tli_map(&base->mapping, &file.fd, (size_t)base->size, store->sealed);
     tli_close_file(&file);
     return status;
@@ -2061,22 +2186,28 @@ static inline tl_status tli_map_file(const tl_store *store, tli_file *file, tli_
     object->version = file->header.version;
     object->is_writable = access == TLI_WRITABLE;
     TLI_TRY(tli_decode(object, file->header.flags & TLI_LINK));
-    for (uint64_t i = 0; i < object->manifest.base_count; i++) TLI_TRY(tli_map_base(store, &object->manifest.bases[i]));
+    for (uint64_t i = 0; i < object->manifest.base_count; i++)
+        TLI_TRY(tli_map_base(store, &object->manifest.bases[i]));
     return TL_OK;
 }
 
 /* Map the current version of a name. TL_NOT_FOUND has no message yet. Close the file either way. */
-static inline tl_status tli_open_name(tl_store *store, const char *name, double timeout, tli_file *file) {
+static inline tl_status tli_open_name(tl_store *store, const char *name, double timeout,
+                                      tli_file *file) {
     char path[TLI_PATH_BYTES];
     for (tli_path(path, store, "names", name);; tli_close_file(file)) {
         tl_status status = tli_open_file(store, path, timeout, file);
         if (status) return status == TLI_NOT_YET ? tli_damaged("its header was erased") : status;
-        if (file->header.expires > 0 && file->header.expires <= tli_clock(TLI_REALTIME)) return TL_NOT_FOUND;
-        if (file->header.flags & TLI_SPILLED) status = tli_open_by_service(store, TLI_RESTORE, timeout, file);
+        if (file->header.expires > 0 && file->header.expires <= tli_clock(TLI_REALTIME))
+            return TL_NOT_FOUND;
+        if (file->header.flags & TLI_SPILLED)
+            status = tli_open_by_service(store, TLI_RESTORE, timeout, file);
         if (!status) status = tli_map_file(store, file, store->sealed);
         if (status != TL_NOT_FOUND) return status;
         if (tli_is_at(file, path)) /* else it was replaced or deleted meanwhile */
-            return file->header.flags & TLI_LINK ? tli_damaged("an object that it links to was removed") : status;
+            return file->header.flags & TLI_LINK
+                       ? tli_damaged("an object that it links to was removed")
+                       : status;
     }
 }
 
@@ -2102,11 +2233,14 @@ static inline tl_status tl_get(tl_store *store, const char *name, double timeout
         tl_status status = tli_open_name(store, name, left, &file);
         if (!status) status = tli_value_of(file.object, file.object->manifest.tree, out);
         tli_close_file(&file);
-        if (status != TL_NOT_FOUND) return status ? TLI_FAIL(status, "'%s': %s", name, tl_error()) : TL_OK;
+        if (status != TL_NOT_FOUND)
+            return status ? TLI_FAIL(status, "'%s': %s", name, tl_error()) : TL_OK;
         TLI_TRY(tli_check_store(store));
         if (tli_now() >= deadline)
-            return TLI_FAIL(TL_NOT_FOUND, "no tensor is named '%s' in '%.300s' after %g s; put it first, "
-                            "or give a longer timeout", name, store->path, timeout);
+            return TLI_FAIL(TL_NOT_FOUND,
+                            "no tensor is named '%s' in '%.300s' after %g s; put it first, "
+                            "or give a longer timeout",
+                            name, store->path, timeout);
         tli_exchange x;
         tli_begin(&x, store, deadline, 0);
         status = tli_end(&x, tli_wait(&x, name, deadline));
@@ -2163,7 +2297,8 @@ static inline bool tli_read_handle(const char *text, tli_handle *out) {
     return !reader.is_bad && reader.at == reader.end;
 }
 
-/* Map the object that a handle names. TL_NOT_FOUND has no message yet. Close the file either way. */
+/* Map the object that a handle names. TL_NOT_FOUND has no message yet. Close the file either
+ * way. */
 static inline tl_status tli_open_id(tl_store *store, const tli_handle *handle, tli_file *file) {
     char path[TLI_PATH_BYTES];
     struct stat found;
@@ -2173,16 +2308,21 @@ static inline tl_status tli_open_id(tl_store *store, const tli_handle *handle, t
         (found.st_mode & 0777) == 0600) {
         strcpy(file->id, handle->id);
         status = tli_open_by_service(store, TLI_OPEN_DRAFT, 0, file);
-        if (status != TL_NOT_FOUND) return status ? status : tli_map_file(store, file, TLI_WRITABLE);
+        if (status != TL_NOT_FOUND)
+            return status ? status : tli_map_file(store, file, TLI_WRITABLE);
     }
-    for (int look = 0; look < 3 && status == TL_NOT_FOUND; look++) /* a spill or a restore may move it */
-        status = tli_open_file(store, tli_path(path, store, look == 1 ? "stubs" : "objects", handle->id), 0, file);
+    for (int look = 0; look < 3 && status == TL_NOT_FOUND;
+         look++) /* a spill or a restore may move it */
+        status = tli_open_file(
+            store, tli_path(path, store, look == 1 ? "stubs" : "objects", handle->id), 0, file);
     if (status == TLI_NOT_YET || (!status && strcmp(file->id, handle->id))) return TL_NOT_FOUND;
     TLI_TRY(status);
     if (file->header.flags & TLI_SPILLED) TLI_TRY(tli_open_by_service(store, TLI_RESTORE, 0, file));
     if ((file->header.flags & (TLI_EVICTABLE | TLI_CACHED)) == TLI_EVICTABLE) {
-        tli_fd link = {0, NULL, NULL}; /* opening the name is how the service learns that it is in use */
-        tli_open(&link, tli_path(path, store, "names", file->name), O_RDONLY | O_NONBLOCK | TLI_O_NOFOLLOW);
+        tli_fd link = {0, NULL,
+                       NULL}; /* opening the name is how the service learns that it is in use */
+        tli_open(&link, tli_path(path, store, "names", file->name),
+                 O_RDONLY | O_NONBLOCK | TLI_O_NOFOLLOW);
         tli_close(&link);
     }
     return tli_map_file(store, file, store->sealed);
@@ -2203,10 +2343,13 @@ static inline bool tli_descend(tli_reader *node, tli_item wanted) {
 static inline tl_status tli_select(tli_object *object, tli_handle *handle, tl_value **out) {
     tli_reader node = object->manifest.tree;
     bool is_there = !handle->has_member || handle->member < object->manifest.count;
-    for (uint64_t keys = handle->has_member ? 0 : tli_array(&handle->path, 0); keys && is_there; keys--)
+    for (uint64_t keys = handle->has_member ? 0 : tli_array(&handle->path, 0); keys && is_there;
+         keys--)
         is_there = tli_descend(&node, tli_next(&handle->path));
-    if (!is_there) return TLI_FAIL(TL_NOT_FOUND, "the handle names a member that the object does not have");
-    if (!handle->has_member && tli_peek(node).type != TLI_COUNT) return tli_value_of(object, node, out);
+    if (!is_there)
+        return TLI_FAIL(TL_NOT_FOUND, "the handle names a member that the object does not have");
+    if (!handle->has_member && tli_peek(node).type != TLI_COUNT)
+        return tli_value_of(object, node, out);
     uint64_t position = handle->has_member ? handle->member : tli_count(&node);
     return tli_tensor_at(object, position, handle->has_view ? &handle->view : NULL, out);
 }
@@ -2218,11 +2361,15 @@ static inline tl_status tli_explain_missing(const tl_store *store, const tli_han
     TLI_TRY(tli_describe(store, text, sizeof text, "\"origin\"", &own));
     if (origin.type == TLI_STR && (*own != '"' || strcspn(own + 1, "\"") != origin.number ||
                                    memcmp(own + 1, origin.bytes, origin.number)))
-        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "the handle is of another machine, '%.*s', and C does not fetch; copy "
-                        "it here with `tensorlib pull`, and get its name", (int)TLI_MIN(origin.number, 200), origin.bytes);
-    return TLI_FAIL(TL_NOT_FOUND, "version %llu of the handle's object is not in '%.300s': it is another store's, "
-                    "or it was deleted or replaced and nothing held it; get the name for its current version",
-                    (unsigned long long)handle->version, store->path);
+        return TLI_FAIL(TL_UNSUPPORTED_TYPE,
+                        "the handle is of another machine, '%.*s', and C does not fetch; copy "
+                        "it here with `tensorlib pull`, and get its name",
+                        (int)TLI_MIN(origin.number, 200), origin.bytes);
+    return TLI_FAIL(
+        TL_NOT_FOUND,
+        "version %llu of the handle's object is not in '%.300s': it is another store's, "
+        "or it was deleted or replaced and nothing held it; get the name for its current version",
+        (unsigned long long)handle->version, store->path);
 }
 
 static inline tl_status tl_attach(tl_store *store, const char *handle, tl_value **out) {
@@ -2231,8 +2378,10 @@ static inline tl_status tl_attach(tl_store *store, const char *handle, tl_value 
     tli_handle read;
     tli_file file;
     if (!tli_read_handle(handle, &read))
-        return TLI_FAIL(TL_INVALID_INPUT, "'%.60s' is not a handle; pass str(tensor.handle) whole, or use "
-                        "tl_get for a name", handle);
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "'%.60s' is not a handle; pass str(tensor.handle) whole, or use "
+                        "tl_get for a name",
+                        handle);
     tl_status status = tli_open_id(store, &read, &file);
     if (status == TL_NOT_FOUND) status = tli_explain_missing(store, &read);
     else if (!status) status = tli_select(file.object, &read, out);
@@ -2275,11 +2424,14 @@ static inline bool tli_is_plain(const tl_tensor *tensor) {
 
 static inline tl_status tli_check_tensor(const tl_tensor *tensor, bool needs_data) {
     if (!tl_itemsize(tensor->dtype))
-        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "%d is not a dtype; use one such as TL_FLOAT32", (int)tensor->dtype);
+        return TLI_FAIL(TL_UNSUPPORTED_TYPE, "%d is not a dtype; use one such as TL_FLOAT32",
+                        (int)tensor->dtype);
     if (tensor->ndim > TLI_RANK)
-        return TLI_FAIL(TL_LIMIT_EXCEEDED, "a tensor has at most %d axes, not %d", TLI_RANK, tensor->ndim);
+        return TLI_FAIL(TL_LIMIT_EXCEEDED, "a tensor has at most %d axes, not %d", TLI_RANK,
+                        tensor->ndim);
     if (tensor->ndim < 0 || (tensor->ndim && !tensor->shape) || tli_size_of(tensor) >> 62)
-        return TLI_FAIL(TL_INVALID_INPUT, "a tensor's shape is missing, negative or too large to address; "
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "a tensor's shape is missing, negative or too large to address; "
                         "give `ndim` lengths from 0 up");
     if (needs_data && !tensor->data && tli_size_of(tensor))
         return TLI_FAIL(TL_INVALID_INPUT, "a tensor that has elements needs `data`, which is NULL");
@@ -2295,7 +2447,8 @@ static inline tl_status tli_check_keys(const tl_tensor *tensors, size_t count) {
     for (size_t i = 0; i < count; i++) {
         const char *p = tensors[i].key;
         while (p && *p && tli_utf8(p)) p += tli_utf8(p);
-        if (!p || *p) return TLI_FAIL(TL_INVALID_INPUT, "member %zu of the bundle needs a key, in UTF-8", i);
+        if (!p || *p)
+            return TLI_FAIL(TL_INVALID_INPUT, "member %zu of the bundle needs a key, in UTF-8", i);
     }
     const char **keys = (const char **)malloc((count + 1) * sizeof *keys), *repeated = NULL;
     if (!keys) return tli_no_memory();
@@ -2304,17 +2457,22 @@ static inline tl_status tli_check_keys(const tl_tensor *tensors, size_t count) {
     for (size_t i = 1; i < count; i++)
         if (!strcmp(keys[i - 1], keys[i])) repeated = keys[i];
     free(keys);
-    return repeated ? TLI_FAIL(TL_INVALID_INPUT, "two members have the key '%.200s'; rename one", repeated) : TL_OK;
+    return repeated ? TLI_FAIL(TL_INVALID_INPUT, "two members have the key '%.200s'; rename one",
+                               repeated)
+                    : TL_OK;
 }
 
 /* Write, or write again, all of the manifest that follows the tree. */
 static inline tl_status tli_set_metadata(tli_plan *plan, const char *metadata) {
     tli_writer *manifest = &plan->manifest;
     if (metadata && strlen(metadata) > TLI_METADATA_BYTES)
-        return TLI_FAIL(TL_LIMIT_EXCEEDED, "the metadata is over the limit of 1 MiB; put large values in a bundle");
+        return TLI_FAIL(TL_LIMIT_EXCEEDED,
+                        "the metadata is over the limit of 1 MiB; put large values in a bundle");
     if (metadata && !tli_is_json_object(metadata, NULL, NULL))
-        return TLI_FAIL(TL_INVALID_INPUT, "the metadata '%.60s' is not a JSON object in UTF-8, with finite numbers "
-                        "and at most %d levels; correct it, or pass NULL", metadata, TLI_NESTING);
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "the metadata '%.60s' is not a JSON object in UTF-8, with finite numbers "
+                        "and at most %d levels; correct it, or pass NULL",
+                        metadata, TLI_NESTING);
     manifest->size = plan->tree_end;
     tli_pack_bytes(manifest, TLI_BIN, metadata ? metadata : "", metadata ? strlen(metadata) : 0);
     tli_pack_text(manifest, "cpu");
@@ -2322,16 +2480,18 @@ static inline tl_status tli_set_metadata(tli_plan *plan, const char *metadata) {
     tli_pack_size(manifest, TLI_MAP, 0);
     if (manifest->is_bad) return tli_no_memory();
     if (manifest->size <= TLI_HEADER_BYTES) return TL_OK;
-    return TLI_FAIL(TL_LIMIT_EXCEEDED, "the keys and shapes are over the limit of 16 MiB; split the bundle");
+    return TLI_FAIL(TL_LIMIT_EXCEEDED,
+                    "the keys and shapes are over the limit of 16 MiB; split the bundle");
 }
 
-static inline tl_status tli_make_plan(tli_plan *plan, const tl_tensor *tensors, size_t count, bool needs_data,
-                                      const char *metadata) {
+static inline tl_status tli_make_plan(tli_plan *plan, const tl_tensor *tensors, size_t count,
+                                      bool needs_data, const char *metadata) {
     tli_writer *manifest = &plan->manifest;
     memset(plan, 0, sizeof *plan);
     plan->tensors = tensors, plan->count = count;
     if (count > TLI_TENSORS)
-        return TLI_FAIL(TL_LIMIT_EXCEEDED, "a bundle holds at most %d tensors; split it", TLI_TENSORS);
+        return TLI_FAIL(TL_LIMIT_EXCEEDED, "a bundle holds at most %d tensors; split it",
+                        TLI_TENSORS);
     bool is_bundle = count != 1 || tensors->key;
     if (is_bundle) TLI_TRY(tli_check_keys(tensors, count));
     tli_pack_size(manifest, TLI_ARRAY, 6);
@@ -2342,11 +2502,13 @@ static inline tl_status tli_make_plan(tli_plan *plan, const tl_tensor *tensors, 
         tli_pack_size(manifest, TLI_ARRAY, 4);
         tli_pack_text(manifest, tl_dtype_name(tensor->dtype));
         tli_pack_size(manifest, TLI_ARRAY, (size_t)tensor->ndim);
-        for (int axis = 0; axis < tensor->ndim; axis++) tli_pack_count(manifest, (uint64_t)tensor->shape[axis]);
+        for (int axis = 0; axis < tensor->ndim; axis++)
+            tli_pack_count(manifest, (uint64_t)tensor->shape[axis]);
         tli_pack_count(manifest, tli_aligned(plan->data_size));
         tli_pack_truth(manifest, tli_is_compact(tensor, true) && !tli_is_compact(tensor, false));
         if ((plan->data_size = tli_aligned(plan->data_size) + tli_size_of(tensor)) >> 62)
-            return TLI_FAIL(TL_LIMIT_EXCEEDED, "the value has more bytes than this machine can address");
+            return TLI_FAIL(TL_LIMIT_EXCEEDED,
+                            "the value has more bytes than this machine can address");
     }
     if (is_bundle) tli_pack_size(manifest, TLI_MAP, count);
     for (size_t i = 0; i < count; i++) {
@@ -2357,10 +2519,13 @@ static inline tl_status tli_make_plan(tli_plan *plan, const tl_tensor *tensors, 
     return tli_set_metadata(plan, metadata);
 }
 
-/* Copy a tensor that has elements, from an axis on, in row-major order. Gives the end of the copy. */
-static inline uint8_t *tli_gather(uint8_t *to, const uint8_t *from, const tl_tensor *tensor, int axis) {
+/* Copy a tensor that has elements, from an axis on, in row-major order. Gives the end of the
+ * copy. */
+static inline uint8_t *tli_gather(uint8_t *to, const uint8_t *from, const tl_tensor *tensor,
+                                  int axis) {
     size_t size = tl_itemsize(tensor->dtype);
-    int64_t length = tensor->shape[axis], step = length > 1 ? tensor->strides[axis] * (int64_t)size : 0;
+    int64_t length = tensor->shape[axis],
+            step = length > 1 ? tensor->strides[axis] * (int64_t)size : 0;
     if (axis + 1 == tensor->ndim && step == (int64_t)size) size *= (size_t)length, length = 1;
     for (int64_t i = 0; i < length; i++) {
         if (axis + 1 < tensor->ndim) to = tli_gather(to, from + i * step, tensor, axis + 1);
@@ -2392,29 +2557,34 @@ typedef struct tli_job {
 } tli_job;
 
 /* Free the plan's manifest either way. */
-static inline tl_status tli_prepare(tli_job *job, const char *name, const tl_tensor *tensors, size_t count,
-                                    bool needs_data, const tl_options *options) {
+static inline tl_status tli_prepare(tli_job *job, const char *name, const tl_tensor *tensors,
+                                    size_t count, bool needs_data, const tl_options *options) {
     memset(job, 0, sizeof *job);
     if (options) job->options = *options;
     TLI_TRY(tli_check_name(name));
     if (!(job->options.ttl >= 0 && job->options.ttl <= 1e10))
-        return TLI_FAIL(TL_INVALID_INPUT, "ttl must be a positive number of seconds, or 0 for none; not %g",
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "ttl must be a positive number of seconds, or 0 for none; not %g",
                         job->options.ttl);
     TLI_TRY(tli_make_plan(&job->plan, tensors, count, needs_data, job->options.metadata));
     strcpy(job->name, name);
     job->manifest_start = TLI_PREFIX_BYTES + strlen(name);
     job->data_start = tli_aligned(job->manifest_start + job->plan.manifest.size);
-    return getentropy(job->token, sizeof job->token) ? tli_system("get random bytes") : TL_OK;
+    while (getrandom(job->token, sizeof job->token, 0) < 0)
+        if (errno != EINTR) return tli_system("get random bytes");
+    return TL_OK;
 }
 
 /* Begin a request with its token and its target. A held reply brings a descriptor. */
-static inline tli_writer *tli_write_request(tli_exchange *x, int tag, size_t more, const tli_job *job, bool hold) {
+static inline tli_writer *tli_write_request(tli_exchange *x, int tag, size_t more,
+                                            const tli_job *job, bool hold) {
     tli_writer *request = tli_request(x, tag, 2 + more);
     tli_pack_bytes(request, TLI_BIN, job->token, sizeof job->token);
     tli_pack_size(request, TLI_ARRAY, 7);
     tli_pack_text(request, job->name);
     tli_pack_truth(request, !job->options.if_absent);
-    if (job->options.if_version) tli_pack_count(request, TLI_MIN(job->options.if_version, INT64_MAX));
+    if (job->options.if_version)
+        tli_pack_count(request, TLI_MIN(job->options.if_version, INT64_MAX));
     else tli_pack_nil(request);
     tli_pack_seconds(request, job->options.ttl, job->options.ttl > 0);
     tli_pack_truth(request, job->options.evictable);
@@ -2447,7 +2617,8 @@ static inline tl_status tli_put_small(tli_exchange *x, tli_job *job) {
 
 /* Have a file reserved, and write its manifest. If the job then has a version, an earlier try of it
  * took effect, and there is no file. */
-static inline tl_status tli_reserve(tli_exchange *x, tli_job *job, bool is_draft, struct stat *found) {
+static inline tl_status tli_reserve(tli_exchange *x, tli_job *job, bool is_draft,
+                                    struct stat *found) {
     static const uint8_t zeros[64] = {0};
     const tli_writer *manifest = &job->plan.manifest;
     tli_writer *request = tli_write_request(x, TLI_CREATE, 3, job, false);
@@ -2462,7 +2633,8 @@ static inline tl_status tli_reserve(tli_exchange *x, tli_job *job, bool is_draft
     TLI_TRY(tli_check_reply(x));
     if (!tli_is_open(&x->fds[0])) return tli_no_descriptor();
     TLI_TRY(tli_stat(&x->fds[0], found));
-    if ((uint64_t)found->st_size < job->data_start + job->plan.data_size) return tli_damaged("its file was cut short");
+    if ((uint64_t)found->st_size < job->data_start + job->plan.data_size)
+        return tli_damaged("its file was cut short");
     uint64_t end = job->manifest_start + manifest->size;
     TLI_TRY(tli_write(&x->fds[0], manifest->bytes, manifest->size, job->manifest_start));
     return tli_write(&x->fds[0], zeros, job->data_start - end, end); /* as the file may be reused */
@@ -2481,7 +2653,8 @@ static inline tl_status tli_put_large(tli_exchange *x, tli_job *job) {
     struct stat found;
     TLI_TRY(tli_reserve(x, job, false, &found));
     if (job->version) return TL_OK;
-    if (plan->count == 1 && plan->data_size && tli_is_plain(plan->tensors)) { /* with no page faults */
+    if (plan->count == 1 && plan->data_size &&
+        tli_is_plain(plan->tensors)) { /* with no page faults */
         TLI_TRY(tli_write(&x->fds[0], plan->tensors->data, plan->data_size, job->data_start));
     } else {
         tli_mapping window = {NULL, 0};
@@ -2492,8 +2665,8 @@ static inline tl_status tli_put_large(tli_exchange *x, tli_job *job) {
     return tli_commit(x, job, false);
 }
 
-static inline tl_status tl_put(tl_store *store, const char *name, const tl_tensor *tensors, size_t count,
-                               const tl_options *options, uint64_t *version) {
+static inline tl_status tl_put(tl_store *store, const char *name, const tl_tensor *tensors,
+                               size_t count, const tl_options *options, uint64_t *version) {
     if (version) *version = 0;
     TLI_NEED(store && name && (tensors || !count));
     tli_job job;
@@ -2550,8 +2723,8 @@ static inline tl_status tli_open_draft(tli_draft *draft, tl_value **out) {
     return tli_root(object, out);
 }
 
-static inline tl_status tl_create(tl_store *store, const char *name, const tl_tensor *tensors, size_t count,
-                                  const tl_options *options, tl_value **out) {
+static inline tl_status tl_create(tl_store *store, const char *name, const tl_tensor *tensors,
+                                  size_t count, const tl_options *options, tl_value **out) {
     TLI_CLEAR(out);
     TLI_NEED(store && name && (tensors || !count));
     tli_draft *draft = (tli_draft *)malloc(sizeof *draft);
@@ -2581,7 +2754,8 @@ static inline tl_status tli_seal_once(tli_draft *draft, tli_object *object) {
     return tli_set_access(object, &draft->x.fds[0], draft->x.store->sealed); /* a copy was sealed */
 }
 
-/* Make a draft writable again after its seal failed. That fails in turn if it was sealed after all. */
+/* Make a draft writable again after its seal failed. That fails in turn if it was sealed after
+ * all. */
 static inline tl_status tli_reopen(tli_draft *draft, tli_object *object, tl_status failure) {
     char reason[sizeof tli_message];
     strcpy(reason, tli_message);
@@ -2589,7 +2763,8 @@ static inline tl_status tli_reopen(tli_draft *draft, tli_object *object, tl_stat
     bool is_open = failure != TL_SERVICE_UNAVAILABLE && !tli_ask(&draft->x, 1) &&
                    !tli_set_access(object, &draft->x.fds[0], TLI_WRITABLE);
     tli_close_reply(&draft->x);
-    return TLI_FAIL(failure, "%s%s", reason, is_open ? "" : ". The draft takes no more writes; seal it again to publish it");
+    return TLI_FAIL(failure, "%s%s", reason,
+                    is_open ? "" : ". The draft takes no more writes; seal it again to publish it");
 }
 
 static inline tl_status tl_seal(tl_value *draft) {
@@ -2598,7 +2773,8 @@ static inline tl_status tl_seal(tl_value *draft) {
     tli_draft *own = value->draft;
     if (value->is_sealed) return TL_OK;
     if (!own || !tli_is_open(&own->reader))
-        return TLI_FAIL(TL_INVALID_INPUT, "only what tl_create gave can be sealed, by the process that created it");
+        return TLI_FAIL(TL_INVALID_INPUT,
+                        "only what tl_create gave can be sealed, by the process that created it");
     /* Only the service can make the draft writable again, so first see that it is there. */
     TLI_TRY(tli_wait(&own->x, own->job.name, 0));
     TLI_TRY(tli_set_access(value->object, &own->reader, own->x.store->sealed));
@@ -2637,10 +2813,12 @@ typedef struct tli_member {
 } tli_member;
 
 static inline tl_status tli_overwritten(void) {
-    return TLI_FAIL(TL_DAMAGED, "a file of the channel was overwritten or cut short; delete the channel");
+    return TLI_FAIL(TL_DAMAGED,
+                    "a file of the channel was overwritten or cut short; delete the channel");
 }
 
-static inline tl_status tli_map_area(tli_mapping *out, const tli_fd *fd, size_t least, bool is_writer) {
+static inline tl_status tli_map_area(tli_mapping *out, const tli_fd *fd, size_t least,
+                                     bool is_writer) {
     struct stat found;
     TLI_TRY(tli_stat(fd, &found));
     if ((size_t)found.st_size < least) return tli_overwritten();
@@ -2662,22 +2840,31 @@ static inline tl_status tli_enter(tli_member *member, tli_exchange *x, bool is_w
     TLI_TRY(tli_check_reply(x));
     TLI_TRY(tli_map_area(&member->mapping, &x->fds[1], 1, member->is_writer));
     int problem = tli_ring_open(&member->ring, member->mapping.address, member->mapping.size, id);
-    if (problem > 0) return TLI_FAIL(TL_DAMAGED, "the channel has a later format; build with a newer tensorlib.h");
+    if (problem > 0)
+        return TLI_FAIL(TL_DAMAGED,
+                        "the channel has a later format; build with a newer tensorlib.h");
     if (problem) return tli_overwritten();
     member->lock = TLI_SENDERS_LOCK;
     if (is_worker) {
-        TLI_TRY(tli_map_area(&member->claims, &x->fds[2], (size_t)TLI_CLAIMS * TLI_SLOT_BYTES, true));
-        member->lock = (unsigned char)(TLI_FIRST_BLOCK_LOCK + tli_ring_block_number(&member->ring, member->named));
+        TLI_TRY(
+            tli_map_area(&member->claims, &x->fds[2], (size_t)TLI_CLAIMS * TLI_SLOT_BYTES, true));
+        member->lock = (unsigned char)(TLI_FIRST_BLOCK_LOCK +
+                                       tli_ring_block_number(&member->ring, member->named));
     }
     tli_move(&member->bell, &x->fds[0]);
     return TL_OK;
 }
 
 /* With no `kind` it only listens, as a user who may not write. Leave either way. */
-static inline tl_status tli_join(tli_member *member, const char *kind, const char *name, unsigned max_attempts) {
+static inline tl_status tli_join(tli_member *member, const char *kind, const char *name,
+                                 unsigned max_attempts) {
     tli_exchange x;
     tli_begin(&x, member->store, 0, 0);
-    tli_writer *request = tli_request(&x, kind ? TLI_JOIN : TLI_LISTEN, !kind ? 2 : !name ? 3 : max_attempts ? 5 : 4);
+    tli_writer *request = tli_request(&x, kind ? TLI_JOIN : TLI_LISTEN,
+                                      !kind          ? 2
+                                      : !name        ? 3
+                                      : max_attempts ? 5
+                                                     : 4);
     tli_pack_text(request, member->channel);
     if (kind) tli_pack_text(request, kind);
     tli_pack_count(request, (uint64_t)getpid());
@@ -2693,9 +2880,11 @@ static inline uint64_t tli_field(const tli_member *member, uint64_t entry, int f
 
 static inline tl_status tli_check_member(const tli_member *member) {
     if (!member->is_writer && !member->ring.bytes)
-        return TLI_FAIL(TL_ACCESS_DENIED, "this user may only subscribe to the channel; run this program in the service's --write-group");
+        return TLI_FAIL(TL_ACCESS_DENIED, "this user may only subscribe to the channel; run this "
+                                          "program in the service's --write-group");
     if (!tli_is_open(&member->bell))
-        return TLI_FAIL(TL_INVALID_INPUT, "this end of the channel belongs to the process that forked this one; open the channel or subscribe again");
+        return TLI_FAIL(TL_INVALID_INPUT, "this end of the channel belongs to the process that "
+                                          "forked this one; open the channel or subscribe again");
     if (tli_load(member->ring.bytes + TLI_AT_DELETED))
         return TLI_FAIL(TL_NOT_FOUND, "the channel was deleted; open it again");
     if (member->named && tli_field(member, member->named, TLI_ENTRY_KIND) != TLI_NAMED)
@@ -2707,13 +2896,15 @@ static inline tl_status tli_check_member(const tli_member *member) {
 static inline bool tli_connect_bell(const tli_member *member, uint64_t id, tli_fd *socket) {
     char folder[TLI_PATH_BYTES], name[64];
     snprintf(name, sizeof name, "%s.bell.%llx", member->channel, (unsigned long long)id);
-    return tli_connect(socket, SOCK_DGRAM, tli_path(folder, member->store, "channels", ""), name) || (errno != ECONNREFUSED && errno != ENOENT);
+    return tli_connect(socket, SOCK_DGRAM, tli_path(folder, member->store, "channels", ""), name) ||
+           (errno != ECONNREFUSED && errno != ENOENT);
 }
 
 /* Note whether an entry's member has ended. Its id is read before its kind, so a named
  * subscription, which has no bell, never passes for a member that had the entry before it. */
 static inline void tli_probe(tli_member *member, unsigned entry) {
-    uint64_t id = tli_field(member, entry, TLI_ENTRY_ID), kind = tli_field(member, entry, TLI_ENTRY_KIND);
+    uint64_t id = tli_field(member, entry, TLI_ENTRY_ID),
+             kind = tli_field(member, entry, TLI_ENTRY_KIND);
     tli_fd socket = {0, NULL, NULL};
     if (kind == TLI_FREE || kind == TLI_NAMED || id == member->ring.ended[entry]) return;
     if (!tli_connect_bell(member, id, &socket)) member->ring.ended[entry] = id;
@@ -2797,7 +2988,8 @@ static inline void tli_doze(tli_waiter *waiter, double now) {
         tli_poll(tli_number(&member->bell), -1, TLI_MIN(waiter->deadline, now + TLI_PAUSE));
     } else {
         while (recv(tli_number(&member->bell), &byte, 1, MSG_DONTWAIT) > 0) {}
-        if ((waiter->has_flag = member->is_writer)) tli_ring_flag(&member->ring, waiter->table, TLI_ASLEEP);
+        if ((waiter->has_flag = member->is_writer))
+            tli_ring_flag(&member->ring, waiter->table, TLI_ASLEEP);
         tli_fence();
     }
     waiter->may_sleep = !waiter->may_sleep;
@@ -2818,7 +3010,8 @@ static inline bool tli_again(tli_waiter *waiter, tl_status *status) {
             int rival = tli_ring_rival(&member->ring, member->lock);
             if (rival >= 0) tli_probe(member, (unsigned)rival);
         } else {
-            *status = TLI_FAIL(TL_BUSY, "another process holds a lock of the channel and does not let go; if it is stopped, continue or kill it");
+            *status = TLI_FAIL(TL_BUSY, "another process holds a lock of the channel and does not "
+                                        "let go; if it is stopped, continue or kill it");
         }
         waiter->is_last = tli_now() >= waiter->deadline;
         if (*status != TL_BUSY) return true;
@@ -2846,7 +3039,8 @@ static inline tl_status tli_open_held(const tli_member *member, uint64_t number,
     char path[TLI_PATH_BYTES], name[64];
     snprintf(name, sizeof name, "%s.message.%llx", member->channel, (unsigned long long)number);
     if (!tli_open(fd, tli_path(path, member->store, "channels", name), O_RDONLY | TLI_O_NOFOLLOW))
-        return errno == ENOENT ? tli_damaged("its file was removed") : tli_system("open a message's file");
+        return errno == ENOENT ? tli_damaged("its file was removed")
+                               : tli_system("open a message's file");
     if (tli_lock_file(fd, F_RDLCK)) return TL_OK;
     return errno == EAGAIN ? TLI_LOCKED : tli_system("lock a message's file");
 }
@@ -2855,7 +3049,8 @@ static inline tl_status tli_open_held(const tli_member *member, uint64_t number,
  * Sending and lending
  * ============================================================================================== */
 
-/* A file for large messages that a sender keeps open. While it has a lock, nobody else reuses it. */
+/* A file for large messages that a sender keeps open. While it has a lock, nobody else reuses
+ * it. */
 typedef struct tli_message_file {
     uint64_t number, size;
     tli_fd fd;
@@ -2879,7 +3074,8 @@ static inline void tli_drop_files(tli_message_file *file) {
     }
 }
 
-static inline tl_status tli_find_channel(tli_member *member, int tag, const char *name, unsigned depth) {
+static inline tl_status tli_find_channel(tli_member *member, int tag, const char *name,
+                                         unsigned depth) {
     tli_exchange x;
     tli_begin(&x, member->store, 0, 0);
     tli_pack_text(tli_request(&x, tag, 2), name);
@@ -2892,18 +3088,21 @@ static inline tl_status tli_find_channel(tli_member *member, int tag, const char
     return tli_end(&x, tli_check_reply(&x));
 }
 
-static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth, tl_channel **out) {
+static inline tl_status tl_channel_open(tl_store *store, const char *name, unsigned depth,
+                                        tl_channel **out) {
     TLI_CLEAR(out);
     TLI_NEED(store && name);
     TLI_TRY(tli_check_name(name));
-    if (depth > TLI_DEPTH) return TLI_FAIL(TL_LIMIT_EXCEEDED, "depth can be at most %d, not %u", TLI_DEPTH, depth);
+    if (depth > TLI_DEPTH)
+        return TLI_FAIL(TL_LIMIT_EXCEEDED, "depth can be at most %d, not %u", TLI_DEPTH, depth);
     tl_channel *channel = (tl_channel *)calloc(1, sizeof *channel);
     if (!channel) return tli_no_memory();
     tli_member *member = &channel->member;
     member->store = tli_hold_store(store);
     tl_status status = tli_find_channel(member, TLI_OPEN_CHANNEL, name, depth);
     if (!status) status = tli_join(member, "sender", NULL, 0);
-    else if (status == TL_ACCESS_DENIED) status = tli_find_channel(member, TLI_FIND_CHANNEL, name, depth);
+    else if (status == TL_ACCESS_DENIED)
+        status = tli_find_channel(member, TLI_FIND_CHANNEL, name, depth);
     if (status) tl_channel_close(channel);
     else *out = channel;
     return status;
@@ -2919,7 +3118,8 @@ static inline void tl_channel_close(tl_channel *channel) {
 static inline tl_status tli_check_sender(const tli_member *member) {
     TLI_TRY(tli_check_member(member));
     if (!tli_load(member->ring.bytes + TLI_AT_FINISHED)) return TL_OK;
-    return TLI_FAIL(TL_END_OF_STREAM, "the channel was finished; to send again, delete it and open it anew");
+    return TLI_FAIL(TL_END_OF_STREAM,
+                    "the channel was finished; to send again, delete it and open it anew");
 }
 
 static inline tl_status tli_has_room(tl_channel *channel, bool is_last) {
@@ -2940,15 +3140,24 @@ static inline tl_status tli_full(const tli_member *member) {
     char who[400] = "a subscriber that has just left was behind; try again";
     uint64_t oldest = UINT64_MAX;
     for (unsigned entry = 0; entry < tli_ring_used(ring); entry++) {
-        uint64_t kind = tli_field(member, entry, TLI_ENTRY_KIND), cursor = tli_field(member, entry, TLI_ENTRY_CURSOR);
-        if ((kind != TLI_NAMED && kind != TLI_LOSSLESS) || cursor >= oldest || tli_ring_has_ended(ring, entry)) continue;
+        uint64_t kind = tli_field(member, entry, TLI_ENTRY_KIND),
+                 cursor = tli_field(member, entry, TLI_ENTRY_CURSOR);
+        if ((kind != TLI_NAMED && kind != TLI_LOSSLESS) || cursor >= oldest ||
+            tli_ring_has_ended(ring, entry))
+            continue;
         oldest = cursor;
         if (kind == TLI_NAMED)
-            snprintf(who, sizeof who, "the subscription '%.200s' is behind; give it more workers, or remove it", (const char *)tli_ring_block(ring, entry));
+            snprintf(who, sizeof who,
+                     "the subscription '%.200s' is behind; give it more workers, or remove it",
+                     (const char *)tli_ring_block(ring, entry));
         else
-            snprintf(who, sizeof who, "the subscriber in process %llu is behind; make it read faster, or let it subscribe as lossy", (unsigned long long)tli_field(member, entry, TLI_ENTRY_PID));
+            snprintf(who, sizeof who,
+                     "the subscriber in process %llu is behind; make it read faster, or let it "
+                     "subscribe as lossy",
+                     (unsigned long long)tli_field(member, entry, TLI_ENTRY_PID));
     }
-    return TLI_FAIL(TL_QUEUE_FULL, "the channel '%.200s' is full, as %s", (const char *)ring->bytes + TLI_AT_NAME, who);
+    return TLI_FAIL(TL_QUEUE_FULL, "the channel '%.200s' is full, as %s",
+                    (const char *)ring->bytes + TLI_AT_NAME, who);
 }
 
 /* It may be gone again by the time that a message is ready. */
@@ -2960,7 +3169,8 @@ static inline tl_status tli_wait_for_room(tl_channel *channel, double deadline) 
     return status == TLI_NOT_YET ? tli_full(&channel->member) : status;
 }
 
-static inline tl_status tli_try_send(tl_channel *channel, const tli_plan *plan, uint64_t file, bool is_last) {
+static inline tl_status tli_try_send(tl_channel *channel, const tli_plan *plan, uint64_t file,
+                                     bool is_last) {
     const tli_ring *ring = &channel->member.ring;
     TLI_TRY(tli_has_room(channel, is_last));
     TLI_TRY(tli_take_turn(&channel->member));
@@ -2979,7 +3189,8 @@ static inline tl_status tli_try_send(tl_channel *channel, const tli_plan *plan, 
 }
 
 /* Send a message whose data is in a file, or with a `file` of 0 one that fits a slot. */
-static inline tl_status tli_send_slot(tl_channel *channel, const tli_plan *plan, uint64_t file, double deadline) {
+static inline tl_status tli_send_slot(tl_channel *channel, const tli_plan *plan, uint64_t file,
+                                      double deadline) {
     tli_waiter waiter = tli_waiter_for(&channel->member, TLI_AT_FOR_ROOM, deadline);
     tl_status status;
     do status = tli_try_send(channel, plan, file, waiter.is_last);
@@ -2993,10 +3204,14 @@ static inline tli_message_file *tli_reuse(tl_channel *channel, uint64_t size) {
     for (tli_message_file **link = &channel->files, *file; (file = *link);) {
         struct stat found;
         bool is_taken = false, is_freed = false;
-        if (size <= file->size && file->size <= 2 * size && !tli_ring_needs(ring, file->number) && tli_lock_file(&file->fd, F_WRLCK)) {
-            /* Until the lock was ours, the service could free it and another sender could send it. */
-            is_freed = fstat(tli_number(&file->fd), &found) || (uint64_t)found.st_size != file->size;
-            is_taken = !is_freed && !tli_ring_needs(ring, file->number) && tli_lock_file(&file->fd, F_RDLCK);
+        if (size <= file->size && file->size <= 2 * size && !tli_ring_needs(ring, file->number) &&
+            tli_lock_file(&file->fd, F_WRLCK)) {
+            /* Until the lock was ours, the service could free it and another sender could send
+             * it. */
+            is_freed =
+                fstat(tli_number(&file->fd), &found) || (uint64_t)found.st_size != file->size;
+            is_taken = !is_freed && !tli_ring_needs(ring, file->number) &&
+                       tli_lock_file(&file->fd, F_RDLCK);
             if (!is_taken) tli_lock_file(&file->fd, F_UNLCK);
         }
         if (!is_taken && !is_freed) {
@@ -3016,12 +3231,14 @@ static inline void tli_give_back(tl_channel *channel, tli_message_file *file) {
     file->next = channel->files;
     channel->files = file;
     /* Each takes a descriptor, and many processes may have only 1,024. */
-    for (uint64_t kept = TLI_MIN(channel->member.ring.depth + 8, 256); --kept && file->next;) file = file->next;
+    for (uint64_t kept = TLI_MIN(channel->member.ring.depth + 8, 256); --kept && file->next;)
+        file = file->next;
     tli_drop_files(file->next);
     file->next = NULL;
 }
 
-static inline tl_status tli_ask_for_file(tli_member *member, uint64_t size, tli_message_file **out) {
+static inline tl_status tli_ask_for_file(tli_member *member, uint64_t size,
+                                         tli_message_file **out) {
     tli_message_file *file = (tli_message_file *)calloc(1, sizeof *file);
     if (!file) return tli_no_memory();
     tli_exchange x;
@@ -3050,7 +3267,8 @@ static inline tl_status tli_drop_oldest(tli_member *member, double deadline) {
     TLI_TRY(status);
     uint64_t head = tli_ring_head(ring), end = tli_ring_oldest_unread(ring);
     status = TL_STORE_FULL;
-    for (uint64_t number = head - TLI_MIN(head, ring->depth); status && number < TLI_MIN(end, head); number++) {
+    for (uint64_t number = head - TLI_MIN(head, ring->depth); status && number < TLI_MIN(end, head);
+         number++) {
         if (!tli_load(tli_ring_slot(ring, number) + TLI_SLOT_FILE)) continue;
         tli_store(tli_ring_slot(ring, number) + TLI_SLOT_NUMBER, 0);
         tli_store(tli_ring_slot(ring, number) + TLI_SLOT_FILE, 0);
@@ -3061,15 +3279,18 @@ static inline tl_status tli_drop_oldest(tli_member *member, double deadline) {
 }
 
 /* It waits for room first, as the message that makes room may free a file too. */
-static inline tl_status tli_take_file(tl_channel *channel, uint64_t size, double deadline, tli_message_file **out) {
+static inline tl_status tli_take_file(tl_channel *channel, uint64_t size, double deadline,
+                                      tli_message_file **out) {
     TLI_TRY(tli_wait_for_room(channel, deadline));
-    size += -size % ((uint64_t)1 << (59 - __builtin_clzll(size))); /* so that like sizes share files */
+    size +=
+        -size % ((uint64_t)1 << (59 - __builtin_clzll(size))); /* so that like sizes share files */
     double give_up = tli_now() + channel->member.store->timeout;
     while (!(*out = tli_reuse(channel, size))) {
         tl_status status = tli_ask_for_file(&channel->member, size, out);
         if (*out) break;
         if (status == TL_STORE_FULL) TLI_TRY(tli_drop_oldest(&channel->member, deadline));
-        else if (status != TL_SERVICE_UNAVAILABLE || tli_now() >= TLI_MIN(deadline, give_up)) return status;
+        else if (status != TL_SERVICE_UNAVAILABLE || tli_now() >= TLI_MIN(deadline, give_up))
+            return status;
         else tli_pause(0.005); /* a subscriber may let go of a file meanwhile */
     }
     uint64_t now = (uint64_t)time(NULL);
@@ -3080,12 +3301,14 @@ static inline tl_status tli_take_file(tl_channel *channel, uint64_t size, double
 
 static inline tl_status tli_send_copy(tl_channel *channel, const tli_plan *plan, double deadline) {
     const tli_writer *manifest = &plan->manifest;
-    if (plan->data_size + manifest->size <= TLI_INLINE_BYTES) return tli_send_slot(channel, plan, 0, deadline);
+    if (plan->data_size + manifest->size <= TLI_INLINE_BYTES)
+        return tli_send_slot(channel, plan, 0, deadline);
     uint64_t end = TLI_MESSAGE_FILE_START + plan->data_size;
     size_t beside = manifest->size > TLI_INLINE_BYTES ? manifest->size : 0;
     tli_message_file *file;
     TLI_TRY(tli_take_file(channel, end + beside, deadline, &file));
-    tl_status status = file->mapping.address ? TL_OK : tli_map_unshared(&file->mapping, &file->fd, file->size);
+    tl_status status =
+        file->mapping.address ? TL_OK : tli_map_unshared(&file->mapping, &file->fd, file->size);
     if (!status) {
         tli_copy_data(file->mapping.address + TLI_MESSAGE_FILE_START, plan);
         memcpy(file->mapping.address + end, manifest->bytes, beside);
@@ -3095,7 +3318,8 @@ static inline tl_status tli_send_copy(tl_channel *channel, const tli_plan *plan,
     return status;
 }
 
-static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count, const char *metadata, double timeout) {
+static inline tl_status tl_send(tl_channel *channel, const tl_tensor *tensors, size_t count,
+                                const char *metadata, double timeout) {
     TLI_NEED(channel && (tensors || !count));
     TLI_TRY(tli_check_timeout(timeout));
     tli_plan plan;
@@ -3112,7 +3336,8 @@ typedef struct tli_loan {
     tli_message_file *file; /* NULL if it is small, and will be copied */
 } tli_loan;
 
-/* Its mapping shares its file's lock, so nobody reuses the file while a view of the loan is left. */
+/* Its mapping shares its file's lock, so nobody reuses the file while a view of the loan is
+ * left. */
 static inline void tli_free_loan(tli_loan *loan) {
     if (!loan) return;
     tli_drop_files(loan->file);
@@ -3120,7 +3345,8 @@ static inline void tli_free_loan(tli_loan *loan) {
     free(loan);
 }
 
-static inline tl_status tli_open_loan(tl_channel *channel, tli_loan *loan, double deadline, tl_value **out) {
+static inline tl_status tli_open_loan(tl_channel *channel, tli_loan *loan, double deadline,
+                                      tl_value **out) {
     uint64_t size = loan->plan.data_size;
     bool is_small = size <= TLI_INLINE_BYTES;
     tli_object *object;
@@ -3128,19 +3354,23 @@ static inline tl_status tli_open_loan(tl_channel *channel, tli_loan *loan, doubl
     tli_lock();
     loan->forks = tli_forks;
     tli_unlock();
-    TLI_TRY(is_small ? tli_wait_for_room(channel, deadline) : tli_take_file(channel, TLI_MESSAGE_FILE_START + size, deadline, &loan->file));
+    TLI_TRY(is_small
+                ? tli_wait_for_room(channel, deadline)
+                : tli_take_file(channel, TLI_MESSAGE_FILE_START + size, deadline, &loan->file));
     TLI_TRY(tli_planned_object(&loan->plan, is_small ? size : 0, &object));
     if (is_small) {
         memset(object->data, 0, size);
     } else {
-        tl_status status = tli_map(&object->mapping, &loan->file->fd, loan->file->size, TLI_WRITABLE);
+        tl_status status =
+            tli_map(&object->mapping, &loan->file->fd, loan->file->size, TLI_WRITABLE);
         if (status) return tli_let_go(object), status;
         object->data = object->mapping.address + TLI_MESSAGE_FILE_START;
     }
     return tli_root(object, out);
 }
 
-static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count, double timeout, tl_value **out) {
+static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, size_t count,
+                                double timeout, tl_value **out) {
     TLI_CLEAR(out);
     TLI_NEED(channel && (tensors || !count));
     TLI_TRY(tli_check_timeout(timeout));
@@ -3154,7 +3384,8 @@ static inline tl_status tl_loan(tl_channel *channel, const tl_tensor *tensors, s
 }
 
 /* Send a loan's own file. TLI_NOT_YET if a forked child could still change it. */
-static inline tl_status tli_send_in_place(tl_channel *channel, tli_loan *loan, tli_object *object, double deadline) {
+static inline tl_status tli_send_in_place(tl_channel *channel, tli_loan *loan, tli_object *object,
+                                          double deadline) {
     tli_fd held = {0, NULL, NULL};
     TLI_TRY(tli_wait_for_room(channel, deadline));
     tl_status status = tli_open_held(&channel->member, loan->file->number, &held);
@@ -3173,17 +3404,20 @@ static inline tl_status tli_send_in_place(tl_channel *channel, tli_loan *loan, t
     return TL_OK;
 }
 
-static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata, double timeout) {
+static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const char *metadata,
+                                     double timeout) {
     TLI_NEED(channel && loan);
     TLI_TRY(tli_check_timeout(timeout));
     tli_value *value = (tli_value *)loan;
     tli_loan *own = value->loan;
     if (!own || strcmp(own->channel, channel->member.channel))
-        return TLI_FAIL(TL_INVALID_INPUT, "only what tl_loan gave can be sent in place, once and to its own channel; use tl_send");
+        return TLI_FAIL(TL_INVALID_INPUT, "only what tl_loan gave can be sent in place, once and "
+                                          "to its own channel; use tl_send");
     TLI_TRY(tli_set_metadata(&own->plan, metadata));
     double deadline = tli_now() + timeout;
     tl_status status = TLI_NOT_YET;
-    if (own->file && own->plan.manifest.size <= TLI_INLINE_BYTES) status = tli_send_in_place(channel, own, value->object, deadline);
+    if (own->file && own->plan.manifest.size <= TLI_INLINE_BYTES)
+        status = tli_send_in_place(channel, own, value->object, deadline);
     if (status == TLI_NOT_YET) {
         const int64_t size = (int64_t)own->plan.data_size;
         const tl_tensor bytes = {value->object->data, TL_UINT8, 1, &size, NULL, NULL};
@@ -3197,7 +3431,8 @@ static inline tl_status tl_send_loan(tl_channel *channel, tl_value *loan, const 
     return TL_OK;
 }
 
-static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count, double timeout) {
+static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned count,
+                                                double timeout) {
     TLI_NEED(channel);
     TLI_TRY(tli_check_timeout(timeout));
     tli_member *member = &channel->member;
@@ -3213,7 +3448,10 @@ static inline tl_status tl_wait_for_subscribers(tl_channel *channel, unsigned co
         double left = deadline - tli_now();
         if (found >= count) return TL_OK;
         if (left <= 0)
-            return TLI_FAIL(TL_BUSY, "the channel has %u of %u subscribers; wait longer, or check that they have started", found, count);
+            return TLI_FAIL(TL_BUSY,
+                            "the channel has %u of %u subscribers; wait longer, or check that they "
+                            "have started",
+                            found, count);
         tli_pause(TLI_MIN(pause, left));
     }
 }
@@ -3244,7 +3482,8 @@ struct tl_subscription {
     uint64_t missed;
 };
 
-static inline tl_status tli_subscribe(tl_channel *channel, tl_delivery delivery, const char *name, unsigned max_attempts, tl_subscription **out) {
+static inline tl_status tli_subscribe(tl_channel *channel, tl_delivery delivery, const char *name,
+                                      unsigned max_attempts, tl_subscription **out) {
     tl_subscription *subscription = (tl_subscription *)calloc(1, sizeof *subscription);
     if (!subscription) return tli_no_memory();
     tli_member *member = &subscription->member;
@@ -3252,23 +3491,32 @@ static inline tl_status tli_subscribe(tl_channel *channel, tl_delivery delivery,
     member->store = tli_hold_store(channel->member.store);
     strcpy(member->channel, channel->member.channel);
     bool is_lossy = delivery != TL_LOSSLESS;
-    tl_status status = tli_join(member, name ? "worker" : is_lossy ? "lossy" : "lossless", name, max_attempts);
+    tl_status status = tli_join(member,
+                                name       ? "worker"
+                                : is_lossy ? "lossy"
+                                           : "lossless",
+                                name, max_attempts);
     if (status == TL_ACCESS_DENIED)
-        status = is_lossy ? tli_join(member, NULL, NULL, 0)
-                          : TLI_FAIL(status, "a subscriber that can hold senders back must be in the service's --write-group; subscribe with TL_LOSSY");
+        status = is_lossy
+                     ? tli_join(member, NULL, NULL, 0)
+                     : TLI_FAIL(status, "a subscriber that can hold senders back must be in the "
+                                        "service's --write-group; subscribe with TL_LOSSY");
     if (status) tl_subscription_close(subscription);
     else *out = subscription;
     return status;
 }
 
-static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery, tl_subscription **out) {
+static inline tl_status tl_subscribe(tl_channel *channel, tl_delivery delivery,
+                                     tl_subscription **out) {
     TLI_CLEAR(out);
     TLI_NEED(channel);
     if ((unsigned)delivery <= TL_NEWEST) return tli_subscribe(channel, delivery, NULL, 0, out);
-    return TLI_FAIL(TL_INVALID_INPUT, "%d is not a delivery; use one such as TL_LOSSLESS", (int)delivery);
+    return TLI_FAIL(TL_INVALID_INPUT, "%d is not a delivery; use one such as TL_LOSSLESS",
+                    (int)delivery);
 }
 
-static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name, unsigned max_attempts, tl_subscription **out) {
+static inline tl_status tl_subscribe_named(tl_channel *channel, const char *name,
+                                           unsigned max_attempts, tl_subscription **out) {
     TLI_CLEAR(out);
     TLI_NEED(channel && name);
     TLI_TRY(tli_check_name(name));
@@ -3281,7 +3529,8 @@ static inline void tl_subscription_close(tl_subscription *subscription) {
 }
 
 /* Copy or map a message. Nothing is decoded, as the slot may be changing. Let go either way. */
-static inline tl_status tli_fetch(const tli_member *member, const tli_slot *slot, tli_object **out) {
+static inline tl_status tli_fetch(const tli_member *member, const tli_slot *slot,
+                                  tli_object **out) {
     if (slot->manifest_size > TLI_HEADER_BYTES) return tli_damaged("its manifest is too large");
     TLI_TRY(tli_new_object(slot->manifest_size, slot->data ? slot->data_size : 0, out));
     tli_object *object = *out;
@@ -3289,30 +3538,36 @@ static inline tl_status tli_fetch(const tli_member *member, const tli_slot *slot
     if (slot->data) {
         memcpy(object->data, slot->data, slot->data_size);
     } else {
-        uint64_t end = TLI_MESSAGE_FILE_START + slot->data_size + (slot->manifest ? 0 : slot->manifest_size);
+        uint64_t end =
+            TLI_MESSAGE_FILE_START + slot->data_size + (slot->manifest ? 0 : slot->manifest_size);
         tli_fd held = {0, NULL, NULL};
         struct stat found;
         tl_status status = tli_open_held(member, slot->file, &held);
         if (!status) status = tli_stat(&held, &found);
-        if (!status && (uint64_t)found.st_size < end) status = tli_damaged("it is larger than its file");
-        if (!status) status = tli_map(&object->mapping, &held, (size_t)found.st_size, member->store->sealed);
+        if (!status && (uint64_t)found.st_size < end)
+            status = tli_damaged("it is larger than its file");
+        if (!status)
+            status = tli_map(&object->mapping, &held, (size_t)found.st_size, member->store->sealed);
         tli_close(&held);
         TLI_TRY(status);
         object->data = object->mapping.address + TLI_MESSAGE_FILE_START;
     }
-    memcpy(object->packed, slot->manifest ? slot->manifest : object->data + slot->data_size, slot->manifest_size);
+    memcpy(object->packed, slot->manifest ? slot->manifest : object->data + slot->data_size,
+           slot->manifest_size);
     return TL_OK;
 }
 
 /* A slot's message. If the slot lacks it at any time during the read, that is damage, unless the
  * subscriber is lossy, for which it is TLI_NOT_YET. */
-static inline tl_status tli_read_message(const tl_subscription *subscription, const uint8_t *at, uint64_t number, tl_value **out) {
+static inline tl_status tli_read_message(const tl_subscription *subscription, const uint8_t *at,
+                                         uint64_t number, tl_value **out) {
     tli_slot slot;
     tli_object *object = NULL;
     int found = tli_slot_read(at, number, &slot);
     tl_status status = found > 0 ? tli_fetch(&subscription->member, &slot, &object) : TL_OK;
     if (!found || !tli_slot_is_unchanged(&slot))
-        status = subscription->delivery == TL_LOSSLESS ? tli_damaged("its slot was overwritten") : TLI_NOT_YET;
+        status = subscription->delivery == TL_LOSSLESS ? tli_damaged("its slot was overwritten")
+                                                       : TLI_NOT_YET;
     else if (found < 0) status = tli_damaged("it is larger than its slot");
     /* Once the channel or the subscription is gone, nothing keeps senders from its messages. */
     tl_status gone = tli_check_member(&subscription->member);
@@ -3321,7 +3576,9 @@ static inline tl_status tli_read_message(const tl_subscription *subscription, co
     return gone ? gone : status;
 }
 
-static inline bool tli_is_skipped(tl_status status) { return status == TL_DAMAGED || status == TL_UNSUPPORTED_TYPE; }
+static inline bool tli_is_skipped(tl_status status) {
+    return status == TL_DAMAGED || status == TL_UNSUPPORTED_TYPE;
+}
 
 /* The first message from `number` on that is among the last `kept`, whatever the ring says. */
 static inline uint64_t tli_catch_up(uint64_t number, uint64_t head, uint64_t kept) {
@@ -3335,12 +3592,14 @@ static inline tl_status tli_try_receive(tl_subscription *subscription, tl_value 
         TLI_TRY(tli_check_member(member));
         uint64_t is_finished = tli_load(ring->bytes + TLI_AT_FINISHED), head = tli_ring_head(ring);
         if (subscription->delivery != TL_LOSSLESS) {
-            uint64_t first = tli_catch_up(member->next, head, subscription->delivery == TL_NEWEST ? 1 : ring->depth);
+            uint64_t first = tli_catch_up(member->next, head,
+                                          subscription->delivery == TL_NEWEST ? 1 : ring->depth);
             subscription->missed += first - TLI_MIN(first, member->next);
             member->next = first;
         }
         if (member->next == head) return is_finished ? TL_END_OF_STREAM : TLI_NOT_YET;
-        tl_status status = tli_read_message(subscription, tli_ring_slot(ring, member->next), member->next, out);
+        tl_status status =
+            tli_read_message(subscription, tli_ring_slot(ring, member->next), member->next, out);
         if (status && status != TLI_NOT_YET && !tli_is_skipped(status)) return status;
         member->next++;
         if (subscription->delivery == TL_LOSSLESS) {
@@ -3366,7 +3625,8 @@ static inline void tli_count_drop(const tli_member *member) {
     tli_store(dropped, tli_load(dropped) + 1);
 }
 
-/* The place of the oldest claim that is to go out again, or -1. `others` says if any is another's. */
+/* The place of the oldest claim that is to go out again, or -1. `others` says if any is
+ * another's. */
 static inline int tli_find_repeat(const tli_member *member, bool *others) {
     int oldest = -1;
     for (int place = 0; place < TLI_CLAIMS; place++) {
@@ -3374,19 +3634,26 @@ static inline int tli_find_repeat(const tli_member *member, bool *others) {
         if (!owner || owner == member->ring.member) continue;
         *others = true;
         bool has_ended = owner == TLI_RETURNED || owner == member->ring.ended[owner & 0xFF] ||
-                         tli_field(member, owner, TLI_ENTRY_ID) != owner || tli_field(member, owner, TLI_ENTRY_KIND) != TLI_WORKER;
-        if (has_ended && (oldest < 0 || tli_load(tli_claimed(member, place)) < tli_load(tli_claimed(member, oldest)))) oldest = place;
+                         tli_field(member, owner, TLI_ENTRY_ID) != owner ||
+                         tli_field(member, owner, TLI_ENTRY_KIND) != TLI_WORKER;
+        if (has_ended && (oldest < 0 || tli_load(tli_claimed(member, place)) <
+                                            tli_load(tli_claimed(member, oldest))))
+            oldest = place;
     }
     return oldest;
 }
 
 /* With the workers' lock: take over a claim, or drop it if its attempts are used up. */
-static inline tl_status tli_take_repeat(tl_subscription *subscription, int place, bool claims, tl_value **out) {
+static inline tl_status tli_take_repeat(tl_subscription *subscription, int place, bool claims,
+                                        tl_value **out) {
     tli_member *member = &subscription->member;
     uint8_t *slot = tli_claimed(member, place);
     uint64_t attempts = tli_load(slot + TLI_SLOT_ATTEMPTS);
-    bool is_spent = attempts >= tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_ATTEMPTS);
-    tl_status status = is_spent ? TLI_NOT_YET : tli_read_message(subscription, slot, tli_load(slot + TLI_SLOT_NUMBER) - 1, out);
+    bool is_spent =
+        attempts >= tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_ATTEMPTS);
+    tl_status status =
+        is_spent ? TLI_NOT_YET
+                 : tli_read_message(subscription, slot, tli_load(slot + TLI_SLOT_NUMBER) - 1, out);
     if (status && !is_spent && !tli_is_skipped(status)) return status;
     if (status) tli_count_drop(member);
     tli_store(slot + TLI_SLOT_ATTEMPTS, attempts + 1);
@@ -3410,46 +3677,59 @@ static inline tl_status tli_take_fresh(tl_subscription *subscription, bool claim
     if (claims && !status) { /* in this order, a worker that dies leaves the message somewhere */
         memcpy(tli_claimed(member, place), slot, TLI_SLOT_BYTES);
         tli_store(tli_claimed(member, place) + TLI_SLOT_ATTEMPTS, 1);
-        tli_store(tli_ring_block(ring, member->named) + TLI_BLOCK_PINS + 8 * place, tli_load(slot + TLI_SLOT_FILE));
+        tli_store(tli_ring_block(ring, member->named) + TLI_BLOCK_PINS + 8 * place,
+                  tli_load(slot + TLI_SLOT_FILE));
         tli_store(tli_owner(member, place), ring->member);
     }
     tli_store(cursor, tli_catch_up(number + 1, head, ring->depth));
     return status;
 }
 
-static inline tl_status tli_try_work(tl_subscription *subscription, bool claims, bool is_last, tl_value **out) {
+static inline tl_status tli_try_work(tl_subscription *subscription, bool claims, bool is_last,
+                                     tl_value **out) {
     tli_member *member = &subscription->member;
     const tli_ring *ring = &member->ring;
     for (;;) {
         TLI_TRY(tli_check_member(member));
         bool is_finished = tli_load(ring->bytes + TLI_AT_FINISHED), others = false;
         bool is_drained = tli_field(member, member->named, TLI_ENTRY_CURSOR) == tli_ring_head(ring);
-        int place = tli_find_repeat(member, &others); /* after the cursor, which moves after a claim */
+        int place =
+            tli_find_repeat(member, &others); /* after the cursor, which moves after a claim */
         if (others && place < 0) {
             tli_probe_all(member, TLI_WORKER, is_last);
             place = tli_find_repeat(member, &others);
         }
         if (is_drained && place < 0) return is_finished && !others ? TL_END_OF_STREAM : TLI_NOT_YET;
         TLI_TRY(tli_take_turn(member));
-        if (place >= 0) place = tli_find_repeat(member, &others); /* another worker may have it by now */
-        tl_status status = place >= 0 ? tli_take_repeat(subscription, place, claims, out) : tli_take_fresh(subscription, claims, out);
+        if (place >= 0)
+            place = tli_find_repeat(member, &others); /* another worker may have it by now */
+        tl_status status = place >= 0 ? tli_take_repeat(subscription, place, claims, out)
+                                      : tli_take_fresh(subscription, claims, out);
         tli_ring_unlock(ring);
         if (status != TLI_NOT_YET) tli_wake(member, TLI_AT_FOR_ROOM);
         if (status != TLI_NOT_YET || place < 0) return status;
     }
 }
 
-static inline tl_status tli_take(tl_subscription *subscription, bool claims, double timeout, tl_value **out) {
+static inline tl_status tli_take(tl_subscription *subscription, bool claims, double timeout,
+                                 tl_value **out) {
     TLI_TRY(tli_check_timeout(timeout));
-    tli_waiter waiter = tli_waiter_for(&subscription->member, TLI_AT_FOR_MESSAGE, tli_now() + timeout);
+    tli_waiter waiter =
+        tli_waiter_for(&subscription->member, TLI_AT_FOR_MESSAGE, tli_now() + timeout);
     tl_status status;
-    do status = subscription->member.named ? tli_try_work(subscription, claims, waiter.is_last, out) : tli_try_receive(subscription, out);
+    do
+        status = subscription->member.named
+                     ? tli_try_work(subscription, claims, waiter.is_last, out)
+                     : tli_try_receive(subscription, out);
     while (tli_again(&waiter, &status));
     if (status == TLI_NOT_YET)
-        return TLI_FAIL(TL_QUEUE_EMPTY, "no message came in time; wait longer, or check that a sender is running");
+        return TLI_FAIL(TL_QUEUE_EMPTY,
+                        "no message came in time; wait longer, or check that a sender is running");
     if (status == TL_END_OF_STREAM)
-        return TLI_FAIL(status, "the channel was finished, and all of its messages have been received");
-    return tli_is_skipped(status) ? TLI_FAIL(status, "a message is skipped: %s", tl_error()) : status;
+        return TLI_FAIL(status,
+                        "the channel was finished, and all of its messages have been received");
+    return tli_is_skipped(status) ? TLI_FAIL(status, "a message is skipped: %s", tl_error())
+                                  : status;
 }
 
 static inline tl_status tl_receive(tl_subscription *subscription, double timeout, tl_value **out) {
@@ -3460,7 +3740,8 @@ static inline tl_status tl_receive(tl_subscription *subscription, double timeout
 
 static inline tl_status tli_check_worker(const tl_subscription *subscription) {
     if (subscription->member.named) return tli_check_member(&subscription->member);
-    return TLI_FAIL(TL_INVALID_INPUT, "only a named subscription has claims; use tl_subscribe_named");
+    return TLI_FAIL(TL_INVALID_INPUT,
+                    "only a named subscription has claims; use tl_subscribe_named");
 }
 
 static inline tl_status tl_claim(tl_subscription *subscription, double timeout, tl_value **out) {
@@ -3478,16 +3759,20 @@ static inline tl_status tl_settle(tl_subscription *subscription, bool is_done) {
     for (int place = 0; place < TLI_CLAIMS; place++) {
         uint64_t owner = tli_load(tli_owner(member, place));
         if (!owner) was_full = false;
-        if (owner == member->ring.member) tli_store(tli_owner(member, place), is_done ? 0 : TLI_RETURNED);
+        if (owner == member->ring.member)
+            tli_store(tli_owner(member, place), is_done ? 0 : TLI_RETURNED);
     }
-    if (was_full || !is_done || tli_load(member->ring.bytes + TLI_AT_FINISHED)) tli_wake(member, TLI_AT_FOR_MESSAGE);
+    if (was_full || !is_done || tli_load(member->ring.bytes + TLI_AT_FINISHED))
+        tli_wake(member, TLI_AT_FOR_MESSAGE);
     return TL_OK;
 }
 
 static inline uint64_t tl_missed(const tl_subscription *subscription) {
     if (!subscription) return 0;
     const tli_member *member = &subscription->member;
-    return member->named ? tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_DROPPED) : subscription->missed;
+    return member->named
+               ? tli_load(tli_ring_block(&member->ring, member->named) + TLI_BLOCK_DROPPED)
+               : subscription->missed;
 }
 
 /* Last, as a value may be a draft or a loan. */

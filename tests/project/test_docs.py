@@ -19,7 +19,7 @@ PAGES = [
     str(path.relative_to(ROOT)) for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 ]
 # On the other pages, shell blocks install or deploy, and have tests of their own.
-WITH_SHELL = ("docs/tutorial.md", "docs/guides/files.md", "docs/guides/http.md")
+WITH_SHELL = ("docs/tutorial.md", "docs/guides/c.md", "docs/guides/files.md", "docs/guides/http.md")
 RUN_ELSEWHERE = ("README.md", "docs/guides/cluster.md")  # below, and in tests/peers
 
 # Runs a page's shell blocks from within its Python program, and checks what they print.
@@ -56,6 +56,8 @@ def program_of(page):
         if kind == "python":
             parts += [f"_shell({script!r}, *{expected!r})"] * bool(script) + [code]
             script, expected = "", []
+        elif kind == "c" and page in WITH_SHELL:  # its first line is a comment with its name
+            script += f"cat >{code.split()[1]} <<'END'\n{code}END\n"
         elif page in WITH_SHELL and kind == "text":
             expected.append(code)
         elif page in WITH_SHELL and kind == "sh" and not re.search("(pip|npm) install", code):
@@ -80,8 +82,9 @@ def run(shm_path, tmp_path):
     }
 
     def run(program, code, service=None):
-        if "curl" in code and not shutil.which("curl"):
-            unavailable("curl is not installed")
+        for tool in ("cc", "curl"):
+            if f"{tool} -" in code and not shutil.which(tool):
+                unavailable(f"{tool} is not installed")
         if service:
             code = code.replace("http://127.0.0.1:8470", service.url)
         assert ":8470" not in code
@@ -119,7 +122,9 @@ def test_the_readme_s_shell_example(run, serve):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] if frameworks_of(page) else [])
+        pytest.param(
+            page, marks=[pytest.mark.slow] if frameworks_of(page) or blocks(page, "c") else []
+        )
         for page in PAGES
         if blocks(page, "python") and page not in RUN_ELSEWHERE
     ],

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
-from support import KIB, ROOT, eventually, memory_of, pattern, python, run_python
+from support import KIB, ROOT, eventually, memory_of, pattern, python, run_python, unavailable
 from support.frameworks import installed
 
 EXAMPLES = ROOT / "examples"
@@ -40,6 +41,13 @@ def test_camera():
     assert recorder == "recorded every frame in order: True"
     assert detectors == "detected each frame once: True"
     assert re.fullmatch(r"displayed frame 199 last, and skipped \d+", display)
+
+
+def test_c_camera():
+    if not shutil.which("cc"):
+        unavailable("there is no C compiler")
+    printed = run(EXAMPLES / "c_camera.py")
+    assert printed == "200 of 200 frames of (1080, 1920, 3) came whole and in order\n"
 
 
 WORKER_THAT_HANGS = """

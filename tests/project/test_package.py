@@ -153,7 +153,8 @@ def test_the_public_surface():
         VersionConflict EndOfStream"""
     others = """Bundle Column Pickled PutOptions Rows column pickled Channel Claim Loan Subscription
         Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
-        Value Watch attach connect from_buffer from_dlpack parse_index temporary_store"""
+        Value Watch attach connect from_buffer from_dlpack parse_index temporary_store
+        get_include"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
     layers = {"dask", "plasma"}
     assert {name for name in vars(tl) if not name.startswith("_")} - layers == set(tl.__all__)
@@ -195,4 +196,6 @@ def test_installed_outside_the_checkout(source, tmp_path):
     report = run(tmp_path / "venv/bin/tensorlib", "doctor", "--json", "--store", "/dev/shm/none")
     assert ("extension is in use" if source == "wheel" else "extension was not built") in report
     assert "-m BYTES -s SOCKET" in run(tmp_path / "venv/bin/plasma_store", "--help")
+    include = run(python, "-c", "import tensorlib; print(tensorlib.get_include())").strip()
+    assert include.startswith(str(tmp_path)) and os.listdir(include) == ["tensorlib.h"]
     assert list(tmp_path.glob("venv/lib/*/site-packages/tensorlib_service/api/console/*.html"))
