@@ -9,9 +9,10 @@ import numpy as np
 from tensorlib._core.dtype import Array, as_bits, check_axes, numpy_dtype
 from tensorlib._core.errors import InvalidInput
 from tensorlib._core.index import Shape
+from tensorlib._core.linking import place_in_file
 from tensorlib._core.mapping import Mapping
 from tensorlib._core.nodes import BundleNode, TensorNode, root
-from tensorlib._core.objectfile import Header, read_draft, read_header
+from tensorlib._core.objectfile import LINK, Header, read_draft, read_header
 from tensorlib._core.selection import choose
 
 
@@ -20,6 +21,7 @@ class Place(NamedTuple):
     shape: Shape
     offset: int  # this and the strides are in bytes
     strides: list[int]
+    base: str | None  # for a link, the id of the object whose file that is
 
     @property
     def nbytes(self) -> int:
@@ -34,8 +36,9 @@ class Place(NamedTuple):
 def _place(header: Header, node: TensorNode) -> Place:
     entry, layout = node.entry, node.layout
     check_axes(len(layout.shape))
-    offset = header.data_start + entry.offset + layout.offset * entry.itemsize
-    return Place(entry.dtype, layout.shape, offset, [s * entry.itemsize for s in layout.strides])
+    base, start = place_in_file(header, entry)
+    place = start + layout.offset * entry.itemsize, [s * entry.itemsize for s in layout.strides]
+    return Place(entry.dtype, layout.shape, *place, base.id if header.flags & LINK else None)
 
 
 def locate(fd: int, member: str | None, index: str | None) -> Place:

@@ -84,7 +84,9 @@ async def put_data(
                     f"{quoted(record.name)} was replaced or deleted while the body came, so "
                     "nothing was written; look at it again"
                 )
-            await part.write(file.fileno())
+            base = part.target.base
+            with FileIO(engine.open_base_for_writing(base), "r+") if base else file as target:
+                await part.write(target.fileno())
     return Response(status_code=204, headers={"ETag": f'"{record.version}"'})
 
 

@@ -109,9 +109,8 @@ def read_manifest_size(fd: int) -> int:
 
 def read_flags(fd: int) -> int:
     """Unchecked, as that is."""
-    flags: int = _FIELDS.unpack(os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0"))[
-        7
-    ]
+    raw = os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0")
+    flags: int = _FIELDS.unpack(raw)[7]
     return flags
 
 

@@ -1,6 +1,7 @@
 """Links of every kind of value, against NumPy and pyarrow."""
 
 import copy
+import ctypes
 import io
 import os
 import pickle
@@ -211,13 +212,35 @@ def test_mutable_tensors_stay_one_memory(store):
     assert "no" not in store
 
 
+def test_http_writes_part_of_a_mutable_link_in_its_base(store, http):
+    store.put("x", np.zeros((3, 4), "uint8"), mutable=True)
+    store.link("y", {"own": np.zeros(2, "uint8"), "view": store.get("x")[1:, ::-2]}, mutable=True)
+    store.rename("y", "z")
+    raw = {"dtype": "uint8", "shape": "2"}
+    for query in {"member": "view", "slice": "1"}, {"member": "own"}:
+        reply = http.put("/v1/data/z", params=query | raw, content=b"\1\2")
+        assert reply.status_code == 204, reply.text
+    assert store.get("x").tolist() == [[0] * 4, [0] * 4, [0, 2, 0, 1]]
+    assert store.get("z")["own"].tolist() == [1, 2]
+
+
+def test_a_channel_carries_a_link_and_a_message_is_copied_into_one(store):
+    store.link("x", variety(store))
+    with (channel := store.channel("links")).subscribe() as subscription:
+        channel.send(linked := store.get("x"))
+        message = subscription.receive(0)
+    channel.delete()
+    store.link("y", {"sent": message["strided"], "stored": linked["strided"]})
+    assert comparable(message) == comparable(linked)
+    assert store.get("y")["sent"].tolist() == linked["strided"].tolist()
+    assert len(bases_of(store, "y")) == 2
+
+
 def test_a_stray_write_is_private_and_is_not_linked(store):
     store.put("x", np.zeros(4))
     store.link("y", store.get("x")[1:])
     held = store.get("y")
-    np.ctypeslib.as_array((np.ctypeslib.ctypes.c_double * 3).from_address(address(held.numpy())))[
-        :
-    ] = 1
+    (ctypes.c_double * 3).from_address(address(held.numpy()))[:] = [1, 1, 1]
     store.link("z", held)
     assert held.tolist() == [1] * 3 and not any(store.get(name).numpy().any() for name in "xyz")
 
