@@ -44,7 +44,7 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     "spilled": {"remove": "freed", "restore": "stored"},
     "queued": {"take": "shared"},
     "shared": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
-    "linked": {"share": "shared", "remove": "retired"},
+    "linked": {"put back": "queued", "share": "shared", "remove": "retired"},
     "channel": {"free": "freed"},
     "retired": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
     "pooled": {"reuse": "writing", "free": "freed"},
