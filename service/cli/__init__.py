@@ -14,7 +14,7 @@ except ModuleNotFoundError:
         "install tensorlib with its dependencies"
     )
 
-from . import admin, reads, serve, writes
+from . import admin, links, reads, serve, writes
 
 app = typer.Typer(
     help="Share tensors and tables between the processes of one machine, with no copy.",
@@ -32,6 +32,9 @@ for _command in (
     writes.put,
     writes.get,
     writes.pull,
+    links.link,
+    links.mv,
+    links.set,
     writes.rm,
     writes.clear,
     reads.watch,

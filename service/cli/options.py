@@ -40,4 +40,12 @@ NoReplace = Annotated[bool, typer.Option("--no-replace", help="Fail if the name 
 Ttl = Annotated[
     float | None, typer.Option("--ttl", metavar="SECONDS", help="Remove it after this long.")
 ]
+IfVersion = Annotated[
+    int | None,
+    typer.Option("--if-version", metavar="N", help="Fail unless NAME is at this version."),
+]
+Metadata = Annotated[
+    str, typer.Option("--metadata", metavar="JSON", help="An object to keep with it.")
+]
+Mutable = Annotated[bool, typer.Option("--mutable", help="Let writers change it.")]
 Evictable = Annotated[bool, typer.Option("--evictable", help="Let a full store drop it.")]

@@ -79,6 +79,7 @@ def _listed(info: tl.Info, node: Selected) -> list[Cell]:
         str(info.version),
         age,
         held,
+        f"keeps {format_size(info.keeps)}" if info.link else "",
     ]
 
 
@@ -86,7 +87,9 @@ def listing(found: Iterable[tuple[tl.Info, Manifest]], prefix: str, as_json: boo
     if as_json:
         print_json([_fields(info, root(manifest)) for info, manifest in found])
     elif rows := [_listed(info, root(manifest)) for info, manifest in found]:
-        table(rows, ("NAME", "SHAPE", "DTYPE", "SIZE", "VERSION", "AGE", "HELD"), "<<<>>><")
+        heads = "NAME", "SHAPE", "DTYPE", "SIZE", "VERSION", "AGE", "HELD", "LINK"
+        width = len(heads) - (not any(row[-1] for row in rows))
+        table([row[:width] for row in rows], heads[:width], "<<<>>><<"[:width])
     else:
         empty = "the store is empty; add a tensor with `tensorlib put NAME FILE`"
         note(f"no name starts with {quoted(prefix)}" if prefix else empty)
@@ -141,7 +144,10 @@ def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: b
         lines.append(("bundle" if table_rows(whole) is None else "table", contents(whole)))
     if layout:
         lines.append(("layout", f"{layout.order}, strides {shape_text(layout.strides)}"))
-    lines += [("size", format_size(info.nbytes)), ("created", moment(info.created))]
+    lines.append(("size", format_size(info.nbytes)))
+    if info.link:
+        lines.append(("link", f"keeps {format_size(info.keeps)} of other objects in memory"))
+    lines.append(("created", moment(info.created)))
     if info.expires:
         lines.append(("expires", moment(info.expires)))
     if flags := [flag for flag in ("mutable", "evictable", "spilled") if getattr(info, flag)]:
@@ -190,6 +196,7 @@ def usage(stats: tl.Stats, as_json: bool) -> None:
     print()
     meanings = {
         "stored": count(stats.objects, "name"),
+        "linked": "nameless, and kept for links",
         "queued": count(stats.queue_items, "item"),
         "channels": "their rings and large messages",
         "shared": "nameless, and held",

@@ -10,8 +10,11 @@ import typer
 
 from .options import (
     Evictable,
+    IfVersion,
     Json,
     Member,
+    Metadata,
+    Mutable,
     Name,
     NoReplace,
     Prefix,
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
     from tensorlib import Handle, Store
 
 
-def _report_stored(handle: "Handle", as_json: bool) -> None:
+def report_stored(handle: "Handle", as_json: bool) -> None:
     from .output import print_json, safe
 
     if as_json:
@@ -71,14 +74,12 @@ def put(
         list[str] | None,
         typer.Option(metavar="NAME", help="Keep only this column or member; repeatable."),
     ] = None,
-    metadata: Annotated[str, typer.Option(metavar="JSON", help="An object to keep with it.")] = "",
+    metadata: Metadata = "",
     no_replace: NoReplace = False,
-    if_version: Annotated[
-        int | None, typer.Option(metavar="N", help="Fail unless the name is at this version.")
-    ] = None,
+    if_version: IfVersion = None,
     ttl: Ttl = None,
     evictable: Evictable = False,
-    mutable: Annotated[bool, typer.Option("--mutable", help="Let writers change it.")] = False,
+    mutable: Mutable = False,
     as_json: Json = False,
     store: StorePath = None,
 ) -> None:
@@ -103,7 +104,7 @@ def put(
             evictable=evictable,
             mutable=mutable,
         )
-    _report_stored(handle, as_json)
+    report_stored(handle, as_json)
 
 
 def get(
@@ -186,7 +187,7 @@ def pull(
     opened = connect(store)
     with progress(name, counted=False):
         handle = opened.pull(url, name, to=to, replace=not no_replace, ttl=ttl, evictable=evictable)
-    _report_stored(handle, as_json)
+    report_stored(handle, as_json)
 
 
 def rm(

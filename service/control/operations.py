@@ -102,7 +102,7 @@ class Operations:
     async def link(self, r: p.LinkPart) -> p.Sealed:
         metadata = self._metadata_of(r.metadata_of) if r.metadata_of else r.metadata
         written = await self.session.link(
-            r.target, r.name, r.member, r.index, metadata=metadata, token=r.token
+            r.target, r.name, r.member, r.index, metadata=metadata, option="--member", token=r.token
         )
         return await self._sealed(r.target, written)
 

@@ -50,6 +50,7 @@ class Change(NamedTuple):
     member: str | None = None
     slice: str | None = None
     moves: bool = False
+    option: str = "member="  # how its user chooses a member
 
 
 def _header(fd: int) -> Header:
@@ -60,7 +61,9 @@ def _header(fd: int) -> Header:
 
 def _chosen(header: Header, change: Change) -> Piece:
     name = header.name.decode(errors="replace")
-    node, rows, _ = choose(header.decode(), name, change.member, change.slice, None, "member=")
+    part = change.member, change.slice, None, change.option
+    hint = "a link cannot name a list of rows, so put a copy of those"
+    node, rows, _ = choose(header.decode(), name, *part, list_hint=hint)
     assert not isinstance(rows, np.ndarray)
     return Piece(header, node, rows)
 

@@ -179,10 +179,11 @@ class Session:
         index: str | None = None,
         *,
         metadata: bytes = b"",
+        option: str = "member=",
         token: bytes = NO_TOKEN,
     ) -> Written:
         """Link to the current version of a name, or to a member or a slice of it."""
-        link, change = self._parts.links.link, Change(metadata, member, index)
+        link, change = self._parts.links.link, Change(metadata, member, index, option=option)
         return await self.write_once(token, target, lambda: link(target, name, change, token))
 
     def abort(self, oid: str) -> None:
@@ -267,7 +268,7 @@ class Session:
         done = self._parts.receipts.recall(token)
         item = self._parts.ledger.records.get(done[0]) if done else None
         is_item = item and item.version and not item.name and not item.flags & SHARED
-        return item if item and is_item and item.state in ("shared", "retired") else None
+        return item if item and is_item and item.state in ("shared", "linked", "retired") else None
 
     def confirm(self, token: bytes) -> None:
         if item := self._taken(token):

@@ -189,6 +189,18 @@ class _Links(_Reader):
         request = protocol.Update(os.urandom(16), plain_name(name), *how)
         return self._handle(self._derive(request, None), checked)
 
+    def _link_part(
+        self,
+        target: Target,
+        name: str,
+        member: str | None = None,
+        index: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Handle:
+        """For the command, which chooses in text. Some rows of a table are a table here."""
+        request = protocol.LinkPart(os.urandom(16), target, plain_name(name), member, index)
+        return self._handle(self._derive(request, metadata), target)
+
     def _derive(
         self, request: protocol.Update | protocol.LinkPart, metadata: Mapping[str, Any] | None
     ) -> Sealed:

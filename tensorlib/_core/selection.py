@@ -51,6 +51,8 @@ def choose(
     take: str | list[int] | None,
     option: str,
     place: Place | None = None,
+    *,
+    list_hint: str = "",
 ) -> Part:
     """The part that a user asks for. Each of `place`, `member`, `index` and `take` counts within
     the one before.
@@ -64,7 +66,7 @@ def choose(
         node = BundleNode(manifest, {key: each.raw for key, each in members.items()}, whole.path)
     else:
         node = whole if member is None else _member(whole, name, member)
-    list_hint = f"for a list of rows use {option.replace('member', 'take')}"
+    list_hint = list_hint or f"for a list of rows use {option.replace('member', 'take')}"
     if index and isinstance(node, TensorNode):
         node, index = _view(node, index, list_hint), None
     if isinstance(node, ColumnNode) and node.place.view:  # a handle's rows, which may be a copy

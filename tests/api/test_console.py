@@ -246,6 +246,18 @@ def test_capacity_spilling_and_a_restart_with_no_token(page, serve, tmp_path):
     expect(page.locator("#status")).to_have_text("Live")
 
 
+def test_a_link_shows_what_it_keeps(page, store, shared_service):
+    store.link("corner", store.share(np.arange(MIB // 8).reshape(-1, 4))[1:3, ::2])
+    visit(page, shared_service)
+    expect(page.locator("#rows .tag")).to_have_text("link")
+    expect(page.locator("#legend .linked")).to_contain_text("Kept for links 1.0")
+    names(page).click()
+    expect(fact(page, "statistics", "max")).to_have_text("10")
+    expect(fact(page, "layout", "keeps in memory")).to_contain_text("1.0")
+    store.rename("corner", "moved")
+    expect(names(page)).to_have_text(["moved"])
+
+
 def test_both_themes_and_a_narrow_page(page, store, shared_service):
     store.put("wide" * 50, np.zeros((2,) * 12), metadata={"long": "text" * 500})
     visit(page, shared_service, name="wide" * 50)

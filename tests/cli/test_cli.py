@@ -190,6 +190,35 @@ def test_a_dash_is_a_pipe(store, tmp_path, format):
     assert np.array_equal(store.get("y"), GRID) and not list(tmp_path.iterdir())
 
 
+def test_link_mv_and_set(store):
+    store.put("model", {"w": GRID, "b": GRID[0].copy()}, metadata={"old": 1})
+    options = "--member", "w", "--slice", "1:, ::2", "--metadata", '{"a": 1}', "--evictable"
+    made = as_json(store, "link", "corner", "model", *options, "--ttl", 500)
+    assert tl.attach(made["handle"]).tolist() == GRID[1:, ::2].tolist()
+    expires = store.info("corner").expires
+    assert "exists" in refused(store, "mv", "corner", "model")
+    moved = ok(store, "mv", "corner", "model", "--replace", "--if-version", made["version"])
+    info = store.info("model")
+    assert moved == f"stored model as version {info.version}\n" and store.list() == ["model"]
+    assert (info.metadata, info.evictable, info.shape) == ({"a": 1}, True, (2, 2))
+
+    ok(store, "set", "model", "--metadata", '{"b": 2}')
+    assert expires and store.info("model").expires == expires
+    ok(store, "set", "model", "--no-ttl")
+    assert (store.info("model").metadata, store.info("model").expires) == ({"b": 2}, None)
+    header, row = columns(ok(store, "ls"))
+    assert (header[-1], row[3], row[-1]) == ("LINK", "32 B", f"keeps {info.keeps} B")
+    assert ["link", f"keeps {info.keeps} B of other objects in memory"] in columns(
+        ok(store, "info", "model")
+    )
+
+    assert "nothing to change" in refused(store, "set", "model", status=2)
+    assert "'{}'" in refused(store, "set", "model", "--metadata", "", status=2)
+    assert "not both" in refused(store, "set", "model", "--ttl", 1, "--no-ttl", status=2)
+    assert "put a copy" in refused(store, "link", "rows", "model", "--slice", ":, [0, 1]")
+    assert store.list() == ["model"] and store.info("model").metadata == {"b": 2}
+
+
 def test_pull(serve):
     source = serve(http=True)
     source.connect().put("there", GRID)

@@ -1,6 +1,5 @@
 """What the tests of links share."""
 
-import os
 from collections import OrderedDict
 from pathlib import Path
 
@@ -48,8 +47,7 @@ def bases_of(store, name):
 
 def link_part(store, name, source, member=None, index=None):
     """As the command and HTTP do."""
-    request = protocol.LinkPart(os.urandom(16), protocol.Target(name), source, member, index)
-    return store._link.call(request)
+    return store._link_part(protocol.Target(name), source, member, index)
 
 
 def mapped_from(store, described):

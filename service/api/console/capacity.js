@@ -6,6 +6,7 @@ import { $, count, el, oneAtATime, setText, size } from "./dom.js";
 // The label of each state, and whether it is listed while empty.
 const STATES = [
   ["stored", "Stored", true],
+  ["linked", "Kept for links", false],
   ["queued", "Queued", false],
   ["channels", "Channels", false],
   ["shared", "Shared", false],

@@ -137,7 +137,7 @@ function draw(at, view, preview, fault) {
   $("present").hidden = false;
   const tags = [
     `version ${whole.version}`,
-    ...["mutable", "evictable"].filter((flag) => whole[flag]),
+    ...["link", "mutable", "evictable"].filter((flag) => whole[flag]),
   ];
   $("tags").replaceChildren(...tags.map((text) => el("span", "tag", text)));
   hasRows = view.rows !== null;
@@ -164,6 +164,7 @@ function draw(at, view, preview, fault) {
   setFacts($("layout"), [
     ...layoutOf(view),
     ["size", size(view.nbytes)],
+    ...(whole.link ? [["keeps in memory", size(whole.keeps)]] : []),
     ["created", when(view.created)],
     ...(view.expires ? [["expires", when(view.expires)]] : []),
   ]);

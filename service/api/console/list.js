@@ -49,7 +49,9 @@ function draw(tensors, search) {
     ];
     texts.forEach((text, i) => setText(row.cells[i + 1], text));
     row.cells[2].title = texts[1];
-    const state = tensor.spilled ? "spilled" : { true: "held", false: "", null: "?" }[tensor.held];
+    row.cells[3].title = tensor.link ? `A link, which keeps ${size(tensor.keeps)} in memory` : "";
+    const held = { true: "held", false: tensor.link ? "link" : "", null: "?" }[tensor.held];
+    const state = tensor.spilled ? "spilled" : held;
     setText(row.lastChild.firstChild, state);
     row.lastChild.firstChild.className = state.length > 1 ? `tag ${state}` : "muted";
   });
