@@ -1,4 +1,4 @@
-"""Release 1 beside columns, tables and pickled objects: it refuses them, and loses nothing."""
+"""Release 1 beside columns, tables, pickled objects and links: it refuses them, and loses none."""
 
 import os
 import pickle
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from support import COMMAND, KIB, ROOT, Service, need, pattern, released, run_python
 from support.kinds import KINDS, array_in, as_kind
+from support.links import link_part
 from support.peers import BIG, LOOPBACK, Relay, node
 
 import tensorlib as tl
@@ -87,6 +88,44 @@ def test_a_released_service_is_to_be_upgraded_and_keeps_nothing(nodes, kind):
     assert ("new" in store, store.queue("q").qsize(), store.stats().drafts) == (False, 0, 0)
 
 
+def test_a_released_client_is_told_to_upgrade_for_a_link_and_reads_its_base(store, old, tmp_path):
+    store.put("base", ARRAY)
+    store.link("view", store.get("base")[:9])
+    code = """
+        import pytest
+        store = tl.connect(sys.argv[1])
+        with pytest.raises(tl.Damaged, match="has format 2.*upgrade tensorlib"):
+            store.get("view")
+        print(*store.list(), store.get("base").size)
+        store.delete("base")
+    """
+    printed = run_python(code, store.path, env=os.environ | old, cwd=tmp_path)
+    assert printed == f"base view {len(ARRAY)}" and np.array_equal(store.get("view"), ARRAY[:9])
+
+
+def test_a_released_service_is_too_old_for_links(nodes):
+    store = nodes[0].connect()
+    handle, base = store.put("base", ARRAY), store.get("base")
+    wide = {"text": "x" * 100_000}
+    for call in (
+        lambda: store.link("new", base[:1]),
+        lambda: store.link("new", {"a": base, "b": ARRAY}, metadata=wide),
+        lambda: store.update("base", metadata=wide),
+        lambda: store.rename("base", "new"),
+        lambda: link_part(store, "new", "base"),
+    ):
+        with pytest.raises(tl.UnsupportedType, match="too old for link, update and rename; upgr"):
+            call()
+    assert ("new" in store, store.info("base").handle, store.stats().drafts) == (False, handle, 0)
+
+
+def test_a_released_node_gets_a_link_as_an_ordinary_object(nodes):
+    receiver, origin = (service.connect() for service in nodes)
+    handle = origin.link("rows", origin.share(BIG)[5:9])
+    receiver.pull(handle.origin, "rows")
+    assert np.array_equal(receiver.get("rows"), BIG[5:9])
+
+
 def test_a_released_service_is_too_old_for_channels(nodes):
     with pytest.raises(tl.UnsupportedType, match="too old for channels; upgrade"):
         nodes[0].connect().channel("c")
@@ -127,6 +166,7 @@ def test_a_released_service_refuses_the_store_untouched_until_the_manual_s_step(
     store.put("spilled", ARRAY)
     store.put("room", pattern(900 * KIB))
     store.delete("room")
+    store.link("link", store.share(ARRAY[:9]))
     queue, held = store.queue("q", maxsize=9), store.share(["held"])
     for kind in KINDS:
         store.put(f".a/{kind}", as_kind(ARRAY[:9], kind))
