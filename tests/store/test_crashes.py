@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, MIB, ROOT, Service, eventually, pattern, scenarios
+from support import KIB, MIB, ROOT, Service, comparable, eventually, pattern, scenarios
 from support.kinds import array_in, as_kind
 
 import tensorlib as tl
@@ -147,25 +147,84 @@ def use_a_channel(store):
     channel.delete()
 
 
-def test_a_crash_at_every_step_of_a_channel_loses_and_leaks_nothing(serve):
-    service = serve("--capacity", scenarios.CAPACITY, "--grace", 0, command=CRASHING)
-    store, arm = service.connect(timeout=60), Path(service.path).with_name("arm")
+def sweep(service, action, after, before=lambda: None, in_outage=lambda: None):
+    """Crash at each step of an action in turn, all in one store. Gives the number of steps."""
+    arm = Path(service.path).with_name("arm")
     with ThreadPoolExecutor(1) as thread:
         for step in itertools.count(1):
+            before()
             arm.with_name("next").write_text(str(step))
             arm.with_name("next").rename(arm)
-            job = thread.submit(use_a_channel, store)
+            job = thread.submit(action)
             eventually(lambda job=job: job.done() or service.process.poll() is not None, 60)
             if job.done():
-                break
+                job.result()
+                return step - 1
             arm.unlink()
-            service.start()
+            try:
+                in_outage()
+            finally:
+                service.start()
             job.result(60)
-            eventually(lambda: scenarios.flush(store) and not service.channel_files())
-            assert not store.stats().channels and "Traceback" not in service.log
-    job.result()
-    assert step > 10
-    print(f"a channel: {step - 1} crash points")
+            after()
+            assert "Traceback" not in service.log
+
+
+def test_a_crash_at_every_step_of_a_channel_loses_and_leaks_nothing(serve):
+    service = serve("--capacity", scenarios.CAPACITY, "--grace", 0, command=CRASHING)
+    store = service.connect(timeout=60)
+
+    def after():
+        eventually(lambda: scenarios.flush(store) and not service.channel_files())
+        assert not store.stats().channels
+
+    crashes = sweep(service, lambda: use_a_channel(store), after)
+    assert crashes >= 10
+    print(f"a channel: {crashes} crash points")
+
+
+def test_a_crash_at_every_step_of_link_update_and_rename_shows_no_gap_and_no_part(serve):
+    service = serve("--capacity", scenarios.CAPACITY, "--grace", 0, command=CRASHING)
+    store, seen = service.connect(timeout=60), set()
+    first, linked = {"a": OLD, "b": OLD[:9]}, {"a": OLD[::2], "b": NEW[:9]}
+    stages = {"first": first, "linked": linked, "previous": NEW[:9]}
+
+    def before():
+        store.put("staging", first)
+        store.link("live", store.share(NEW)[:9])  # the rename frees it, and so its base
+
+    def action():
+        # The guards turn a request that took effect twice into an error.
+        old = store.get("staging")
+        made = store.link("staging", {"a": old["a"][::2], "b": NEW[:9]}, if_version=old.version)
+        del old
+        made = store.update("staging", metadata={"n": 1}, if_version=made.version)
+        store.rename("staging", "live", replace=True, if_version=made.version)
+        store.stats()
+
+    def stage(name):
+        if name not in store:
+            return None
+        value = store.get(name)
+        (which,) = (key for key, each in stages.items() if comparable(each) == comparable(value))
+        return "updated" if (which, value.metadata) == ("linked", {"n": 1}) else which
+
+    def after():
+        assert (store.list(), stage("live"), store.stats().damaged) == (["live"], "updated", 0)
+        store.delete("live")
+        eventually(lambda: scenarios.flush(store) and not service.object_bytes())
+
+    crashes = sweep(
+        service, action, after, before, lambda: seen.add((stage("staging"), stage("live")))
+    )
+    assert seen == {
+        ("first", "previous"),
+        ("linked", "previous"),
+        ("updated", "previous"),
+        ("updated", "updated"),  # which the next start mends
+        (None, "updated"),
+    }
+    print(f"links: {crashes} crash points")
 
 
 def test_a_late_retry_does_not_bring_back_a_deleted_name(serve):

@@ -107,6 +107,24 @@ def mutate(store, attempt, origin):
 
 
 @scenario
+def link(store, attempt, origin):
+    old = attempt(lambda: store.get("old"))
+    attempt(lambda: store.link("new", {"a": old[::2], "b": SMALL}, replace=False))
+    part = protocol.Target("old", if_version=old.version)
+    attempt(lambda: store._link_part(part, "new", "a", "5:"))
+    same(attempt(lambda: store.get("old")), OLD[10::2])
+
+
+@scenario
+def link_by_update_and_rename(store, attempt, origin):
+    first = attempt(lambda: store.put("mine", OLD[:9], mutable=True))
+    wide = {"text": "x" * 100_000}
+    attempt(lambda: store.update("old", metadata=wide))
+    attempt(lambda: store.rename("mine", "new", if_version=first.version))
+    attempt(lambda: store.get("new", writable=True))[:] = SMALL
+
+
+@scenario
 def look(store, attempt, origin):
     same(attempt(lambda: store.get("old")), OLD)
     assert attempt(lambda: store.list("o")) == ["old"]
