@@ -154,6 +154,7 @@ def test_messages_leak_no_memory_and_no_references(channel):
             with suppress(tl.QueueEmpty):
                 subscription.receive(1e-6)
         gc.collect()
+        sys._clear_type_cache()  # which keeps thousands of the names that NumPy looks up
         watched = [np.dtype("u1"), np.dtype("f4"), *(value for value, _ in values)]
         return tracemalloc.get_traced_memory()[0], sum(map(sys.getrefcount, watched))
 
