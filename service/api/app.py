@@ -12,7 +12,19 @@ from tensorlib._core import limits
 
 from ..store.engine import Engine
 from ..tokens import Tokens
-from . import metrics, objects, page, previews, problems, queries, queues, reading, status, tensors
+from . import (
+    drafts,
+    metrics,
+    objects,
+    page,
+    previews,
+    problems,
+    queries,
+    queues,
+    reading,
+    status,
+    tensors,
+)
 from .connection import BoundedProtocol
 from .guard import Guard, cors_origins
 from .openapi import Application
@@ -30,7 +42,7 @@ def create_app(engine: Engine) -> FastAPI:
     )
     app.state.engine = engine
     problems.install(app)
-    for module in (reading, tensors, queues, status, objects, previews):
+    for module in (reading, tensors, drafts, queues, status, objects, previews):
         app.include_router(module.router, dependencies=[Depends(queries.refuse_repeats)])
     for module in (metrics, page):
         app.include_router(module.router)

@@ -61,3 +61,11 @@ def check_write(request: Request, name: str, record: Record | None) -> None:
     _check_match(request, name, record)
     if _matches(request, "if-none-match", record, weakly=True):
         raise AlreadyExists(f"{_state(name, record)}, which If-None-Match does not allow")
+
+
+def expected_version(request: Request, name: str, record: Record | None) -> int | None:
+    """As ``check_write``. Gives the ``if_version`` with which they still hold at a commit."""
+    check_write(request, name, record)
+    if "if-match" in request.headers or "if-none-match" in request.headers:
+        return record.version if record else 0
+    return None

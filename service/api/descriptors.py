@@ -115,16 +115,16 @@ def _only_file(header: Header, node: Selected) -> str:
     return "" if others else file
 
 
-def _placement(header: Header, tensor: TensorNode) -> tuple[Order, int, list[int]]:
+def placement(header: Header, tensor: TensorNode) -> tuple[Order, int, list[int]]:
     entry, layout = tensor.entry, tensor.layout
     offset = place_in_file(header, entry)[1] + layout.offset * entry.itemsize
     return layout.order, offset, [stride * entry.itemsize for stride in layout.strides]
 
 
-def _member(header: Header, tensor: TensorNode) -> Member:
+def member_of(header: Header, tensor: TensorNode, file: str | None = None) -> Member:
     entry, name = tensor.entry, dotted(tensor.path)
     facts = name, entry.dtype, entry.shape, entry.nbytes
-    return Member(*facts, *_placement(header, tensor), _file(header, entry))
+    return Member(*facts, *placement(header, tensor), file or _file(header, entry))
 
 
 def _storage(header: Header, column: ColumnNode) -> Storage:
@@ -158,7 +158,7 @@ def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     metadata, file = decode_metadata(node.manifest.metadata), _only_file(header, node)
     fields: tuple[Any, ...] = *astuple(summary(header, view, node)), node.path
     fields += metadata, view.store, file
-    fields += _placement(header, node) if isinstance(node, TensorNode) else (None,) * 3
+    fields += placement(header, node) if isinstance(node, TensorNode) else (None,) * 3
     fields += (_storage(header, node) if isinstance(node, ColumnNode) else None, *(None,) * 4)
     text = encode(Descriptor(*fields))
     if not isinstance(node, BundleNode):
@@ -172,7 +172,7 @@ def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
         for each in node.walk():
             kinds.add(type(each))
             if isinstance(each, TensorNode):
-                yield encode(_member(header, each))
+                yield encode(member_of(header, each))
 
     yield start
     yield from _joined(tensors())

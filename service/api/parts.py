@@ -1,8 +1,8 @@
 """A request's body as new values for part of a mutable tensor or of a draft."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fastapi import Request
 
@@ -13,6 +13,8 @@ from tensorlib._core.objectfile import read_manifest_size
 from ..work import background, workers
 from . import places, queries, upload
 from .places import Place
+
+T = TypeVar("T")
 
 _LIGHT_MANIFEST_BYTES = 4 * KIB  # which is more than that of any one tensor
 
@@ -32,17 +34,20 @@ class Part(NamedTuple):
         await background.in_thread(places.copy, self.source, self.fd, self.target, fd)
 
 
-async def _locate(fd: int, query: Write) -> Place:
+async def job(function: Callable[..., T], fd: int, *args: object) -> T:
+    """Work on the manifest of the object or draft in ``fd``: in a helper process if it is long."""
     if (size := read_manifest_size(fd)) <= _LIGHT_MANIFEST_BYTES:
-        return places.locate(fd, query.member, query.slice)
-    brief = size <= workers.BRIEF_BYTES
-    return await workers.run(places.locate, query.member, query.slice, fds=[fd], brief=brief)
+        return function(fd, *args)
+    return await workers.run(function, *args, fds=[fd], brief=size <= workers.BRIEF_BYTES)
+
+
+async def locate(fd: int, query: Write) -> Place:
+    return await job(places.locate, fd, query.member, query.slice)
 
 
 @asynccontextmanager
-async def received(request: Request, query: Write, fd: int) -> AsyncIterator[Part]:
-    """The body, for the view that the query chooses of the object or the draft in ``fd``."""
-    options, target = upload.options_of(request, query), await _locate(fd, query)
+async def received(request: Request, query: Write, target: Place) -> AsyncIterator[Part]:
+    options = upload.options_of(request, query)
     wanted = f"send one {target.dtype} tensor of shape {target.shape}, or one value for all of it"
 
     def check(manifest_size: int, data_size: int) -> None:

@@ -17,7 +17,7 @@ from tensorlib._formats.registry import FORMATS
 _HEADERS = {"if_version": 'If-Match: "VERSION"', "replace": "If-None-Match: *"}
 
 
-def _refusal(key: str, reason: str) -> RequestValidationError:
+def refusal(key: str, reason: str) -> RequestValidationError:
     return RequestValidationError([{"loc": ("query", key), "msg": reason}])
 
 
@@ -33,7 +33,7 @@ async def refuse_repeats(request: Request) -> None:
     seen = set()
     for key, _ in request.query_params.multi_items():
         if key in seen and key not in _lists_of(request.scope["endpoint"]):
-            raise _refusal(key, "the parameter is repeated; give it once")
+            raise refusal(key, "the parameter is repeated; give it once")
         seen.add(key)
 
 
@@ -44,7 +44,7 @@ class Parameters(BaseModel, extra="forbid"):
     @classmethod
     def _explain_unknown(cls, given: dict[str, Any]) -> dict[str, Any]:
         """pydantic's own refusal would give no remedy."""
-        known = cls.model_fields
+        known = [field.alias or key for key, field in cls.model_fields.items()]
         for key in given:
             if key not in known:
                 remedy = f"it takes {', '.join(known) or 'none'}"
@@ -54,7 +54,7 @@ class Parameters(BaseModel, extra="forbid"):
                     remedy = "a list of rows is a copy, so get it from /v1/data"
                 if key == "handle":
                     remedy = "give it to /v1/data, or to /v1/tensors/ with that last slash"
-                raise _refusal(key, f"this route has no such parameter; {remedy}")
+                raise refusal(key, f"this route has no such parameter; {remedy}")
         return given
 
 
@@ -90,7 +90,7 @@ class Version(Parameters):
     @model_validator(mode="after")
     def _refuse_both(self) -> Self:
         if self.handle is not None and (self.wait or self.newer_than is not None):
-            raise _refusal("handle", "it names one version, so leave out wait and newer_than")
+            raise refusal("handle", "it names one version, so leave out wait and newer_than")
         return self
 
 

@@ -17,6 +17,7 @@ from ..work import background
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .channels import Channels
+from .drafts import Drafts, OpenDraft
 from .journal import Journal
 from .lifecycle import Ledger, Record, State
 from .links import Links
@@ -34,13 +35,16 @@ from .spill import Spill
 from .waiters import Locks, Waiters
 from .writes import Writes
 
-__all__ = ["Engine", "Record", "Session", "Written"]
+__all__ = ["Engine", "OpenDraft", "Record", "Session", "Written"]
 
 log = logging.getLogger("tensorlib")
 
 
 class Engine:
-    """Reading and waiting are here. Whatever changes the store goes through a ``session()``."""
+    """Reading and waiting are here. Whatever changes the store goes through a ``session()``.
+
+    The exceptions are ``channels`` and ``drafts``, whose state outlives any one client.
+    """
 
     def __init__(self, settings: Settings) -> None:
         """Lock the store and recover it. Needs a running event loop."""
@@ -86,6 +90,7 @@ class Engine:
             reclaimer.watch(record)
             if record.state == "shared":
                 reclaimer.pin(record, token or NO_TOKEN)
+        self.drafts = Drafts(space, writes, reclaimer, settings.write_group)
 
     def session(self) -> Session:
         return Session(self._parts)
@@ -258,7 +263,7 @@ class Engine:
         """Free the pool, and say how many bytes stay in use once the service has stopped."""
         self._space.drain()
         kept: tuple[State, ...] = "stored", "spilled", "linked", "queued", "shared", "channel"
-        return sum(self._ledger.bytes[state] for state in kept)
+        return sum(self._ledger.bytes[state] for state in kept) + self.drafts.nbytes
 
     def __len__(self) -> int:
         return len(self._catalogue)

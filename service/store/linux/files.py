@@ -22,8 +22,9 @@ from ...settings import Settings
 from .access import admit
 from .leases import lease, leases_work
 
+DRAFTS = "drafts"
 _FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
-_OWN = {*FOLDERS, ring.FOLDER, *_FILES, "lost+found"}
+_OWN = {*FOLDERS, ring.FOLDER, DRAFTS, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -65,7 +66,7 @@ class Files:
             raise already_served(self.path) from None
         admit(self.root, self.groups)
         self.objects, self.names, self.stubs, self.queues, self.damaged = map(self._folder, FOLDERS)
-        self.channels = self._folder(ring.FOLDER)
+        self.channels, self.drafts = self._folder(ring.FOLDER), self._folder(DRAFTS)
         self.leases = leases_work(self.root)
 
     def _folder(self, name: str) -> int:
