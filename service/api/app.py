@@ -13,6 +13,7 @@ from tensorlib._core import limits
 from ..store.engine import Engine
 from ..tokens import Tokens
 from . import (
+    channels,
     drafts,
     metrics,
     objects,
@@ -42,7 +43,7 @@ def create_app(engine: Engine) -> FastAPI:
     )
     app.state.engine = engine
     problems.install(app)
-    for module in (reading, tensors, drafts, queues, status, objects, previews):
+    for module in (reading, tensors, drafts, queues, channels, status, objects, previews):
         app.include_router(module.router, dependencies=[Depends(queries.refuse_repeats)])
     for module in (metrics, page):
         app.include_router(module.router)

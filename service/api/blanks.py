@@ -42,7 +42,7 @@ class DraftDescriptor(Struct):
 
 def _shapes(blank: Blank) -> Any:
     """As `Store.create` takes them."""
-    if blank.members is not None and blank.shape is blank.dtype is blank.order is None:
+    if blank.members is not None and (blank.shape, blank.dtype, blank.order) == (None,) * 3:
         return {key: _shapes(member) for key, member in blank.members.items()}
     if blank.members is not None or blank.shape is None or blank.dtype is None:
         raise InvalidInput('give a tensor a "shape" and a "dtype", and a bundle only "members"')

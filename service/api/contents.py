@@ -134,7 +134,7 @@ def descriptor(stored: MappedObject, view: View) -> Content:
     return _headers(stored, "application/json"), chain([next(pieces)], pieces)
 
 
-def preview(stored: MappedObject, view: View, side: int, start: int) -> Content:
+def preview_of(stored: MappedObject, view: View, side: int, start: int) -> Preview:
     part = choose(stored.header, view, stored.manifest)
     node, rows, _ = part
     facts = stored.name or "", stored.header.version, node.path
@@ -148,6 +148,14 @@ def preview(stored: MappedObject, view: View, side: int, start: int) -> Content:
         page = grid(stored, node, range(count) if rows is None else rows, start, side)
         dtype = node.dtype if isinstance(node, ColumnNode) else "table"
         found = Preview(*facts, dtype, (page.count,), None, None, page)
+    return found
+
+
+def preview(stored: MappedObject, view: View, side: int, start: int) -> Content:
+    return as_json(preview_of(stored, view, side, start))
+
+
+def as_json(found: msgspec.Struct) -> Content:
     text = msgspec.json.encode(found)
     return {"Content-Type": "application/json", "Content-Length": str(len(text))}, [text]
 

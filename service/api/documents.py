@@ -20,6 +20,10 @@ class QueueSettings(Struct, forbid_unknown_fields=True):
     maxsize: Annotated[int, Meta(ge=0, le=1 << 53, description="0 for no limit")]
 
 
+class ChannelChange(Struct, forbid_unknown_fields=True):
+    finished: Annotated[bool, Meta(description="Must be true")]
+
+
 _Ttl = Annotated[float, Meta(gt=0, le=1e10)]
 
 

@@ -59,8 +59,12 @@ def light_header(engine: Engine, record: Record) -> Header | None:
         if read_manifest_size(file.fileno()) > _LIGHT_MANIFEST_BYTES:
             return None
         header = header_in(file.fileno())
+    return header if has_few_nodes(header) else None
+
+
+def has_few_nodes(header: Header) -> bool:
     is_tiny = len(header.manifest) <= _LIGHT_MANIFEST_NODES  # a node takes a byte or more
-    return header if is_tiny or has_at_most(header.decode(), _LIGHT_MANIFEST_NODES) else None
+    return is_tiny or has_at_most(header.decode(), _LIGHT_MANIFEST_NODES)
 
 
 def _is_slow_to_open(node: Selected) -> bool:
@@ -132,12 +136,18 @@ def _plan(
     header, is_plain = light_header(engine, record), format in (None, *contents.PLAIN)
     if header is None:  # nothing bounds the work: tied tensors make even a small object long
         return None, is_plain and (format is not None or not _may_default_to_arrow(engine, record))
-    part = choose(header, view)
+    is_here, brief = plan(header, view, format, share)
+    return header if is_here else None, brief
+
+
+def plan(header: Header, view: View, format: str | None, share: int = 1) -> tuple[bool, bool]:
+    """Of a light header: whether the event loop may make the values, and if the job is brief."""
+    part, is_plain = choose(header, view), format in (None, *contents.PLAIN)
     may_have_index = format is None and part.node.manifest.tables and type(part.node) is BundleNode
     if is_plain and not may_have_index and not _is_slow_to_open(part.node):
-        return header if view.take is None or is_light(part, _LIGHT_COPY // share) else None, True
+        return view.take is None or is_light(part, _LIGHT_COPY // share), True
     is_here = format in ("json", "npz") and is_light(part, _LIGHT_VALUES // share)
-    return header if is_here else None, _value_count(part) <= _BRIEF_VALUES // share
+    return is_here, _value_count(part) <= _BRIEF_VALUES // share
 
 
 class _Tables(msgspec.Struct, array_like=True):

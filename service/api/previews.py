@@ -6,10 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from tensorlib._core.nodes import TensorNode, row_count
+from tensorlib._core.objectfile import Header
 
 from . import contents, queries, schemas
 from .conditions import Condition, check_read
-from .descriptors import choose
+from .descriptors import View, choose
 from .download import is_light, light_header, respond, view_of
 from .exchange import Name, engine_of, json_reply, name_in, readable
 from .openapi import json_body, responses
@@ -18,6 +19,12 @@ _LIGHT_ELEMENTS = 4096
 _one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop too often
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
+
+
+def is_light_preview(header: Header, view: View) -> bool:
+    part = choose(header, view)
+    is_grid = not isinstance(part.node, TensorNode) and row_count(part.node) is not None
+    return not is_grid and is_light(part, _LIGHT_ELEMENTS)
 
 
 @router.get(
@@ -32,10 +39,8 @@ async def get_preview(
     """A picture and a histogram of a view, or a page of a table's rows. Both are bounded."""
     engine, record = engine_of(request), await readable(request)
     view = view_of(engine, query.member, query.slice, query.take)
-    if header := light_header(engine, record):
-        part = choose(header, view)
-        is_grid = not isinstance(part.node, TensorNode) and row_count(part.node) is not None
-        header = None if is_grid or not is_light(part, _LIGHT_ELEMENTS) else header
+    if (header := light_header(engine, record)) and not is_light_preview(header, view):
+        header = None
     return await respond(request, record, header, contents.preview, view, query.side, query.start)
 
 

@@ -113,6 +113,11 @@ class Values(Format):
     )
     take: str | None = Field(None, description=_TAKE)
 
+    @property
+    def chosen(self) -> str | list[str] | None:
+        """One member is itself, and several are a bundle."""
+        return self.member[0] if self.member and len(self.member) == 1 else self.member
+
 
 class Download(Version, Values):
     pass

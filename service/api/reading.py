@@ -69,8 +69,7 @@ async def get_descriptor(
 async def _values(
     request: Request, query: queries.Values, record: Record, place: Place | None
 ) -> Response:
-    member = query.member[0] if query.member and len(query.member) == 1 else query.member
-    view = view_of(engine_of(request), member, query.slice, query.take, place)
+    view = view_of(engine_of(request), query.chosen, query.slice, query.take, place)
     return await download.values(request, record, view, query.format, range_of(request, record))
 
 

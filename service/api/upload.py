@@ -192,7 +192,10 @@ async def store(
 
 @asynccontextmanager
 async def staged(
-    request: Request, options: Options, check: Callable[[int, int], None] | None = None
+    request: Request,
+    options: Options,
+    check: Callable[[int, int], None] | None = None,
+    body: Body | None = None,
 ) -> AsyncIterator[int]:
     """All of a body as a draft with no name, so that a bad or cut one is never used.
 
@@ -213,7 +216,9 @@ async def staged(
 
     engine = engine_of(request)
     with engine.session() as session:
-        await _Upload(engine, Body(request, engine.settings.stall_timeout), create).fill(options)
+        await _Upload(engine, body or Body(request, engine.settings.stall_timeout), create).fill(
+            options
+        )
         yield session.fds[0]
 
 

@@ -1,6 +1,6 @@
 """The table of a channel's members and subscriptions, whose entries only the service hands out.
 
-It takes no lock that a member takes, so a stopped member cannot hold the service up.
+It waits for no lock that a member takes, so a stopped member cannot hold the service up.
 """
 
 import os
@@ -76,3 +76,19 @@ def enter_named(table: Ring, member: int, name: str) -> None:
     raise LimitExceeded(
         f"the channel has {limits.NAMED_SUBSCRIPTIONS} named subscriptions; unsubscribe one"
     )
+
+
+def try_lock(table: Ring, member: int) -> bool:
+    """Try for the senders' lock. Whatever the outcome, ``unlock`` must follow."""
+    table.bytes[ring.LOCKS_BYTES + (member & 0xFF)] = ring.SENDERS_LOCK
+    ring.fence()
+    flags = table.bytes[ring.LOCKS_BYTES :][: limits.CHANNEL_MEMBERS].tobytes().rstrip(b"\0")
+    ring.fence()
+    numbers = (n for n, flag in enumerate(flags) if flag == ring.SENDERS_LOCK)
+    rivals = {table.words[ring.entry_of(number) + ID] for number in numbers} - {member}
+    return not any(map(table.has_bell, rivals))
+
+
+def unlock(table: Ring, member: int) -> None:
+    ring.fence()
+    table.bytes[ring.LOCKS_BYTES + (member & 0xFF)] = 0

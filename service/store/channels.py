@@ -1,10 +1,11 @@
-"""The files of channels: making them, counting them and freeing them. No message passes here."""
+"""The files of channels: making them, counting them and freeing them. See also messages.py."""
 
 import asyncio
 import logging
 import os
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 
 from tensorlib._core import limits, ring
@@ -40,6 +41,7 @@ class Channel:
         self.ring: Ring | None = None  # None once it is deleted, when only held files stay
         self.files: dict[tuple[str, int], Record] = {}  # by what they are, and their number
         self.bells: set[int] = set()
+        self.watcher = 0  # the id of the service's own lossy entry
 
     def begin(self, found: Ring) -> None:
         """The name is kept here too, as a member could overwrite the one in the ring."""
@@ -178,7 +180,10 @@ class Channels:
         self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]
     ) -> Joined:
         """The descriptors are the member's bell and the ring."""
-        await self._find_entry(channel_id, write)
+        await self.find_entry(channel_id, write)
+        return self._join(channel_id, kind, pid, write, fds)
+
+    def _join(self, channel_id: str, kind: Kind, pid: int, write: bool, fds: list[int]) -> Joined:
         channel, found = self._live(channel_id)
         member = table.free_id(found, not write)
         channel.bells.add(member)
@@ -191,7 +196,7 @@ class Channels:
         start = table.enter(found, member, kind, max(pid, 1), not write)
         return Joined(channel.id, found.depth, member, start)
 
-    async def _find_entry(self, channel_id: str, write: bool = True) -> None:
+    async def find_entry(self, channel_id: str, write: bool = True) -> None:
         channel, found = self._live(channel_id)
         if table.free_number(found, not write) is None:
             await self._drop_ended(channel, Pacer())
@@ -202,7 +207,7 @@ class Channels:
         """A third descriptor is that of the subscription's claims."""
         file_name(name)
         async with self._changing:
-            await self._find_entry(channel_id)
+            await self.find_entry(channel_id)
             channel, found = self._live(channel_id)
             existing = table.find_named(found, name)
             entry = existing or await self._create_named(channel, found, name)
@@ -266,13 +271,63 @@ class Channels:
             del self._by_name[channel.name]
         elif (entry := table.find_named(found, subscription)) is not None:
             found.words[entry + KIND] = Kind.LEFT
+        self.wake(found, ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
+
+    # For the service as a member
+
+    def ring_of(self, channel_id: str) -> Ring:
+        return self._live(channel_id)[1]
+
+    async def names(self, prefix: str) -> AsyncIterator[str]:
+        pace = Pacer()
+        for name in sorted(self._by_name):
+            await pace()
+            if name.startswith(prefix) and name in self._by_name:
+                yield name
+
+    def wake(self, found: Ring, *flags: int) -> None:
         ring.fence()
         for number in range(len(found.entries())):
-            if any(
-                found.bytes[at + number] for at in (ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
-            ):
+            if any(found.bytes[at + number] for at in flags):
                 member = found.words[ring.entry_of(number) + ID]
-                bells.ring_bell(ring.bell_address(self._folder, channel.id, member))
+                bells.ring_bell(ring.bell_address(self._folder, found.id, member))
+
+    @contextmanager
+    def sender(self, channel_id: str) -> Iterator[tuple[Ring, int]]:
+        """An entry for one step. Its bell shows other senders that its lock still counts."""
+        (channel, found), fds, member = self._live(channel_id), list[int](), 0
+        try:
+            member = self._join(channel_id, Kind.SENDER, os.getpid(), True, fds).member
+            yield found, member
+        finally:
+            if member:
+                table.free(found, ring.entry_of(member))
+                self._discard_bell(channel, member)
+            for fd in fds:
+                os.close(fd)
+
+    def watch(self, channel_id: str) -> int:
+        """Take a lossy entry, and give the number of the first message whose file is intact.
+
+        It has no bell, so nobody counts it as a subscriber, and the next service frees it.
+        """
+        channel, found = self._live(channel_id)
+        channel.watcher = table.free_id(found, True)
+        start = table.enter(found, channel.watcher, Kind.LOSSY, os.getpid())
+        return min(start, found.oldest_unread())
+
+    def end_watch(self, channel_id: str) -> None:
+        if channel := self._by_id.get(channel_id):
+            channel.watcher = 0  # the next sweep frees its entry
+
+    def hold_message(self, channel_id: str, number: int) -> FileIO | None:
+        """None if the file is gone, or is being reused."""
+        with suppress(FileNotFoundError), ExitStack() as held:
+            file = self._open(self._live(channel_id)[0], "message", number, write=False)
+            if ring.try_lock(held.enter_context(file).fileno(), ring.SHARED):
+                held.pop_all()
+                return file
+        return None
 
     # Freeing
 
@@ -290,7 +345,7 @@ class Channels:
             member, kind = found.words[entry + ID], found.words[entry + KIND]
             if kind in (Kind.FREE, Kind.NAMED) or ("claims", member) in channel.files:
                 continue
-            if not found.has_bell(member):
+            if member != channel.watcher and not found.has_bell(member):
                 table.free(found, entry)
         for member in list(channel.bells):
             words, entry = channel.ring and channel.ring.words, ring.entry_of(member)

@@ -24,6 +24,7 @@ from .links import Links
 from .linux import cgroups, pages
 from .linux.files import Files
 from .linux.holders import Holder, holders_of
+from .messages import Messages
 from .queues import Queues
 from .receipts import Receipts
 from .reclaim import Reclaimer
@@ -43,7 +44,7 @@ log = logging.getLogger("tensorlib")
 class Engine:
     """Reading and waiting are here. Whatever changes the store goes through a ``session()``.
 
-    The exceptions are ``channels`` and ``drafts``, whose state outlives any one client.
+    The exceptions are ``channels``, ``messages`` and ``drafts``, whose state outlives a client.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -76,6 +77,7 @@ class Engine:
         self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
         self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
         self.channels = channels = Channels(space, allocator)
+        self.messages = Messages(channels)
         links, locks = Links(files, catalogue, writes, self.restore), Locks(waiters)
         self._parts = Parts(
             files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, locks, links
