@@ -65,6 +65,10 @@ def test_the_image_has_the_extension_and_the_header(site):
     assert "tensorlib.h" in site.service.exec("find", "/venv", "-name", "tensorlib.h")
 
 
+def test_the_image_has_the_c_header(site):
+    assert "tensorlib.h" in site.run(READER, "import os; print(os.listdir(tl.get_include()))")
+
+
 def test_a_gibibyte_passes_between_containers_of_256_megabytes(site):
     written = site.run(
         WRITER,
