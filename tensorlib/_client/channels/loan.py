@@ -14,7 +14,7 @@ from ..._core.control import fork_lock
 from ..._core.errors import Busy, InvalidInput, LimitExceeded, QueueFull
 from ..._core.manifest import encode_metadata
 from ..._core.mapping import Mapping as FileMapping
-from ..._core.payload import Region
+from ..._core.payload import Payload
 from ..._core.ring import FILE_HEADER_BYTES, INLINE_BYTES
 from ..._ingest import plan
 from ..._interop.dlpack import aligned_copy
@@ -22,8 +22,21 @@ from ..._value import Value
 from .messages import open_held, open_message
 from .sender import MessageFile, Sender
 
-_plan_tensor = lru_cache(maxsize=64)(plan)
 _forks = [0]
+
+
+@lru_cache(maxsize=64, typed=True)  # so that 2.0 is not taken for 2
+def _plan_tensor(dtype: object, *shape: Any) -> Payload:
+    return plan(regions_of(shape, dtype))
+
+
+def _plan(shape: Any, dtype: object) -> Payload:
+    if type(shape) is tuple:
+        try:
+            return _plan_tensor(dtype, *shape)
+        except TypeError:  # a list cannot be a key; any other such error comes again below
+            pass
+    return plan(regions_of(shape, dtype))
 
 
 def _count_fork() -> None:
@@ -54,8 +67,7 @@ class Loan:
     """
 
     def __init__(self, sender: Sender, shape: Any, dtype: object, timeout: float | None) -> None:
-        deadline, regions = deadline_after(timeout), regions_of(shape, dtype)
-        payload = _plan_tensor(regions) if isinstance(regions, Region) else plan(regions)
+        deadline, payload = deadline_after(timeout), _plan(shape, dtype)
         self._sender, self._timeout = sender, timeout
         with fork_lock:
             self._forks = _forks[0]
@@ -136,10 +148,11 @@ class Loan:
         return True
 
     def _commit(self, file: MessageFile, manifest: bytes, deadline: float) -> None:
-        sender = self._sender
-        commit = partial(sender.commit, file.number, len(self._source.memory), b"", manifest)
+        sender, size = self._sender, len(self._source.memory)
         try:
-            sender.run(sender.succeed(commit, deadline))
+            if not sender.commit_now(file.number, size, manifest):
+                commit = partial(sender.commit, file.number, size, b"", manifest)
+                sender.run(sender.succeed(commit, deadline))
         except Exception as error:
             # These come before the commit. Any other, as from a signal handler, may come after it.
             if isinstance(error, QueueFull | Busy) or getattr(error, "errno", None):
