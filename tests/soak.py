@@ -37,6 +37,7 @@ ABSENT = 0
 # Changes to the service that take one protection out, to show that the soak then fails.
 WITHOUT = {
     "holders": "store.reclaim.lease = lambda fd: True",
+    "bases": "store.lifecycle.Ledger.bind = lambda self, link, bases: None",
     "clean-up": "store.writes.Writes.abandon = lambda self, record: None",
     "atomic-replace": """
 def link_over(self, source, folder, entry, into):
@@ -89,10 +90,39 @@ def settle(store, writer, mine):
     """A killed writer's last request landed or did not. Anything else is a lost put."""
     for _ in range(2):  # by now the service has read whatever the killed writer sent
         store.stats()
+    landed = set()
     for i, entry in enumerate(ledger[writer]):
         found = seed_under(store, f"{writer}/{i}")
         mine[LOST] += found not in entry
+        if entry[0] != entry[1]:
+            landed.add(found == entry[1])
         entry[:] = found
+    mine[LOST] += len(landed) > 1  # half of a rename
+
+
+def link(store, writer, mine):
+    """Give one of the writer's values a new version or another name."""
+    i, j = random.sample(range(NAMES), 2)
+    name, source, entries = f"{writer}/{i}", f"{writer}/{j}", ledger[writer]
+    if (seed := int(entries[j, 0])) == ABSENT:
+        return
+    choice, metadata = random.random(), {"seed": seed, "label": random.random()}
+    try:
+        if choice < 0.3:
+            store.update(source, metadata=metadata)
+        elif choice < 0.7 and j % 2:  # even names are never deleted
+            entries[i, 1], entries[j, 1] = seed, ABSENT
+            store.rename(source, name, replace=True)
+        else:
+            entries[i, 1], value = seed, store.get(source)
+            if isinstance(value, tl.Bundle):  # one member is copied, into a base of its own
+                value = {"row": value["row"], "size": value["size"].numpy()}
+            store.link(name, value, metadata=metadata)
+        mine[PUTS] += 1
+    except tl.StoreFull:
+        mine[FULL] += 1
+        entries[:, 1] = entries[:, 0]
+    entries[:, 0] = entries[:, 1]
 
 
 def write(store, writer, mine):
@@ -162,6 +192,9 @@ def read(store, mine, held, handles):
         except tl.NotFound:
             mine[LOST] += must_exist
             return
+        except tl.Damaged:  # a link without its base
+            mine[LOST] += 1
+            return
         verify(tensor, mine, name)
         handles.append((tensor.handle, tensor.metadata["seed"]))
         if choice < 0.55:  # nobody else may see this
@@ -184,7 +217,7 @@ def start_client(path, slot):
             settle(store, slot, mine)
         while os.getppid() == supervisor:
             if slot < WRITERS:
-                write(store, slot, mine)
+                (link if random.random() < 0.2 else write)(store, slot, mine)
             else:
                 with suppress(tl.StoreFull):  # no room to bring a spilled tensor back
                     read(store, mine, held, handles)
@@ -292,7 +325,10 @@ def leaked_bytes(service, disk):
     store.queue("q").delete()
     for name in store.list():
         with suppress(tl.NotFound):  # expired or evicted meanwhile
-            verify(store.get(name), counts[-1], name)
+            try:
+                verify(store.get(name), counts[-1], name)
+            except tl.Damaged:
+                counts[-1, LOST] += 1
             store.delete(name)
     deadline = time.monotonic() + 10
     while True:

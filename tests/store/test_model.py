@@ -4,6 +4,7 @@ import pickle
 import shutil
 import tempfile
 from collections import deque
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -80,6 +81,46 @@ class StoreAgainstDict(RuleBasedStateMachine):
             assert draft.tensor.metadata == self.store.info(name).metadata == metadata
         else:
             draft.abort()
+
+    def source(self, data):
+        """A name to link to, or None. Bases cannot be spilled, so only so many fit."""
+        infos = [self.store.info(name) for name in sorted(self.model)]
+        room = 450 * KIB - sum(info.keeps for info in infos)
+        fitting = [info.name for info in infos if info.link or info.nbytes < room]
+        return data.draw(st.sampled_from(fitting)) if fitting else None
+
+    @rule(name=names, data=st.data(), index=st.slices(100))
+    def link(self, name, data, index):
+        if (source := self.source(data)) is None:
+            return
+        value, (array, kind) = self.store.get(source), self.model[source][1]
+        if kind == "tensor":
+            value, array = value[index], array[index]
+        elif kind == "table":
+            value = {"row": value["row"], "size": value["size"].numpy()}
+        self.note(name, self.store.link(name, value), (array, kind))
+
+    @rule(data=st.data(), label=st.integers(0, 9), off_by=st.integers(0, 1))
+    def update(self, data, label, off_by):
+        if (name := self.source(data)) is None:
+            return
+        (handle, value), metadata = self.model[name], {"label": label}
+        with pytest.raises(tl.VersionConflict) if off_by else nullcontext():
+            made = self.store.update(name, metadata=metadata, if_version=handle.version + off_by)
+            self.note(name, made, value)
+        assert off_by or self.store.info(name).metadata == metadata
+
+    @rule(to=names, data=st.data(), replace=st.booleans())
+    def rename(self, to, data, replace):
+        if (name := self.source(data)) is None:
+            return
+        metadata = self.store.info(name).metadata
+        if to in self.model and to != name and not replace:
+            with pytest.raises(tl.AlreadyExists):
+                self.store.rename(name, to)
+        else:
+            self.note(to, self.store.rename(name, to, replace=replace), self.model.pop(name)[1])
+            assert self.store.info(to).metadata == metadata
 
     @rule(name=names)
     def delete(self, name):

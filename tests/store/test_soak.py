@@ -10,7 +10,12 @@ from support import ROOT
 
 @pytest.mark.parametrize(
     ("protection", "figure"),
-    [("holders", "wrong bytes"), ("atomic-replace", "lost puts"), ("clean-up", "leaked bytes")],
+    [
+        ("holders", "wrong bytes"),
+        ("atomic-replace", "lost puts"),
+        ("bases", "lost puts"),
+        ("clean-up", "leaked bytes"),
+    ],
 )
 def test_the_soak_fails_without(protection, figure):
     options = ["--seconds", "3", "--kills", "120" if protection == "clean-up" else "30"]
