@@ -80,6 +80,13 @@ def test_an_array_keeps_its_version_and_is_named_by_it(store):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(first)), ARRAY)
 
 
+def test_a_link_is_cut_into_views_of_its_base(store):
+    store.link("x", {"view": store.share(ARRAY)[::-2, 1::3]})
+    array = pickle.loads(pickle.dumps(from_tensor(store.get("x")["view"], (100, 50))))
+    store.rename("x", "y")
+    np.testing.assert_array_equal(array.compute(), ARRAY[::-2, 1::3], strict=True)
+
+
 def test_what_is_not_a_stored_tensor_is_refused(store):
     with pytest.raises(tl.UnsupportedType, match="one member of a bundle"):
         from_tensor(store.share({"x": ARRAY}))

@@ -344,3 +344,41 @@ def test_torch_encoders_and_decoders_are_exact_and_shared(store):
         assert places == {
             key: address(bundle[key].numpy()) for key, _ in private.named_parameters()
         }
+
+
+@apart
+def test_torch_variants_of_a_model_take_one_copy_and_their_own_layers(store):
+    installed("transformers")
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    tokens, key = torch.tensor([[101, 2023, 2003]]), "transformer.h.5.attn.c_proj.weight"
+    private = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").requires_grad_(False)
+    state = private.state_dict()
+    layers = [state[key] * (1 + i / 10) for i in range(10)]
+
+    def used():
+        stats = store.stats()
+        return stats.stored + stats.linked
+
+    start = used()
+    store.put("live", state)
+    one, live = used() - start, store.get("live")
+    for i, layer in enumerate(layers):
+        store.link(f"variant/{i}", {**live, key: layer})
+    more = used() - start - one
+    assert 10 * layer.nbytes < more < 10.2 * layer.nbytes
+    print(f"the model {one / 2**20:.1f} MiB, ten variants {more / 2**20:.1f} MiB more")
+
+    shared = type(private).from_pretrained(None, config=private.config, state_dict=live.torch())
+    outputs = []
+    for i in (7, 2):
+        store.link("live", store.get(f"variant/{i}"))
+        live = live.latest()
+        shared.load_state_dict(live.torch(), assign=True)
+        state[key].copy_(layers[i])
+        outputs.append(shared(tokens)[0])
+        assert torch.equal(outputs[-1], private(tokens)[0])
+        tied = shared.lm_head.weight.data_ptr(), shared.transformer.wte.weight.data_ptr()
+        assert set(tied) == {address(live["lm_head.weight"].numpy())}
+    assert not torch.equal(*outputs) and used() - start - one - more < 64 * 1024

@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -190,6 +191,21 @@ def test_long_manifests_and_metadata(store, members):
     store.update("z", metadata=notes)
     assert store.get("z").metadata == notes
     assert comparable(store.get("z")) == comparable(store.get("x"))
+
+
+def test_an_update_beside_puts_never_brings_back_an_older_value(store):
+    """The manifest is long enough for the service to let other requests in while it links."""
+
+    def put(count):
+        store.put("x", {"count": count, **{f"member{i}": np.full(2, i) for i in range(300)}})
+        return store.get("x")["count"]
+
+    put(0)
+    with ThreadPoolExecutor(1) as thread:
+        counts = thread.submit(lambda: [(put(n), store.get("x")["count"]) for n in range(20)])
+        while not counts.done():
+            store.update("x", ttl=500)
+    assert counts.result() == [(n, n) for n in range(20)] and store.get("x")["count"] == 19
 
 
 def test_mutable_tensors_stay_one_memory(store):
