@@ -156,6 +156,14 @@ def spill_and_restore(value):
     return set_up
 
 
+def rename(value):
+    def set_up(system):
+        system.store.put("a", value())
+        return lambda: (system.store.rename("a", "b"), system.store.rename("b", "a"))
+
+    return set_up
+
+
 def large_draft(system):
     def request():
         system.store.create("a", 2 * GIB, "uint8").seal()
@@ -173,6 +181,8 @@ CASES = {
     "put, 1M values": put(many_values),
     "put, 1M lists": put(lambda: {"a": [[]] * 999_999}),
     "put, 90k lists in one message": put(lambda: {"a": [[]] * 90_000}),
+    "rename, 100k members": rename(lambda: dict(enumerate(many_members().values()))),
+    "rename, 1M values": rename(many_values),
     "put refused by 200k evictables": refused_by_a_cache,
     "put that evicts 200k": evict_a_cache,
     "list 200k names, which then expire at once": expire_and_list,
