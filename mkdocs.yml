@@ -63,6 +63,7 @@ nav:
       - guides/workers.md
       - guides/tables.md
       - guides/objects.md
+      - guides/links.md
       - guides/filling.md
       - guides/channels.md
       - guides/queues.md

@@ -142,6 +142,7 @@ class _Links(_Reader):
         Raises:
             NotFound: There is no such name.
             VersionConflict: The name is not at `if_version`.
+            StoreFull: There is no room for the link, which usually takes one page.
 
         Example:
             >>> first = store.put("emb", np.ones(3), metadata={"stage": "test"}, ttl=60)
@@ -177,6 +178,7 @@ class _Links(_Reader):
             NotFound: There is no such name.
             AlreadyExists: `to` is taken, and `replace` is `False`.
             VersionConflict: `name` is not at `if_version`.
+            StoreFull: There is no room for the link, which usually takes one page.
 
         Example:
             >>> _ = store.put("staging", [1, 2])
