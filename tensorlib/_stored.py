@@ -54,6 +54,8 @@ class Stored(MappedObject, Source):
         return make_tensor(self, member, start, dtype, view or entry.layout)
 
     def root(self) -> Any:
+        if type(tree := self.manifest.tree) is int:  # the usual case, which needs no node
+            return self.tensor(tree)
         return self.value(root(self.manifest))
 
     def load(self, place: Place) -> Any:

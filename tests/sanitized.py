@@ -9,7 +9,7 @@ from pathlib import Path
 from support import ROOT
 from support.native import build
 
-TESTS = ["channels", "native", "views/test_tensor.py"]
+TESTS = ["channels", "client/test_copies.py", "native", "views/test_tensor.py"]
 FLAGS = "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 

@@ -187,8 +187,9 @@ def read(store, mine, held, handles):
         tensor, name = random.choice(held)
         verify(tensor, mine, name)
     else:
+        copy = random.random() < 0.3
         try:
-            tensor = store.get(name)
+            tensor = store.get(name, copy=copy)
         except tl.NotFound:
             mine[LOST] += must_exist
             return
@@ -196,7 +197,8 @@ def read(store, mine, held, handles):
             mine[LOST] += 1
             return
         verify(tensor, mine, name)
-        handles.append((tensor.handle, tensor.metadata["seed"]))
+        if not copy:
+            handles.append((tensor.handle, tensor.metadata["seed"]))
         if choice < 0.55:  # nobody else may see this
             piece = pieces_in(tensor)[0]
             ctypes.memset(piece.ctypes.data, 0xEE, min(piece.nbytes, 64 * KIB))

@@ -3,11 +3,14 @@
 import os
 from typing import Any, overload
 
+from msgspec.structs import astuple
+
 from .._core import protocol
 from .._core.control import DEFAULT_TIMEOUT, Connection
 from .._core.directory import (
     check_default_owner,
     is_folder,
+    own_default_path,
     read_description,
     resolve_path,
 )
@@ -17,12 +20,22 @@ from .._core.errors import (
     ServiceUnavailable,
     UnsupportedType,
 )
-from .._core.handle import Handle, Place, narrow, parse_handle, place_of
+from .._core.handle import Handle, Place, checked, narrow, parse_handle, place_of
+from .._core.native import native
 from .._core.parts import Wanted
 from .._core.text import quoted
 from .._value import Value
-from .connection import Link, known_stores, link_to
+from .connection import Link, known_stores, link_to, proven
 from .opening import Attached, Kind, from_reply, of_kind, open_id
+
+
+def find_quickly(handle: Handle, link: Link | None = None) -> Attached | None:
+    """The usual case of `find`, if there is the extension."""
+    if not native or not handle.version:  # a draft's file may have no pages yet
+        return None
+    known = (link, None) if link else proven.get(handle.store)
+    source: Attached | None = known and native.open_id(known[0], handle.id, known[1])
+    return source
 
 
 def find(
@@ -30,11 +43,17 @@ def find(
 ) -> Attached | None:
     if link is not None:
         return open_id(link, handle, writable)
+    if copy_on_write and (known := proven.get(handle.store)):
+        check_default_owner(handle.store)
+        if source := open_id(known[0], handle, writable):
+            return source
     # A container may have the store mounted at another path. Ids are unique everywhere.
     for path in dict.fromkeys((handle.store, *known_stores(), resolve_path(None))):
         if _is_store(path) and (
             source := open_id(link_to(path, DEFAULT_TIMEOUT, copy_on_write), handle, writable)
         ):
+            # Anyone could make the default directory anew, but not with this user's files in it.
+            proven[path] = source.link, os.geteuid() if path == own_default_path() else None
             return source
     return None
 
@@ -47,10 +66,12 @@ def _is_store(path: str) -> bool:
 
 
 def as_handle(reference: object) -> Handle:
+    if type(reference) is Handle:  # at a fraction of the cost of isinstance
+        return checked(reference)
     if isinstance(reference, dict) and "handle" in reference:
         reference = reference["handle"]
     if isinstance(reference, Handle):
-        reference = str(reference)  # checks one that was built by hand
+        return checked(reference)
     if not isinstance(reference, str):
         raise UnsupportedType(
             f"attach takes a Handle, its text or an HTTP descriptor, not {type(reference).__name__}"
@@ -60,7 +81,10 @@ def as_handle(reference: object) -> Handle:
 
 def attach_in(link: Link | None, reference: object, writable: bool) -> Any:
     handle = as_handle(reference)
-    source = find(handle, writable, link)
+    source = None if writable else find_quickly(handle, link)
+    if source and (tensor := native.load(source, *astuple(handle)[5:])) is not None:
+        return tensor
+    source = source or find(handle, writable, link)
     if source is not None:
         return source.select(handle)
     from .deferred import Deferred  # which imports this module
@@ -180,4 +204,5 @@ def attach(
         >>> tl.attach(text, kind=tl.Tensor).shape
         (1000, 32)
     """
-    return of_kind(attach_in(None, handle, writable), kind)
+    value = attach_in(None, handle, writable)
+    return value if kind is None else of_kind(value, kind)

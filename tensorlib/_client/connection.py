@@ -169,6 +169,9 @@ class _Borrowed:
 
 _links: dict[tuple[str, float, bool], Link] = {}
 _read_only: set[str] = set()
+# The stores in which a handle has been found, as checking one takes as long as attaching. With
+# each is the user who must own its files, if that matters.
+proven: dict[str, tuple[Link, int | None]] = {}
 
 
 def link_to(path: str, timeout: float = DEFAULT_TIMEOUT, copy_on_write: bool = True) -> Link:
@@ -179,6 +182,7 @@ def link_to(path: str, timeout: float = DEFAULT_TIMEOUT, copy_on_write: bool = T
     """
     if not copy_on_write:
         _read_only.add(path)
+        proven.pop(path, None)
     key = (path, timeout, path not in _read_only)
     return _links.get(key) or _links.setdefault(key, Link(*key))
 
@@ -189,6 +193,7 @@ def known_stores() -> list[str]:
 
 def forget(path: str) -> None:
     _read_only.discard(path)
+    proven.pop(path, None)
     for key in list(_links):
         if key[0] == path and (link := _links.pop(key, None)):
             link.close()

@@ -1,7 +1,9 @@
 """Opening stored objects, by name or by handle, and what their tensors can do afterwards."""
 
 import os
+import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +19,7 @@ from .._core.directory import (
     is_at,
     is_folder,
 )
+from .._core.dtype import Array
 from .._core.errors import (
     Damaged,
     InvalidInput,
@@ -36,6 +39,7 @@ from .._core.objectfile import (
     MUTABLE,
     SPILLED,
     Header,
+    parse_header,
     read_draft,
     read_header,
 )
@@ -48,6 +52,7 @@ from .._tensor import Tensor
 from .connection import Link
 
 Kind = TypeVar("Kind", bound=Tensor | Bundle | Column | Pickled)
+Made = TypeVar("Made", bound="Opened")
 _KINDS: dict[type, type] = {
     TensorNode: Tensor,
     BundleNode: Bundle,
@@ -56,30 +61,62 @@ _KINDS: dict[type, type] = {
 }
 
 
-class Attached(Stored):
-    """A mapped object that knows its store, so it can find newer versions and be pickled."""
+class _Later:
+    """An attribute that is worked out on first use. `cached_property` would take a lock."""
+
+    def __init__(self, work_out: Callable[[Any], Any]) -> None:
+        self._work_out = work_out
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, source: object, owner: type) -> Any:
+        if source is None:
+            return self
+        setattr(source, self._name, value := self._work_out(source))
+        return value
+
+
+_later: Callable[[Callable[[Any], Any]], Any] = _Later
+
+
+class Opened(Stored):
+    """An object that knows its store, so it can find newer versions.
+
+    `_c/reads.c` makes these with only their slots set, as most are read and never asked for more.
+    """
+
+    __slots__ = ("inode", "link", "memory", "packed", "sole")
+    inode: int
+    link: Link
+    packed: bytes  # its header
+    sole: Array | None  # its values, if it is one tensor
+
+    directory = _later(lambda self: self.link.directory)
+    header = _later(lambda self: parse_header(self.packed, sys.maxsize))
+    manifest = _later(lambda self: self.header.decode())
+    mapping = _later(lambda self: self.memory.base)
+    start = _later(lambda self: self.header.data_start)
 
     def __init__(
         self, link: Link, fd: int, header: Header, found: os.stat_result, writable: bool = False
     ) -> None:
-        open_base = partial(_open_base, link) if writable else None
-        Stored.__init__(self, link.directory, fd, header, found.st_size, writable, open_base)
-        self.link = link
-        self.inode = found.st_ino
-        self.path = link.directory.path_of(header.name)
+        raise NotImplementedError
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether writes to it reach the store."""
+        return self.memory.flags.writeable
 
     def is_current(self) -> bool:
-        # While the file is mapped, no other file can have its inode number.
-        return is_at(self.inode, self.path) and not has_expired(self.header)
+        raise NotImplementedError
 
     def latest(self, value: Sourced) -> Any:
-        if (self.mapping is not None and self.is_current()) or not self.header.version:
-            return value
-        if self.name is None:
+        if self.is_current() or not self.header.version or self.name is None:
             return value
         if self.header.flags & CACHED:
             raise has_no_versions(self.name)
-        newest = open_name(self.link, self.name, self.memory.flags.writeable)
+        newest = open_name(self.link, self.name, self.is_shared, None, type(self))
         if newest is None:
             raise not_found(self.link, self.name)
         if newest.header.id == self.header.id:
@@ -91,6 +128,26 @@ class Attached(Stored):
                 "members, so this view does not carry over; get the name again"
             )
         return newest.value(node)
+
+
+class Attached(Opened):
+    """A mapped object, whose values pickle as handles."""
+
+    __slots__ = ()
+    path = _later(lambda self: self.directory.path_of(self.header.name))
+
+    def __init__(
+        self, link: Link, fd: int, header: Header, found: os.stat_result, writable: bool = False
+    ) -> None:
+        open_base = partial(_open_base, link) if writable else None
+        Stored.__init__(self, link.directory, fd, header, found.st_size, writable, open_base)
+        self.link = link
+        self.inode = found.st_ino
+
+    def is_current(self) -> bool:
+        # While the file is mapped, no other file can have its inode number.
+        is_there = self.mapping is not None and is_at(self.inode, self.path)
+        return is_there and not has_expired(self.header)
 
     def load_again(self, place: Place) -> Any:
         again = open_id(self.link, self.whole(), False)
@@ -158,8 +215,12 @@ def not_found(link: Link, name: str, waited: float | None = 0) -> TensorlibError
 
 
 def open_name(
-    link: Link, name: str, writable: bool = False, timeout: float | None = None
-) -> Attached | None:
+    link: Link,
+    name: str,
+    writable: bool = False,
+    timeout: float | None = None,
+    make: type[Opened] = Attached,
+) -> Opened | None:
     """The current version of a name, if there is one.
 
     A timeout above 0 replaces the client's, in case the service is needed and does not answer.
@@ -173,9 +234,9 @@ def open_name(
             if header.expires and has_expired(header):
                 return None
             if not (writable or header.flags & SPILLED):
-                return Attached(link, fd, header, found)
+                return make(link, fd, header, found)
             with suppress(NotFound):  # replaced or deleted meanwhile: look again
-                return _open_by_service(link, header, writable, timeout)
+                return _open_by_service(link, header, writable, make, timeout)
             if is_at(found.st_ino, path):
                 return None
         except BaseGone:
@@ -203,8 +264,8 @@ def from_reply(link: Link, connection: Connection, writable: bool = False) -> At
 
 
 def _open_by_service(
-    link: Link, header: Header, writable: bool, timeout: float | None = None
-) -> Attached:
+    link: Link, header: Header, writable: bool, make: type[Made], timeout: float | None = None
+) -> Made:
     if writable and not header.flags & MUTABLE:
         raise InvalidInput(
             f"{quoted(header.name.decode(errors='replace') or header.id)} is immutable; "
@@ -213,9 +274,10 @@ def _open_by_service(
     request = (protocol.OpenWritable if writable else protocol.Restore)(header.id)
     deadline = time.monotonic() + timeout if timeout else None
 
-    def exchange(connection: Connection) -> Attached:
+    def exchange(connection: Connection) -> Made:
         connection.call(request, deadline=deadline)
-        return from_reply(link, connection, writable)
+        found = os.fstat(fd := connection.fd())
+        return make(link, fd, sealed_header(fd, found), found, writable)
 
     return link.run(exchange, deadline)
 
@@ -253,7 +315,7 @@ def open_id(link: Link, handle: Handle, writable: bool) -> Attached | None:
             if header is None or header.id != handle.id:
                 return None
             if writable or header.flags & SPILLED:
-                return _open_by_service(link, header, writable)
+                return _open_by_service(link, header, writable, Attached)
             if header.flags & (EVICTABLE | CACHED) == EVICTABLE:
                 directory.mark_read(header.name)
             return Attached(link, fd, header, found)

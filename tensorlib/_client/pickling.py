@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from .._bundle import Bundle, make_bundle
@@ -15,14 +16,17 @@ from .._core.errors import (
 )
 from .._core.handle import Handle, Path, Place, View, parse_handle
 from .._core.layout import Layout, fields
+from .._core.native import native
 from .._core.nodes import rows_of_view
 from .._pickled import make_pickled
 from .._source import Source, Sourced
 from .._tensor import Tensor, make_tensor
-from .attach import find
+from .attach import find, find_quickly
 from .connection import Link, link_to
 from .deferred import Deferred
 from .opening import Attached
+
+_parse = lru_cache(maxsize=256)(parse_handle)  # a worker is sent many views of a few objects
 
 
 def reduce_handle(whole: Handle, writable: bool, receiver: Link | None) -> tuple[Any, ...]:
@@ -57,9 +61,10 @@ def _unpickle_source(
     text: str, writable: bool, token: bytes | None, copy_on_write: bool = True
 ) -> Source:
     # An error here would kill a pool's result thread and hang its caller.
-    whole = parse_handle(text)
+    whole = _parse(text)
     try:
-        source = find(whole, writable and bool(whole.version), None, copy_on_write)
+        source = find_quickly(whole) if copy_on_write and not writable else None
+        source = source or find(whole, writable and bool(whole.version), None, copy_on_write)
     except (TensorlibError, OSError):
         source = None
     if source is None:
@@ -77,6 +82,8 @@ def _unpickle_table(text: str, receiver: str, copy_on_write: bool) -> Source:
 
 
 def _unpickle_tensor(source: Source, member: int, dtype: str, *view: Any) -> Any:
+    if native and (tensor := native.load(source, (), member, view)) is not None:
+        return tensor
     if isinstance(source, Attached):
         return source.load(Place((), member, view))
     return make_tensor(source, member, 0, numpy_dtype(dtype), Layout(*view))

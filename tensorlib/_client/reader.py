@@ -13,15 +13,17 @@ from .._core import protocol
 from .._core.arguments import deadline_after, plain_name, plain_text, time_left
 from .._core.control import seconds_left
 from .._core.directory import is_folder, name_of_file
-from .._core.errors import NotFound, ServiceUnavailable, TensorlibError
+from .._core.errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
 from .._core.handle import Handle
 from .._core.info import Info, describe
+from .._core.native import native
 from .._core.protocol import Stats
 from .._core.text import parse_size
 from .._value import Value
 from .attach import attach_in
 from .connection import Link
-from .opening import Attached, Kind, not_found, of_kind, open_name
+from .copies import Copied
+from .opening import Attached, Kind, Opened, not_found, of_kind, open_name
 from .watch import Watch
 
 
@@ -35,16 +37,34 @@ class _Reader:
 
     @overload
     def get(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: None = None
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: None = None,
     ) -> Value: ...
     @overload
     def get(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: type[Kind]
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: type[Kind],
     ) -> Kind: ...
     def get(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: Any = None
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: Any = None,
     ) -> Any:
-        """Get the current version of a name, with no copy.
+        """Get the current version of a name, with no copy unless you ask for one.
 
         This reads the store's directory, and needs the service only for a writable view or for
         an object that was spilled to disk.
@@ -55,18 +75,21 @@ class _Reader:
                 ever, whatever the state of the service.
             writable: Give a view whose writes every process sees. The value must have been put
                 with `mutable=True`.
+            copy: Read the value into this process's own memory. The result holds nothing in the
+                store, its tensors are writable, and it pickles as its values and has no handle.
+                For a value of a few pages this is faster than mapping it.
             kind: The class of the result, if you know what to expect. It is checked, and type
                 checkers then know the exact type of the result.
 
         Returns:
-            A `Tensor`, `Bundle`, `Column` or `Pickled`, read-only unless `writable` is set. It
-                stays valid for as long as anything refers to it, even if the name is replaced or
-                deleted.
+            A `Tensor`, `Bundle`, `Column` or `Pickled`, read-only unless `writable` or `copy` is
+                set. It stays valid for as long as anything refers to it, even if the name is
+                replaced or deleted.
 
         Raises:
             NotFound: The name did not appear in time.
             UnsupportedType: The value is not of the given `kind`.
-            InvalidInput: `writable` is set, and the value is immutable.
+            InvalidInput: `writable` is set, and the value is immutable or `copy` is set too.
             StoreFull: The value was spilled, and there is no room to restore it.
             ServiceUnavailable: The store is gone, or its service is needed and does not answer.
 
@@ -76,27 +99,50 @@ class _Reader:
             >>> emb[1000:2000, ::2].shape, emb.writable
             ((1000, 32), False)
         """
-        source = open_name(self._link, name, writable, timeout)
+        if native and not writable and (source := native.open_name(self._link, name, copy)):
+            if (value := native.load(source, (), None, None)) is None:
+                value = source.root()
+            return value if kind is None else of_kind(value, kind)
+        make = _copied(writable) if copy else Attached
+        source = open_name(self._link, name, writable, timeout, make)
         if source is None:
             end = deadline_after(timeout)
             while source is None and time.monotonic() < end:
                 with suppress(ServiceUnavailable):
                     self._link.run(lambda c: c.call(_wait(name, end), deadline=end), end, grace=0)
-                source = self._open_after_wait(name, writable, timeout and time_left(end))
+                source = self._open_after_wait(name, writable, make, timeout and time_left(end))
             if source is None:
                 raise not_found(self._link, name, timeout)
         return source.root() if kind is None else of_kind(source.root(), kind)
 
     @overload
     async def get_async(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: None = None
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: None = None,
     ) -> Value: ...
     @overload
     async def get_async(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: type[Kind]
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: type[Kind],
     ) -> Kind: ...
     async def get_async(
-        self, name: str, *, timeout: float | None = 0, writable: bool = False, kind: Any = None
+        self,
+        name: str,
+        *,
+        timeout: float | None = 0,
+        writable: bool = False,
+        copy: bool = False,
+        kind: Any = None,
     ) -> Any:
         """Get a name as `get` does, without blocking the event loop.
 
@@ -106,6 +152,7 @@ class _Reader:
             name: The name that the value was put under.
             timeout: How many seconds to wait for the name to appear, or `None` for ever.
             writable: Give a writable view of a mutable value.
+            copy: Read the value into this process's own memory, as for `get`.
             kind: The class of the result, if you know what to expect, as for `get`.
 
         Example:
@@ -118,7 +165,9 @@ class _Reader:
 
         end = deadline_after(timeout)
         # On a thread, as a spilled tensor takes a while to come back.
-        attempt = partial(self._open_after_wait, name, writable)
+        attempt = partial(
+            self._open_after_wait, name, writable, _copied(writable) if copy else Attached
+        )
         while not (source := await asyncio.to_thread(attempt, timeout and time_left(end))):
             if time.monotonic() >= end:
                 raise not_found(self._link, name, timeout)
@@ -126,8 +175,10 @@ class _Reader:
                 await self._link.call_async(lambda: _wait(name, end), end)
         return of_kind(source.root(), kind)
 
-    def _open_after_wait(self, name: str, writable: bool, timeout: float | None) -> Attached | None:
-        source = open_name(self._link, name, writable, timeout)
+    def _open_after_wait(
+        self, name: str, writable: bool, make: type[Opened], timeout: float | None
+    ) -> Opened | None:
+        source = open_name(self._link, name, writable, timeout, make)
         if source is None and not is_folder(self._link.directory.names):
             raise not_found(self._link, name)
         return source
@@ -272,6 +323,12 @@ class _Reader:
             [('put', 'model/weights'), ('delete', 'model/weights')]
         """
         return Watch(self._link, prefix, timeout)
+
+
+def _copied(writable: bool) -> type[Opened]:
+    if writable:
+        raise InvalidInput("writes to a copy reach nobody else; leave out copy or writable")
+    return Copied
 
 
 def _wait(name: str, deadline: float) -> protocol.Wait:

@@ -69,12 +69,26 @@ class Handle(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
 
 
 def place_of(handle: Handle) -> Place:
-    return Place._make(msgspec.structs.astuple(handle)[5:])
+    return tuple.__new__(Place, msgspec.structs.astuple(handle)[5:])
 
 
 def narrow(whole: Handle, place: Place) -> Handle:
     """The handle of a part of the object that `whole` names."""
     return Handle(whole.store, whole.id, whole.name, whole.version, whole.origin, *place)
+
+
+_encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Handle).decode
+
+
+def checked(handle: Handle) -> Handle:
+    """One that was built by hand may hold anything."""
+    packed = _encode(handle)
+    if len(packed) < limits.HANDLE_CHARS // 2:
+        try:
+            return _decode(packed)
+        except (ValueError, msgspec.DecodeError):
+            pass
+    return parse_handle(str(handle))  # which says what is wrong
 
 
 def parse_handle(text: str) -> Handle:
@@ -84,7 +98,7 @@ def parse_handle(text: str) -> Handle:
             raise ValueError
         body = text.removeprefix(_PREFIX).encode("ascii").translate(_FROM_URL)
         packed = binascii.a2b_base64(body + b"=" * (-len(body) % 4), strict_mode=True)
-        return msgspec.msgpack.decode(packed, type=Handle)
+        return _decode(packed)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise InvalidInput(
             f"{quoted(text, 60)} is not a handle; pass str(tensor.handle) whole, "

@@ -1,5 +1,6 @@
 """Arrays over memory that something else owns."""
 
+import ctypes
 from collections.abc import Callable
 from functools import lru_cache
 from pickle import PickleBuffer
@@ -64,6 +65,15 @@ def array_at(memory: Array, start: int, dtype: DType, layout: Layout) -> Array:
 def address_of(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def aligned_bytes(size: int) -> Array:
+    """New memory on a 64-byte boundary, which every framework can share."""
+    memory = np.empty(size + 64, np.uint8)
+    start = (
+        -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64
+    )  # quicker than address_of
+    return memory[start : start + size]
 
 
 def kernel_figure(path: str, field: str) -> int:

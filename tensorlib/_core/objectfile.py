@@ -3,7 +3,7 @@
 import os
 import struct
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from zlib import crc32
 
 import msgspec
@@ -36,6 +36,10 @@ _PREFIX = struct.Struct(_LEAD.format + _FIELDS.format[1:])
 PREFIX_SIZE = _PREFIX.size
 _FIRST_READ = 448  # the most that Python's small-object allocator serves
 
+# Tensors of one shape have one manifest, and nobody changes a decoded one.
+_SHORT = 128
+_decode_short: Callable[[bytes, int], Manifest] = lru_cache(maxsize=256)(decode_manifest)
+
 
 class NewerFormat(Damaged):
     """Written by a later release, and therefore left alone."""
@@ -61,7 +65,8 @@ class Header(msgspec.Struct, gc=False):
         try:
             if self.flags & LINK:
                 return decode_link(self.manifest, self.data_start)
-            return decode_manifest(self.manifest, self.data_size)
+            decode = decode_manifest if len(self.manifest) > _SHORT else _decode_short
+            return decode(self.manifest, self.data_size)
         except InvalidInput as error:
             raise Damaged(f"object {self.id} cannot be read: {error}") from None
 
@@ -140,7 +145,11 @@ def read_draft(fd: int, oid: str, file_size: int) -> Header:
 
 def read_header(fd: int, file_size: int) -> Header | None:
     """The checked header of a sealed file; None for one that is not sealed."""
-    raw = os.pread(fd, _FIRST_READ, 0)
+    return parse_header(os.pread(fd, _FIRST_READ, 0), file_size, fd)
+
+
+def parse_header(raw: bytes, file_size: int, fd: int = -1) -> Header | None:
+    """Likewise from the file's first bytes. It needs `fd` only if they end within the header."""
     if len(raw) < PREFIX_SIZE:
         raise Damaged("the file is shorter than an object header")
     fields = _PREFIX.unpack_from(raw)

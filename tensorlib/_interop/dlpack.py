@@ -16,7 +16,7 @@ import numpy as np
 from .._core import limits
 from .._core.dtype import KINDS, NUMPY, Array, DType, as_bits, check_axes, kind_of, numpy_dtype
 from .._core.errors import CopyRequired, InvalidInput, UnsupportedType
-from .._core.memory import Alias, address_of
+from .._core.memory import Alias, address_of, aligned_bytes
 from .._core.text import warn
 
 CPU = (1, 0)
@@ -80,8 +80,7 @@ if not _IMPORTS_VERSIONED:
 
 def aligned_copy(array: Array) -> Array:
     """A row-major copy on a 64-byte boundary, which every framework can share."""
-    memory = np.empty(array.nbytes + ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, array.dtype, memory, -address_of(memory) % ALIGNMENT)
+    copy: Array = np.ndarray(array.shape, array.dtype, aligned_bytes(array.nbytes))
     np.copyto(as_bits(copy), as_bits(array))
     return copy
 

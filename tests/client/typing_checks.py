@@ -39,6 +39,7 @@ def wrong_options_are_refused(store: tl.Store) -> None:
 
 async def a_kind_gives_the_exact_type(store: tl.Store, handle: tl.Handle) -> None:
     assert_type(store.get("x", kind=tl.Tensor), tl.Tensor)
+    assert_type(store.get("x", copy=True, kind=tl.Column), tl.Column)
     assert_type(store.get("x", timeout=None, writable=True, kind=tl.Bundle), tl.Bundle)
     assert_type(await store.get_async("x", kind=tl.Tensor), tl.Tensor)
     assert_type(store.attach(handle, kind=tl.Bundle), tl.Bundle)

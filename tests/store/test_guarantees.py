@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import MIB, eventually, pattern, python, run_python
+from support.native import in_python
 
 import tensorlib as tl
 from tensorlib._core import directory
@@ -128,7 +129,8 @@ def test_g3_a_file_reused_between_look_up_and_open_is_noticed(serve, monkeypatch
         return real_open(f"/proc/self/fd/{found}", os.O_RDONLY)
 
     monkeypatch.setattr(directory.os, "open", late_open)
-    assert np.array_equal(store.get("a"), pattern(MIB, 2))
+    with in_python():
+        assert np.array_equal(store.get("a", copy=published), pattern(MIB, 2))
     assert os.open is real_open
     os.close(found)
 

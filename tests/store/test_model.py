@@ -38,6 +38,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.model = {}
         self.queued = deque()
         self.held = deque(maxlen=2)
+        self.copies = deque(maxlen=2)
         self.past = []
         self.newest = 0
         self.restarts = 0
@@ -136,6 +137,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
         name = data.draw(st.sampled_from(sorted(self.model)))
         self.held.append((self.store.get(name), self.model[name][1]))
 
+    @precondition(lambda self: self.model)
+    @rule(data=st.data())
+    def get_copy(self, data):
+        name = data.draw(st.sampled_from(sorted(self.model)))
+        copy = self.store.get(name, copy=True)
+        assert (copy.name, copy.version) == (name, self.model[name][0].version)
+        self.copies.append((copy, self.model[name][1]))
+
     @rule(value=values)
     def share(self, value):
         value = value[0][: 20 * KIB], value[1]
@@ -183,7 +192,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
             info = self.store.info(name)
             assert info.handle == handle
             assert info.spilled or is_same(self.store.get(name), value)
-        for tensor, value in self.held:
+        for tensor, value in (*self.held, *self.copies):
             assert is_same(pickle.loads(pickle.dumps(tensor)), value)
         stats = self.store.stats()
         assert (stats.queue_items, stats.drafts) == (len(self.queued), 0)

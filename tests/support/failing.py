@@ -14,6 +14,7 @@ import sys
 import threading
 from pathlib import Path
 
+from tensorlib._client import attach, pickling, reader
 from tensorlib._core import mapping, ring
 
 CALLS = {
@@ -73,6 +74,8 @@ class Fuse:
             for name in names.split():
                 patch(owner, name, failing(name, getattr(owner, name)))
         patch(mapping, "_mmap", map_or_fail)
+        for module in (attach, pickling, reader):  # the extension leaves any failure to these
+            patch(module, "native", None)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,26 @@
-"""Other builds of the C extension, each in a copy of the package."""
+"""Other builds of the C extension, each in a copy of the package, and reading without it."""
 
 import shutil
 import subprocess
 import sysconfig
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import numpy as np
 
+from tensorlib._client import attach, pickling, reader
+
 from . import ROOT
+
+
+@contextmanager
+def in_python():
+    with (
+        patch.object(attach, "native", None),
+        patch.object(pickling, "native", None),
+        patch.object(reader, "native", None),
+    ):
+        yield
 
 
 def build(folder, *flags, changes=()):

@@ -126,6 +126,7 @@ def link_by_update_and_rename(store, attempt, origin):
 
 @scenario
 def look(store, attempt, origin):
+    same(attempt(lambda: store.get("old", copy=True)), OLD)
     same(attempt(lambda: store.get("old")), OLD)
     assert attempt(lambda: store.list("o")) == ["old"]
     assert attempt(lambda: store.info("old")).shape == OLD.shape
