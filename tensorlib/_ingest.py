@@ -107,8 +107,8 @@ def plan(
             manifest = Manifest(table.entries, table.add(value), encoded)
             return Payload(pack_manifest(manifest, table.size), table.size, table.parts)
     lay_out = _lay_out if encoded else _lay_out_once
-    entry, manifest, size = lay_out(value.dtype, value.shape, _is_column_major(value), encoded)
-    return Payload(manifest, size, [(entry, value)])
+    entry, packed, size = lay_out(value.dtype, value.shape, _is_column_major(value), encoded)
+    return Payload(packed, size, [(entry, value)])
 
 
 def _lay_out(
