@@ -45,6 +45,8 @@ def test_any_view_and_any_view_of_that(store, index, fortran, turned, data):
     for each in member, tl.attach(member.handle), tl.attach(linked[again].handle):
         assert comparable(each) == expected == comparable(pickle.loads(pickle.dumps(each)))
     assert comparable(store.get("again").numpy()["x"]) == expected
+    assert comparable(store.get("again", copy=True)["x"]) == expected
+    assert comparable(store.get("view", copy=True)) == comparable(linked)
     assert bases_of(store, "again") == [view.handle.id]  # and not the link between them
 
 
@@ -79,6 +81,7 @@ def test_every_kind_of_member_is_what_a_put_of_it_gives(store, tmp_path):
     linked = store.get("moved")
     assert comparable(linked) == expected == comparable(copy.deepcopy(linked))
     assert linked["table"].table().equals(store.get("copy")["table"].table(), check_metadata=True)
+    assert comparable(store.get("moved", copy=True)) == expected
     assert linked["state"]._metadata == {"": {"version": 2}}
     assert address(linked["whole"].numpy()) == address(linked["tied"].numpy())
     assert linked["broadcast"].layout.strides[0] == 0
