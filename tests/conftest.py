@@ -13,6 +13,7 @@ pytest_plugins = ["support.c", "support.files", "support.frameworks", "support.p
 # What `make test` leaves to `make test-slow`: the start of a test's id, below tests/.
 SLOW = (
     # Sweeps, and long runs.
+    "api/test_http_crashes.py",
     "api/test_openapi.py",
     "client/test_async_queues.py::test_waiting_calls_outlast",
     "channels/test_channels_faults.py::test_stopped_and_killed",
