@@ -29,15 +29,15 @@ def _token(system):
     return Path(system.path, "token").read_text()
 
 
-def _request(system, target, body=None):
+def _request(system, target, body=None, method="PUT"):
     address = urlsplit(_url(system))
     headers = {"Authorization": f"Bearer {_token(system)}"}
 
     def request():
         connection = http.client.HTTPConnection(address.hostname, address.port, timeout=600)
-        connection.request("GET" if body is None else "PUT", target, body, headers)
+        connection.request("GET" if body is None else method, target, body, headers)
         reply, buffer = connection.getresponse(), bytearray(MIB)
-        assert reply.status in (200, 201), reply.read(1000)
+        assert reply.status in (200, 201, 204), reply.read(1000)
         while reply.readinto(buffer):
             continue
         assert not reply.length
@@ -97,6 +97,15 @@ def get(target, value=lambda: 0, metadata=dict):
 
 def put(body, query=""):
     return lambda system: _request(system, f"/v1/tensors/a{query}", body())
+
+
+def post(target, body):
+    return lambda system: _request(system, target, body(), "POST")
+
+
+def _wide_draft():
+    members = {i: {"shape": [4], "dtype": "f4"} for i in range(50_000)}
+    return json.dumps({"name": "a", "members": members}, separators=",:").encode()
 
 
 def encoded(value, format):
@@ -198,6 +207,8 @@ CASES = {
     "listing, 1,000 large headers": _large_headers,
     "search, 200k names": _search,
     "holders, 50k mappings": _holders,
+    "draft, 50k members": post("/v1/drafts", _wide_draft),
+    "send, 256 MiB": post("/v1/channels/a", encoded(large, "npy")),
     "first scrape": get("/metrics"),
     "pull, 100k members": _pull(many_members),
     "pull, 256 MiB": _pull(large),

@@ -143,6 +143,22 @@ def test_the_write_group_may_use_a_channel_and_the_read_group_may_listen(serve, 
     assert "Traceback" not in service.log
 
 
+def test_only_the_write_group_may_write_to_the_file_of_a_draft(serve, shm_path):
+    need_root()
+    shm_path.chmod(0o755)
+    groups = "--read-group", READERS, "--write-group", WRITERS
+    code = """
+        os.setgroups([int(sys.argv[1])]); os.setgid(60000); os.setuid(60000)
+        print(os.access(sys.argv[2], os.W_OK))
+    """
+    with serve(*groups, path=shm_path / "store", http=True).http() as http:
+        d = http.post("/v1/drafts", json={"name": "x", "shape": [1], "dtype": "int8"}).json()
+        path = Path(d["store"], d["file"])
+        assert [run_python(code, group, path) for group in (READERS, WRITERS)] == ["False", "True"]
+        sealed = http.post(f"/v1/drafts/{d['id']}/seal").json()
+        assert run_python(code, WRITERS, Path(d["store"], sealed["file"])) == "False"
+
+
 def test_the_socket_checks_credentials_even_if_the_modes_are_opened(serve, shm_path):
     need_root()
     shm_path.chmod(0o755)
