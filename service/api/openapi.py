@@ -44,8 +44,9 @@ def schema_of(kind: Any) -> Entry:
 def _adjust(node: Any) -> None:
     """Generators need the type of a Literal, and some require each field that has a default."""
     if isinstance(node, dict):
-        if node.get("default", ...) is None:
-            del node["default"]
+        if (default := node.pop("default", None)) not in (None, {}):
+            text = f"By default {msgspec.json.encode(default).decode()}"
+            node["description"] = ". ".join(filter(None, (node.get("description"), text)))
         if isinstance(node.get("enum"), list) and all(type(c) is str for c in node["enum"]):
             node["type"] = "string"
         if node.get("type") == "object" and "properties" not in node:

@@ -56,9 +56,8 @@ _NOTHING = memoryview(b"")
 class JsonUpload(Struct, forbid_unknown_fields=True):
     """A small tensor."""
 
-    data: Annotated[
-        list[Any] | float | bool | str, Meta(description="Nested lists of numbers, or one number")
-    ]
+    # The first release's document allows any value, and clients were generated from that.
+    data: Annotated[Any, Meta(description="Nested lists of numbers, or one number")]
     dtype: str | None = None
     shape: list[int] | None = None
     metadata: dict[str, Any] | None = None

@@ -49,7 +49,7 @@ def test_every_body_event_header_and_parameter_has_a_type(document):
                 assert is_typed(media.get("schema", {})), (where, kind)
     for name, schema in document["components"]["schemas"].items():
         for key, field in schema["properties"].items():
-            assert is_typed(field), (name, key)
+            assert is_typed(field) or (name, key) == ("JsonUpload", "data"), (name, key)
 
 
 def test_an_undeclared_status_or_header_is_noticed(shared_service):

@@ -54,8 +54,11 @@ def test_a_generated_client_compiles_and_works(http, store, shared_service, tmp_
         "notNewer": 304,
         "missing": "urn:tensorlib:NotFound",
         "names": ["ts/é"],
+        "message": values([4, 2]),
         "item": [[7], 0],
         "event": ["delete", "table"],
         "guide": [4, 5, 0, 1],
     }
-    assert store.get("ts/é").tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert store.get("draft")["w"].tolist() == [[7, 0], [8, 9]]
+    column = store.get("column")
+    assert (column.tolist(), column.metadata) == ([2, 4, 6], {"of": "ts/é"}) and "view" not in store

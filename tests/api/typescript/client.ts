@@ -51,6 +51,36 @@ async function reading(api: Client) {
   };
 }
 
+async function writing(api: Client) {
+  const body = { name: "draft", members: { w: { shape: [2, 2], dtype: "uint8" } } };
+  const path = { id: (await api.POST("/v1/drafts", { body })).data!.id };
+  await api.PUT("/v1/drafts/{id}", {
+    params: { path, query: { member: "w", slice: "1" } },
+    body: { data: [8, 9], dtype: "uint8" },
+  });
+  await api.POST("/v1/drafts/{id}/seal", { params: { path }, body: { mutable: true } });
+  await api.PUT("/v1/data/{name}", {
+    params: { ...at("draft"), query: { member: "w", slice: "0, 0" } },
+    body: { data: 7, dtype: "uint8" },
+  });
+  await api.PUT("/v1/tensors/{name}", {
+    params: { ...at("view"), query: { from: "ts/é", slice: ":, 1" } },
+  });
+  await api.PATCH("/v1/tensors/{name}", {
+    params: at("view"),
+    body: { name: "column", metadata: { of: "ts/é" } },
+  });
+}
+
+async function sending(api: Client) {
+  await api.POST("/v1/channels/{name}", { params: at("ts"), body: { data: [4, 2] } });
+  const { data } = await api.GET("/v1/messages/{name}", {
+    params: { ...at("ts"), query: { format: "json" } },
+  });
+  await api.DELETE("/v1/channels/{name}", { params: at("ts") });
+  return data;
+}
+
 async function queueing(api: Client) {
   await api.POST("/v1/queues/{name}", { params: at("jobs"), body: { data: [7], dtype: "uint8" } });
   const item = await api.POST("/v1/claims", {
@@ -88,5 +118,8 @@ export async function mistakes(api: Client, event: Schemas["Event"]) {
 
 export async function main(baseUrl: string, token: string) {
   const api = createClient<paths>({ baseUrl, headers: { Authorization: `Bearer ${token}` } });
-  return { ...(await reading(api)), item: await queueing(api), event: await watching(api) };
+  const read = await reading(api);
+  await writing(api);
+  const [message, item] = [await sending(api), await queueing(api)];
+  return { ...read, message, item, event: await watching(api) };
 }
