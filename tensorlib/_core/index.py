@@ -28,7 +28,7 @@ _WORDS: dict[str, Part] = {
 }
 _ADVANCED = (
     "advanced indexing (lists, arrays, booleans) cannot give a view; "
-    "index the array instead, which copies: .numpy()[...]"
+    "use take for a list of rows, or index the array instead, which copies: .numpy()[...]"
 )
 
 
