@@ -79,8 +79,9 @@ class Messages:
         return None
 
     async def wait_for_room(self, channel: str, deadline: float) -> None:
-        await self._until(lambda: self._behind(channel) is None or None, deadline)
-        if (entry := self._behind(channel)) is not None:
+        """By the time that it returns, another sender may have taken the room."""
+        has_room = await self._until(lambda: self._behind(channel) is None or None, deadline)
+        if not has_room and (entry := self._behind(channel)) is not None:
             found = self._channels.ring_of(channel)
             who = f"the subscriber in process {found.words[entry + ring.PID]}"
             if found.words[entry + ring.KIND] == Kind.NAMED:
