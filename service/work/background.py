@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,21 +20,37 @@ def _give_way() -> None:
 _threads = ThreadPoolExecutor(32, "tensorlib-bulk", _give_way)
 
 
-def _run(future: Future[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-            del future  # a cycle through the traceback would keep the job's files open
+class _Job(asyncio.Future[T]):
+    """It cannot be cancelled, so a task that awaits it gets its `CancelledError` at the end."""
+
+    stop: Callable[[], object] | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.stop and not self.done():
+            self.stop()
+        return False
 
 
-def start(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-    future = Future[T]()
+def _run(job: _Job[T], function: Callable[..., T], args: tuple[Any, ...]) -> None:
+    tell = job.get_loop().call_soon_threadsafe
+    try:
+        result = function(*args)
+    except BaseException as error:
+        tell(job.set_exception, error)
+        del job  # a cycle through the traceback would keep the job's files open
+    else:
+        tell(job.set_result, result)
+
+
+def start(
+    function: Callable[..., T], *args: Any, stop: Callable[[], object] | None = None
+) -> asyncio.Future[T]:
+    job: _Job[T] = _Job()
+    job.stop = stop
     # At a limit on threads, submit raises after it has queued the job, which an older thread runs.
     with suppress(RuntimeError):
-        _threads.submit(_run, future, function, args)
-    return asyncio.wrap_future(future)
+        _threads.submit(_run, job, function, args)
+    return job
 
 
 async def in_thread(
@@ -44,14 +60,4 @@ async def in_thread(
 
     ``stop`` is called first, to make the function return soon.
     """
-    future = start(function, *args)
-    try:
-        return await asyncio.shield(future)
-    except asyncio.CancelledError:
-        if stop:
-            stop()
-        while not future.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([future])
-        future.exception()
-        raise
+    return await start(function, *args, stop=stop)
