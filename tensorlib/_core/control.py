@@ -212,13 +212,15 @@ class Connection:
         if self._spins_to_skip:
             self._spins_to_skip -= 1
             return False
+        if self._poller.poll(0):  # the service has run on this very core, which is no success
+            return True
         end = time.perf_counter() + _SPIN
         while not self._poller.poll(0):
             if time.perf_counter() > end:
                 self._spins_to_skip = self._spin_backoff
                 self._spin_backoff = min(2 * self._spin_backoff + 1, 63)
                 return False
-        self._spin_backoff = 0
+        self._spin_backoff //= 2
         return True
 
     def _last_chance(self) -> Any:
