@@ -55,7 +55,7 @@ class Operations:
         draft = await self.session.create(r.target, r.manifest_size, r.data_size, zeroed=zeroed)
         if r.draft:
             self.session.fds.append(self._engine.open_as_is(draft))
-        return p.Created(draft.id, draft.size, draft.huge, dirty=draft.reused and not zeroed)
+        return p.Created(draft.id, draft.size, draft.huge, dirty=draft.reuses > 0 and not zeroed)
 
     async def seal(self, r: p.Seal) -> p.Sealed:
         copied = False

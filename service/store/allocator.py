@@ -46,9 +46,9 @@ class Allocator:
                 self._reclaimer.probe_recent(size)
             if not self._has_room(size):
                 await self.make_room(size)
-            if pooled := space.pooled(size):
-                return await space.reuse(pooled, end, zeroed)
             try:
+                if pooled := space.pooled(size):
+                    return await space.reuse(pooled, end, zeroed)
                 return await space.new(size, end)
             except OSError as error:
                 if error.errno not in NO_ROOM:

@@ -70,7 +70,7 @@ class Record(msgspec.Struct, eq=False, gc=False):
     expires: float = 0.0
     flags: int = 0
     format: int = 1
-    reused: bool = False  # its file has held another object
+    reuses: int = 0  # how many other objects its file has held
     bases: tuple["Record", ...] = ()  # of a link
     links: int = 0  # how many links that are not freed yet have it as a base
 
@@ -133,11 +133,13 @@ class Ledger:
         """The file goes on as a new record, so that whoever has the old one sees it as freed."""
         self.apply(record, "pool")
         self.apply(record, "free")
-        return self.add(Record(new_id, record.size, record.end, "pooled", record.huge, True))
+        pooled = Record(new_id, record.size, record.end, "pooled", record.huge, True)
+        pooled.reuses = record.reuses
+        return self.add(pooled)
 
     def reuse(self, record: Record, end: int) -> None:
         self.apply(record, "reuse")
-        record.end, record.reused = end, True
+        record.end, record.reuses = end, record.reuses + 1
 
     # Changes within a state.
 

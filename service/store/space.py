@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tensorlib._core.limits import MIB
+from tensorlib._core.mapping import HUGE_PAGE
 from tensorlib._core.objectfile import DRAFT_MODE, SMALL
 
 from ..work import background
@@ -58,12 +59,14 @@ class Space:
         self.ledger.set_huge(record, await self._prepare(record, fd, pages.reserve, self.huge))
         return record, fd
 
-    async def _prepare(self, record: Record, fd: int, work: Callable[..., T], *args: object) -> T:
+    async def _prepare(
+        self, record: Record, fd: int, work: Callable[..., T], *args: object, slow: bool = False
+    ) -> T:
         """Do work on all the pages of a file, which is freed if that fails."""
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reserving[done] = fd, record.size
         try:
-            if record.size <= _RESERVED_ON_THE_LOOP:
+            if record.size <= _RESERVED_ON_THE_LOOP and not slow:
                 return work(fd, record.size, *args)
             return await background.in_thread(work, fd, record.size, *args)
         except BaseException:
@@ -89,6 +92,8 @@ class Space:
         fd, dirty = self.files.open_draft(record.id), record.end
         del self._pool[record]
         self.ledger.reuse(record, end)
+        if self._is_worth_merging(record):
+            await self._prepare(record, fd, pages.merge_tail, slow=True)
         if zeroed:
             await self._prepare(record, fd, pages.wipe)
         elif end < dirty:
@@ -99,6 +104,15 @@ class Space:
                 raise
         self.reuses += 1
         return record, fd
+
+    def _is_worth_merging(self, record: Record) -> bool:
+        """Once for each file, when its small pages have cost about as much as merging them will.
+
+        Merging in every new file would break up the machine's huge pages for values written once.
+        """
+        tail = record.size % HUGE_PAGE
+        is_due = tail >= HUGE_PAGE // 8 and record.reuses == 2 * HUGE_PAGE // tail
+        return is_due and self.huge and self.missing((len(self._reserving) + 1) * HUGE_PAGE) <= 0
 
     def release(self, record: Record, fd: int) -> None:
         """Pool or free a file that nobody holds. Takes over ``fd``, which has the lease."""

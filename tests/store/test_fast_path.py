@@ -81,6 +81,43 @@ def test_freed_files_are_reused_but_never_after_a_restart_or_a_descriptor(serve)
     assert reuses_after_replacing() == 1
 
 
+MERGES = """if True:
+    import sys
+    from pathlib import Path
+    from tensorlib_service import cli
+    from tensorlib_service.store.linux import pages
+    def merge_tail(fd, size, real=pages.merge_tail):
+        with open(Path(sys.argv[sys.argv.index("--store") + 1]).with_name("merges"), "a") as file:
+            file.write("x")
+        real(fd, size)
+    pages.merge_tail = merge_tail
+    cli.main()
+"""
+
+
+@pytest.mark.parametrize(("capacity", "merges"), [("64MiB", "xx"), ("2500KiB", "")])
+def test_a_file_in_constant_use_is_merged_once_if_there_is_room(serve, capacity, merges):
+    service = serve("--capacity", capacity, command=[sys.executable, "-c", MERGES])
+    store, log = service.connect(), Path(service.path).with_name("merges")
+    if not store.stats().huge_pages:
+        pytest.skip("this kernel cannot collapse pages")
+    log.touch()
+    for nbytes in (MIB, MIB + 8192):
+        for turn in range(8):
+            if (turn + nbytes // 8192) % 2:  # so that a put meets one merge, and a draft the other
+                store.put("a", np.full(nbytes, turn, "uint8"))
+            else:
+                with store.create("a", nbytes, "uint8") as tensor:
+                    assert not tensor.numpy().any()
+                    tensor[:] = turn
+                del tensor
+            assert (store.get("a").numpy() == turn).all()
+            found = os.stat(f"{store.path}/names/a")
+            assert found.st_blocks * 512 == found.st_size == store.stats().stored == nbytes + 4096
+            store.delete("a")
+    assert log.read_text() == merges
+
+
 @pytest.mark.parametrize("how", ["kernel", "flag"])
 def test_without_huge_pages(serve, how):
     service = (

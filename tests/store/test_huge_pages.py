@@ -61,6 +61,26 @@ def test_every_page_is_reserved_in_short_steps(huge, folder, monkeypatch, outcom
             assert (len(collapses), steps) == (64 * MIB // huge, [(64 * MIB, 3 * PAGE)])
 
 
+@pytest.mark.parametrize("how", ["merged", "refused", "pinned"])
+@pytest.mark.parametrize("whole", [0, 1])
+def test_a_merged_file_has_all_its_pages_and_no_more(folder, monkeypatch, how, whole):
+    size = whole * pages.HUGE_PAGE + pages.HUGE_PAGE // 2 + PAGE
+    reader, writer = os.pipe()
+
+    def advise(address, length, advice, real=mapping.advise):
+        outcome = errno.ENOMEM if how == "refused" else real(address, length, advice)
+        if how == "pinned":  # a pipe refers to the page, which the kernel then cannot split
+            os.splice(fd, writer, 1, size - 1)
+        return outcome
+
+    fd = os.open(".", os.O_RDWR | os.O_TMPFILE, dir_fd=folder)
+    with open(fd, "rb") as file, open(reader), open(writer, "w"):
+        pages.reserve(fd, size, False)
+        monkeypatch.setattr(mapping, "advise", advise)
+        pages.merge_tail(fd, size)
+        assert os.fstat(fd).st_blocks * 512 == size and file.read() == bytes(size)
+
+
 def test_pages_of_512_mib_are_never_tried(folder, shm_path, monkeypatch):
     for module in (mapping, pages, checks):
         monkeypatch.setattr(module, "HUGE_PAGE", 512 * MIB)

@@ -37,6 +37,21 @@ def reserve(fd: int, size: int, huge: bool) -> bool:
     return collapsed > size // 2
 
 
+def merge_tail(fd: int, size: int) -> None:
+    """Move the small pages at the end of a file into one huge page, and cut that back to size.
+
+    Linux 6.15 keeps what is left in a few large folios, which are about three times as quick to
+    write and to map as small pages. The file takes up to a huge page more meanwhile.
+    """
+    start = size - size % HUGE_PAGE
+    os.ftruncate(fd, start + HUGE_PAGE)
+    _collapse(fd, start + HUGE_PAGE, start)
+    os.ftruncate(fd, size)
+    if os.fstat(fd).st_blocks * 512 > size:  # the kernel cannot split a page that is in use
+        os.ftruncate(fd, start)
+        os.posix_fallocate(fd, start, size - start)
+
+
 def wipe(fd: int, end: int, start: int = 0) -> None:
     """Write zeros over reserved pages. One small source stays in the processor's cache."""
     while start < end:
@@ -44,7 +59,7 @@ def wipe(fd: int, end: int, start: int = 0) -> None:
         start += os.pwritev(fd, [*[_ZEROS] * whole, _ZEROS[:rest]], start)
 
 
-def _collapse(fd: int, size: int) -> int:
+def _collapse(fd: int, size: int, start: int = 0) -> int:
     address = mapping.map_file(fd, size, mapping.SHARED)
     outcomes: list[int] = []
 
@@ -61,8 +76,8 @@ def _collapse(fd: int, size: int) -> int:
         outcomes.append(outcome)
 
     try:
-        tasks = [partial(collapse, at) for at in range(0, size - HUGE_PAGE + 1, HUGE_PAGE)]
-        run_all(tasks, thread_count(size, _STEP))
+        tasks = [partial(collapse, at) for at in range(start, size - HUGE_PAGE + 1, HUGE_PAGE)]
+        run_all(tasks, thread_count(size - start, _STEP))
     finally:
         mapping.unmap(address, size)
     return outcomes.count(0) * HUGE_PAGE
