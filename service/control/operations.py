@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
 from tensorlib._core.handle import parse_handle
-from tensorlib._core.objectfile import read_header
+from tensorlib._core.objectfile import Header, read_header
 from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
@@ -31,10 +31,13 @@ def _peers_of(engine: Engine) -> "Peers":
 class Operations:
     """The requests of one connection. The descriptors in ``session.fds`` go with the reply."""
 
-    def __init__(self, engine: Engine, stop: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: Engine, stop: Callable[[], None], answer: Callable[[object], None]
+    ) -> None:
         self.session = engine.session()
         self._engine = engine
         self._stop = stop
+        self._answer = answer  # sends the reply before its handler has returned it
 
     async def _attach(self, record: Record, writable: bool = False) -> None:
         self.session.fds.append(await self._engine.open(record, writable=writable))
@@ -45,8 +48,15 @@ class Operations:
         return p.Sealed(written.id, written.version, self._engine.settings.advertise)
 
     async def put(self, r: p.Put) -> p.Sealed:
-        written = await self.session.put(r.token, r.target, r.manifest_size, r.data_size, r.body)
-        return await self._sealed(r.target, written)
+        target = r.target
+        on_commit = None if target.hold or target.link else self._committed
+        written = await self.session.put(
+            r.token, target, r.manifest_size, r.data_size, r.body, on_commit
+        )
+        return await self._sealed(target, written)
+
+    def _committed(self, header: Header) -> None:
+        self._answer(p.Sealed(header.id, header.version, self._engine.settings.advertise))
 
     async def create(self, r: p.Create) -> p.Created:
         if written := self.session.already_written(r.token, r.target):

@@ -103,8 +103,7 @@ class ControlServer:
             return self._pause(0.1)
         try:
             connection.setblocking(False)
-            operations = Operations(self.engine, self._stop)
-            self.connections.add(Connection(self, connection, operations))
+            self.connections.add(Connection(self, connection, self._stop))
         except OSError:  # the client tries again
             connection.close()
 
@@ -123,16 +122,16 @@ class Connection:
     """One connection. It never buffers: a client that does not read its reply is dropped."""
 
     def __init__(
-        self, server: ControlServer, connection: socket.socket, operations: Operations
+        self, server: ControlServer, connection: socket.socket, stop: Callable[[], None]
     ) -> None:
         self._server = server
         self._socket = connection
-        self._operations = operations
-        self._session = operations.session
         self._role = role_of(connection, server.engine.settings)
+        self._operations = Operations(server.engine, stop, self._answer)
+        self._session = self._operations.session
         self._surplus = len(server.connections) >= server.limit
         self.task: asyncio.Task[None] | None = None
-        self._closed = False
+        self._closed = self._answered = False
         self._hang_up = select.poll()
         self._hang_up.register(connection, select.POLLHUP)
         server.loop.add_reader(connection.fileno(), self._read)
@@ -192,7 +191,10 @@ class Connection:
             self._session.close()
             raise
         self.task = None
-        self._send(reply)
+        if self._answered:
+            self._answered = False
+        else:
+            self._send(reply)
         now = perf_counter()
         self._server.engine.tally.add("control", name, now - began, failure)
         self._server.linger.served(began, now, filling)
@@ -211,6 +213,14 @@ class Connection:
             return gone
         log.exception("a control request failed")
         return ServiceUnavailable(f"the service failed with {error!r}; its log has the details")
+
+    def _answer(self, reply: object) -> None:
+        """Let the client go on while the request is finished, which must take no more awaits."""
+        try:
+            self._socket.send(protocol.OK + protocol.encode(reply), _NOSIGNAL)
+        except OSError:  # the session is in use, so closing it is left to `_send`
+            return
+        self._answered = True
 
     def _send(self, reply: bytes) -> None:
         fds = self._session.fds

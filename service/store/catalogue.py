@@ -1,8 +1,8 @@
 """The names. A link or an unlink in the names directory is the commit."""
 
 import time
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Literal, TypeAlias
 
 from sortedcontainers import SortedDict, SortedList
 
@@ -25,6 +25,9 @@ from .waiters import Waiters
 # To start a watch the kernel walks the folder, and holds up every write to it for 0.1 ms a thousand
 # entries. So a store of this many objects is watched in case it has something to evict later.
 _WATCH_FROM = 20_000
+
+# Called the moment that a version has its name, ahead of the bookkeeping. It must not raise.
+OnCommit: TypeAlias = Callable[[Header], None] | None
 
 
 class Catalogue:
@@ -92,10 +95,12 @@ class Catalogue:
     async def wait(self, name: str, timeout: float | None) -> bool:
         return await self._waiters.until(("name", name), lambda: self.current(name), timeout)
 
-    def publish(self, name: str, record: Record, header: Header) -> None:
+    def publish(self, name: str, record: Record, header: Header, on_commit: OnCommit) -> None:
         files, old = self._files, self._names.get(name)
         link = files.link if old is None else files.link_over
         link(record.id, files.objects, file_name(name), files.names)
+        if on_commit:
+            on_commit(header)
         self._space.ledger.seal(record, "store", header)
         if old is not None:
             self._drop(old)

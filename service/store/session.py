@@ -11,7 +11,7 @@ from tensorlib._core.directory import file_name
 from tensorlib._core.objectfile import SHARED
 from tensorlib._core.protocol import NO_TOKEN, Target
 
-from .catalogue import Catalogue
+from .catalogue import Catalogue, OnCommit
 from .channels import Channels
 from .lifecycle import Ledger, Record
 from .links import Change, Links
@@ -117,12 +117,18 @@ class Session:
     # Objects
 
     def put(
-        self, token: bytes, target: Target, manifest_size: int, data_size: int, body: bytes
+        self,
+        token: bytes,
+        target: Target,
+        manifest_size: int,
+        data_size: int,
+        body: bytes,
+        on_commit: OnCommit = None,
     ) -> Awaitable[Written]:
         """Write and commit a small object in one step."""
         put = self._parts.writes.put
         return self.write_once(
-            token, target, partial(put, target, manifest_size, data_size, body, token)
+            token, target, partial(put, target, manifest_size, data_size, body, token, on_commit)
         )
 
     async def create(

@@ -19,7 +19,7 @@ from ..failures import NO_ROOM
 from ..work import background
 from . import manifests
 from .allocator import Allocator
-from .catalogue import Catalogue
+from .catalogue import Catalogue, OnCommit
 from .journal import ADDS, SHARES, Journal
 from .lifecycle import Record
 from .linux import pages
@@ -100,7 +100,13 @@ class Writes:
         return tuple(found)
 
     async def put(
-        self, target: Target, manifest_size: int, data_size: int, body: bytes, token: bytes
+        self,
+        target: Target,
+        manifest_size: int,
+        data_size: int,
+        body: bytes,
+        token: bytes,
+        on_commit: OnCommit = None,
     ) -> Record:
         """Write and commit a small object in one step."""
         manifest = body[:manifest_size]
@@ -131,7 +137,7 @@ class Writes:
                     write_all(fd, content, 0)
                 finally:
                     os.close(fd)
-                return self._commit(record, target, header, bases)
+                return self._commit(record, target, header, bases, on_commit)
             except OSError as error:
                 self._space.free(record)
                 if error.errno not in NO_ROOM:
@@ -375,10 +381,15 @@ class Writes:
             self._reclaimer.probe(base)  # which finds that one with no name is kept now
 
     def _commit(
-        self, record: Record, target: Target, header: Header, bases: tuple[Record, ...]
+        self,
+        record: Record,
+        target: Target,
+        header: Header,
+        bases: tuple[Record, ...],
+        on_commit: OnCommit = None,
     ) -> Record:
         if target.name is not None:
-            self._catalogue.publish(target.name, record, header)
+            self._catalogue.publish(target.name, record, header, on_commit)
             if target.link:
                 self._bind(record, target, bases)
         elif target.queue is not None:

@@ -227,6 +227,43 @@ def test_a_crash_at_every_step_of_link_update_and_rename_shows_no_gap_and_no_par
     print(f"links: {crashes} crash points")
 
 
+def dying_in(module, function):
+    program = f"""if True:
+        import os
+        from tensorlib_service import cli
+        from tensorlib_service.store import {module}
+        {function} = lambda *args: os._exit(1)
+        cli.main()
+    """
+    return [sys.executable, "-c", program]
+
+
+def test_a_small_put_is_answered_before_its_receipt_and_outlives_a_crash_there(serve):
+    service = serve(command=dying_in("receipts", "receipts.Receipts.write"))
+    store = service.connect(timeout=30)
+    handle = store.put("a", NEW[:9], replace=False)
+    assert service.process.wait(30) == 1
+    service.start()
+    assert store.list() == ["a"] and np.array_equal(store.attach(handle), NEW[:9])
+
+
+def test_a_crash_while_a_file_is_merged_leaks_nothing(serve):
+    service = serve(command=dying_in("space", "space.pages._collapse"))
+    store, value = service.connect(timeout=60), np.resize(NEW, 1 << 20)
+    if not store.stats().huge_pages:
+        pytest.skip("this kernel cannot collapse pages")
+    with ThreadPoolExecutor(1) as thread:
+        for _ in range(4):  # the third reuse merges it
+            store.delete("a", missing_ok=True)
+            job = thread.submit(store.put, "a", value)
+            eventually(lambda job=job: job.done() or service.process.poll() is not None, 60)
+        assert service.process.poll() == 1
+        service.start()
+        job.result(60)
+    assert np.array_equal(store.get("a"), value)
+    eventually(lambda: service.object_bytes() == store.stats().used == value.nbytes + 4096)
+
+
 def test_a_late_retry_does_not_bring_back_a_deleted_name(serve):
     service, payload = serve(), plan(np.arange(3))
     body = inline_body(payload, 1)
