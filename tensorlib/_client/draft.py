@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
 from .._bundle import Bundle
 from .._core import protocol
@@ -92,6 +92,8 @@ class Draft(Generic[Filled]):
         start = write_frame(fd, payload._replace(parts=[]), len(name))
         header = Header(created.id, 0, name, payload.manifest, payload.data_size, time.time())
         source = Attached(self._link, fd, header, os.fstat(fd), writable=True)
+        # A decoded manifest may be shared with other objects, and the seal may change its table.
+        source.manifest = replace(source.manifest, entries=list(source.manifest.entries))
         if created.dirty:  # here and not in the service, where it would wait for a thread
             wipe_mapped(source.memory, start, start + payload.data_size, created.huge)
         return source, _Descriptor(connection.fds.pop())
@@ -176,7 +178,7 @@ class Draft(Generic[Filled]):
         return self._handle
 
     def _seal(self, connection: Connection) -> Sealed:
-        target = msgspec.structs.replace(self._target, hold=True)
+        target = replace(self._target, hold=True)
         request = protocol.Seal(self._token, target, self._source.header.id, draft=True)
         sealed = connection.call(request)
         fd = connection.fd()
@@ -186,7 +188,10 @@ class Draft(Generic[Filled]):
             self._remap(fd, shared=False)
         source = self._source
         if self._added:
-            source.manifest, source.start = header.decode(), header.data_start
+            # In place and together, as the bundles that were taken from the draft have the table.
+            manifest, entries = header.decode(), source.manifest.entries
+            entries[:], source.start = manifest.entries, header.data_start
+            source.manifest = replace(manifest, entries=entries)
         source.header, source.inode = header, found.st_ino
         return sealed
 

@@ -256,6 +256,7 @@ def test_metadata_of_every_length_is_added_at_the_seal_and_no_tensor_moves(store
             assert np.array_equal(bundle.numpy()["a"], pattern(65_000))
             assert bundle["inner"]["b"].tolist() == [1, 2, 3]
         assert inner["b"].tolist() == inner.numpy()["b"].tolist() == [1, 2, 3]
+        assert store.attach(store.link("b", inner))["b"].tolist() == [1, 2, 3]
 
 
 def test_metadata_counts_only_for_the_seal_that_publishes(store):
