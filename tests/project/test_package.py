@@ -127,6 +127,7 @@ def test_what_is_imported_is_declared_and_nothing_else():
     # Imported only for a user who has handed over one of their values, or asked for one.
     modules -= {"jax", "pandas", "tensorflow", "torch"}
     modules -= {"distributed"}  # an extra of dask
+    modules -= {"typing_extensions"}  # only for type checkers, which bring their own
     assert set(map(canonicalize_name, modules)) == {*requirements(), *requirements("dask")}
 
 
