@@ -115,6 +115,8 @@ def test_if_range_matches_only_the_same_immutable_version(http, store):
         assert status("a", *tags) == 200
     changing = f'"{store.put("m", np.arange(3), mutable=True).version}"'
     assert (status("m", changing), status("m")) == (200, 206)
+    store.link("view", store.get("m", writable=True)[::-1], mutable=True)
+    assert status("view", f'"{store.info("view").version}"') == 200
     assert problem(http.get("/v1/data/a", headers={"Range": "bytes=999-", "If-Match": old}), 412)
 
 

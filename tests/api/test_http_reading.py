@@ -248,3 +248,22 @@ def test_waiting_for_a_newer_version(http, store, route):
         second = store.put("a", pa.array([1])).version
         assert sooner.result().headers["etag"] == f'"{second}"' and not later.done()
         assert f'"{store.put("a", EMB).version}"' == later.result().headers["etag"]
+
+
+def test_a_rename_or_a_link_is_a_newer_version(http, store):
+    changes = [
+        lambda: store.rename("b", "a", replace=True),
+        lambda: store.link("a", store.get("a")[::-2]),
+        lambda: store.update("a", metadata={"step": 1}),
+    ]
+    store.put("b", EMB)
+    version = store.put("a", EMB[:1]).version
+    with ThreadPoolExecutor() as pool:
+        for change, expected in zip(changes, (EMB, EMB[::-2], EMB[::-2]), strict=True):
+            waiting = pool.submit(http.get, f"/v1/data/a?newer_than={version}&wait=60")
+            assert http.get(f"/v1/data/a?newer_than={version}&wait=0.05").status_code == 304
+            change()
+            version = store.info("a").version
+            assert same(loaded(waiting.result()), expected)
+    handle = str(store.get("a")[3:, 1].handle)
+    assert same(loaded(got(http, "data", "", handle=handle, take="1,0")), EMB[::-2][[4, 3], 1])
