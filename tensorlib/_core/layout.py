@@ -23,6 +23,8 @@ Order: TypeAlias = Literal["row-major", "column-major", "non-contiguous"]
 
 def _integers(value: Any, what: str) -> Shape:
     try:
+        if type(value) is tuple and len(value) <= limits.RANK:  # as each unpickled view has
+            return tuple(map(operator.index, value))
         if isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0:
             integers = tuple(map(operator.index, islice(value, limits.RANK + 1)))
         else:

@@ -125,6 +125,8 @@ def test_the_pickle_of_an_earlier_copy_loads():
 
 
 def test_a_copy_goes_wherever_a_value_does(store):
+    channel = store.channel("copies")
+    subscription = channel.subscribe()
     for kind in KINDS:
         store.put("x", as_kind(array := pattern(100), kind))
         copy = store.get("x", copy=True)
@@ -133,10 +135,13 @@ def test_a_copy_goes_wherever_a_value_does(store):
         store.link("link", copy)
         store.queue("copies").put(copy)
         found = store.get("put"), store.get("link"), store.share(copy), store.queue("copies").get()
-        assert all(np.array_equal(array_in(each), array) for each in found)
+        channel.send(copy)
+        for each in (*found, subscription.receive(0)):
+            assert np.array_equal(array_in(each), array)
         assert not store.info("link").link
         with pytest.raises(tl.InvalidInput, match="without copy=True"):
             copy.handle  # noqa: B018
+    channel.delete()
 
 
 def test_latest_gives_a_copy_of_the_newest_version(small):
