@@ -74,7 +74,7 @@ bench-cluster: $(VENV)/.base
 clean:
 	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info tensorlib/*.so
 
-$(VENV)/.base: pyproject.toml constraints.txt $(wildcard tensorlib/_c/* tensorlib/include/*) $(wildcard tensorlib/_c/* tensorlib/include/*)
+$(VENV)/.base: pyproject.toml constraints.txt $(wildcard tensorlib/_c/* tensorlib/include/*)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --editable .
 	touch $@

@@ -14,7 +14,7 @@ from tensorlib._core.control import Lost, call_once
 from tensorlib._core.directory import check_default_owner, read_description
 from tensorlib._core.limits import MIB
 from tensorlib._core.mapping import HUGE_PAGE
-from tensorlib._core.native import FORCED, absence
+from tensorlib._core.native import FORCED, FREE_THREADED, absence
 from tensorlib._core.text import format_size, quoted
 
 from ..control import credentials
@@ -217,4 +217,6 @@ def _extension() -> Finding:
     if absence == FORCED:
         return Finding("extension", "ok", detail)
     remedy = "install a C compiler and Python's headers, and then install tensorlib again"
+    if absence == FREE_THREADED:
+        remedy = "use a Python that has the GIL, as tensorlib is not tested without it"
     return Finding("extension", "warning", detail, remedy)

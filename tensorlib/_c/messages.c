@@ -248,7 +248,7 @@ static PyObject *open_tensor(PyObject *source, PyObject *found, PyObject *memory
     PyObject *member = PyTuple_GET_ITEM(found, 0), *start = PyTuple_GET_ITEM(found, 1);
     PyObject *dtype = PyTuple_GET_ITEM(found, 2), *layout = PyTuple_GET_ITEM(found, 3);
     PyObject *lengths = PyTuple_GET_ITEM(found, 4);
-    npy_intp shape[NPY_MAXDIMS];
+    npy_intp shape[64]; /* limits.RANK, which is more than NumPy 1's NPY_MAXDIMS */
     int ndim = (int)PyTuple_GET_SIZE(lengths);
     for (int axis = 0; axis < ndim; axis++)
         shape[axis] = PyLong_AsSsize_t(PyTuple_GET_ITEM(lengths, axis));

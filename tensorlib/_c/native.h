@@ -5,6 +5,10 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#ifdef Py_GIL_DISABLED /* the install goes on without it */
+#error "the extension relies on the GIL"
+#endif
+
 #define NPY_NO_DEPRECATED_API NPY_1_7_API_VERSION
 #define PY_ARRAY_UNIQUE_SYMBOL tensorlib_numpy_api
 #ifndef NATIVE_IMPORTS_NUMPY

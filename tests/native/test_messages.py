@@ -11,13 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, comparable, pattern, python, unavailable
+from support import KIB, comparable, pattern, python, run_python, unavailable
 from support.messages import some_array, some_dict
 
 import tensorlib as tl
 from tensorlib._client.channels.messages import encode, open_message
 from tensorlib._core import ring
-from tensorlib._core.native import FORCED, absence, native
+from tensorlib._core.native import FORCED, FREE_THREADED, absence, native
 
 if absence not in ("", FORCED):
     unavailable(absence)
@@ -126,6 +126,16 @@ def test_a_damaged_manifest_gives_what_it_does_in_the_reference(channel, slot):
         assert outcome(lambda: subscription.receive(0)) == expected
         refused += expected is tl.Damaged
     assert 1000 < refused < 2900
+
+
+def test_a_free_threaded_python_leaves_the_extension_alone():
+    code = """
+        import runpy, tensorlib._core.native as chosen
+        sys.abiflags = "t"
+        again = runpy.run_path(chosen.__file__)
+        print(again["native"], again["absence"])
+    """
+    assert run_python(code) == f"None {FREE_THREADED}"
 
 
 def test_a_flat_bundle_gives_the_arrays_that_its_members_do(store):
