@@ -67,12 +67,13 @@ def address_of(array: Array) -> int:
     return address
 
 
+_first_byte: Callable[[Any], Any] = ctypes.c_char.from_buffer
+
+
 def aligned_bytes(size: int) -> Array:
     """New memory on a 64-byte boundary, which every framework can share."""
     memory = np.empty(size + 64, np.uint8)
-    start = (
-        -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % 64
-    )  # quicker than address_of
+    start = -ctypes.addressof(_first_byte(memory)) % 64  # quicker than address_of
     return memory[start : start + size]
 
 

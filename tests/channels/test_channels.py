@@ -1,8 +1,10 @@
 """Channels, used as the manual says, within one process."""
 
 import asyncio
+import os
 import pickle
 import select
+import signal
 import threading
 import time
 
@@ -240,6 +242,58 @@ def test_a_message_of_another_kind_stays_next(channel):
         with pytest.raises(tl.UnsupportedType, match="stays in the channel"):
             subscription.receive(kind=tl.Tensor)
         assert subscription.receive(0, kind=tl.Bundle)["x"] == 1
+    channel.send({"x": 2})
+    worker = channel.subscribe("w", max_attempts=1)
+    with pytest.raises(tl.UnsupportedType, match="stays in"), worker.claim(0, kind=tl.Tensor):
+        pass
+    with worker.claim(0, kind=tl.Bundle) as message:
+        assert message["x"] == 2
+
+
+def test_every_message_starts_where_jax_and_tensorflow_can_share_it(channel):
+    subscriptions, held = (channel.subscribe(), channel.subscribe("w")), []
+    for size in range(1, 200, 7):
+        for _ in range(4):  # as a repeated shape takes a short cut
+            channel.send(pattern(size))
+            held += [subscription.receive(0).numpy() for subscription in subscriptions]
+    assert {array.ctypes.data % 64 for array in held} == {0}
+
+
+def test_any_true_value_asks_for_the_newest(channel):
+    subscription = channel.subscribe(lossy=True)
+    for newest in (1, np.True_):
+        for number in range(3):
+            channel.send(number)
+        assert subscription.receive(0, newest=newest).item() == 2
+    channel.send(0)
+    channel.send(1)
+    assert asyncio.run(subscription.receive_async(0, newest=2)).item() == 1
+    assert subscription.missed == 5
+
+
+def test_an_unpickled_end_joins_without_blocking_the_event_loop(serve):
+    service = serve()
+    channel = service.connect().channel("joining")
+    ends = channel, *(channel.subscribe(name) for name in "abc")
+    sender, one, many, worker = pickle.loads(pickle.dumps(ends))
+
+    async def claim():
+        async with worker.claim() as message:
+            return message
+
+    async def main():
+        calls = sender.send_async(7), one.receive_async(), many.receive_many_async(1), claim()
+        os.kill(service.pid, signal.SIGSTOP)
+        try:
+            tasks = asyncio.gather(*calls)
+            await asyncio.sleep(0.01)
+            assert not tasks.done()
+        finally:
+            os.kill(service.pid, signal.SIGCONT)
+        _, first, (second,), third = await tasks
+        assert [first.item(), second.item(), third.item()] == [7, 7, 7]
+
+    asyncio.run(main())
 
 
 @both_loops

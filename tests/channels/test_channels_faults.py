@@ -16,14 +16,16 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from soak_channels import REFUSALS, SIZES, WITHOUT, Books, Checker, lend
-from support import MIB, eventually, pattern
+from support import MIB, eventually, pattern, run_python
 
 import tensorlib as tl
 from tensorlib._client.channels import member, receivers
-from tensorlib._core import control, limits, protocol
+from tensorlib._core import control, limits, protocol, ring
+from tensorlib._core.manifest import Entry, Manifest
 from tensorlib._core.native import native
 
 CODE = str(Path(member.__file__).parent)
@@ -167,6 +169,31 @@ def test_an_interruption_at_any_point_wedges_and_loses_nothing(name, store, chan
         if not acted:
             break
     assert step > (2 if native else 8)
+
+
+def test_real_interruptions_leave_no_lock_taken(store, channel):
+    """They come where a profiler sees nothing too, as at the start of a `with` in Python 3.14."""
+    code = """
+        import contextlib, signal
+        channel = tl.connect(sys.argv[1]).channel("faults")
+        ends = channel.subscribe("w"), channel.subscribe(lossy=True)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for turn in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-5 + turn * 2e-7)
+                for _ in range(5):
+                    with contextlib.suppress(tl.QueueFull):
+                        channel.send(np.ones(1), {} if turn % 2 else None, timeout=0)
+                    for end in ends:
+                        with contextlib.suppress(tl.QueueEmpty):
+                            end.receive(0)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            members = channel._sender, *(end._receiver for end in ends)
+            assert not any(each.mutex.locked() or any(each._locks) for each in members)
+    """
+    run_python(code, store.path)
 
 
 def test_a_killed_subscriber_holds_senders_back_no_longer(channel):
@@ -430,6 +457,28 @@ def test_nonsense_in_the_ring_gives_only_our_own_errors(shared_service, store):
                 errors.add(type(error))
         channel.delete()
     assert tl.Damaged in errors and "Traceback" not in shared_service.log
+
+
+def test_a_lossy_subscriber_outlives_nonsense_in_the_head(channel):
+    subscription, words = channel.subscribe(lossy=True), channel._sender.words
+    channel.send(1)
+    subscription.receive(0)
+    for head in (0, 2**64 - 1, *[0, 2**63 - 1] * 3, 1):
+        words[ring.HEAD] = head
+        with pytest.raises((tl.Damaged, tl.QueueEmpty)):
+            subscription.receive(0)
+    channel.send(2)
+    assert subscription.receive(0).item() == 2
+
+
+def test_tensors_with_more_axes_than_numpy_allows_do_not_block_the_rest(channel):
+    subscription = channel.subscribe()
+    manifest = msgspec.msgpack.encode(Manifest([Entry("uint8", (1,) * limits.RANK, 0)]))
+    for _ in range(4):  # NumPy 1 has no such arrays, but a sender may have NumPy 2
+        assert channel._sender.commit(0, 1, b"x", manifest)
+        assert subscription.receive(0).ndim == limits.RANK
+    channel.send(2)
+    assert subscription.receive(0).item() == 2
 
 
 def test_a_channel_whose_header_is_overwritten_can_be_deleted(store):

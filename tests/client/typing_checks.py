@@ -89,6 +89,7 @@ async def streams_give_values(store: tl.Store) -> None:
         assert_type(await workers.receive_many_async(4), list[tl.Value])
         with assert_type(workers.claim(), tl.Claim[tl.Value]) as message:
             assert_type(message, tl.Value)
+        assert_type(workers.claim(kind=tl.Tensor), tl.Claim[tl.Tensor])
         async with workers.claim_many(4, wait=0.1) as batch:
             assert_type(batch, list[tl.Value])
 

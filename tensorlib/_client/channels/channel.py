@@ -114,7 +114,10 @@ class Channel:
             metadata: JSON values to send with it.
             timeout: How many seconds to wait for room, or `None` for ever.
         """
-        sender = self._open()
+        if (sender := self._sender) is None or not sender.is_open:
+            import asyncio
+
+            sender = await asyncio.to_thread(self._open)  # which asks the service
         await sender.run_async(sender.send(value, metadata, deadline_after(timeout)))
 
     def loan(

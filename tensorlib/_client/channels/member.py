@@ -82,7 +82,9 @@ class Member(_Base):  # type: ignore[misc]
     def __init__(self, link: Link, request: protocol.Join | protocol.Listen, flags: int) -> None:
         self.link = link
         self.mutex = threading.Lock()  # as all threads share its entry
-        self._barrier = threading.Lock()  # to acquire it is all the fence that x86 needs
+        # `True in self.acquiring` takes the mutex with no call, so KeyboardInterrupt cannot come
+        # before the `try` that follows. Python 3.14's `with` has such a gap (CPython's gh-148874).
+        self.acquiring = iter(self.mutex.acquire, None)
         self._dead_rivals: set[int] = set()
         self.poller: select.epoll | None = None
         self.must_ring = False  # so that the poller is readable while there may be messages
@@ -179,19 +181,22 @@ class Member(_Base):  # type: ignore[misc]
         locks, lock = self._locks, self.lock
         if self.mutex.locked() or (lock in locks.tobytes() and self._rivals()):
             raise Locked
-        with self.mutex:
+        _ = True in self.acquiring
+        try:
             if not self.is_open:  # in a forked child, the byte is the parent's
                 self.check()
             try:
                 locks[self._number] = lock
-                with self._barrier:
-                    if not IS_ORDERED:
-                        return self._fenced(work, *args)
-                    if locks.tobytes().count(lock) > 1 and self._rivals():
-                        raise Locked
-                    return work(*args)
+                threading.Lock().acquire()  # which is all the fence that x86 needs
+                if not IS_ORDERED:
+                    return self._fenced(work, *args)
+                if locks.tobytes().count(lock) > 1 and self._rivals():
+                    raise Locked
+                return work(*args)
             finally:
                 locks[self._number] = 0
+        finally:
+            self.mutex.release()
 
     def _fenced(self, work: Callable[..., T], *args: Any) -> T:
         ring.fence()

@@ -29,7 +29,7 @@ from ..._core.manifest import (
     format_of,
     pack_integer,
 )
-from ..._core.memory import address_of
+from ..._core.memory import address_of, aligned_bytes
 from ..._core.native import native
 from ..._core.nodes import BundleNode
 from ..._core.objectfile import Header
@@ -128,7 +128,7 @@ def open_message(packed: bytes, memory: Array, copy_on_write: bool = True) -> An
 
 def blank_message(form: Form, copy_on_write: bool) -> tuple[Any, memoryview]:
     """A tensor, and the only way to fill it."""
-    memory = np.empty(form.header.data_size, np.uint8)
+    memory = aligned_bytes(form.header.data_size)
     target = memory.data
     memory.setflags(False)  # type: ignore[call-arg]
     source = Message(form, memory)
@@ -149,7 +149,8 @@ def read_slot(member: Member, area: Area, slot: int) -> tuple[bytes, Array]:
     if data_size + manifest_size > INLINE_BYTES:
         raise damaged("it is larger than its slot")
     end = body + data_size
-    memory = area.memory[body:end].copy()
+    memory = aligned_bytes(data_size)
+    memory.data[:] = area.bytes[body:end]
     memory.setflags(False)  # type: ignore[call-arg]  # read-only; a keyword takes twice as long
     return area.bytes[end : end + manifest_size].tobytes(), memory
 

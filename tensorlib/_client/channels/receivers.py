@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from ..._core import limits, protocol, ring
+from ..._core.dtype import NUMPY_AXES
 from ..._core.errors import AccessDenied, Damaged, EndOfStream, NotFound
 from ..._core.native import native
 from ..._core.ring import HEAD, IS_ORDERED, Area, Kind
@@ -32,11 +33,14 @@ class Receiver(Member):
         raise NotImplementedError
 
     def _take_unread(self, kind: object) -> Any:
-        with self.mutex:
+        _ = True in self.acquiring
+        try:
             if not self.unread:
                 return None
             of_kind(self.unread[0], kind, _STAYS)
             return self.unread.popleft()
+        finally:
+            self.mutex.release()
 
     def _read(self, area: Area, slot: int, number: int) -> Any:
         """None if the slot does not have that message, from before the read until after it."""
@@ -60,7 +64,8 @@ class Receiver(Member):
         if not native and IS_ORDERED:
             is_repeat = packed == self._packed and not words[slot + ring.FILE]
             form = form_of(packed, len(memory)) if is_repeat else None
-            self._usual, self._packed = form if form and form.tensor else None, packed
+            is_array = form and form.tensor and len(form.tensor[4]) <= NUMPY_AXES
+            self._usual, self._packed = form if is_array else None, packed
         return message
 
     def _taken(self) -> None:
@@ -113,7 +118,8 @@ class Subscriber(Receiver):
                 if words[HEAD] != number:
                     break
                 os.sched_yield()
-            with self.mutex:
+            _ = True in self.acquiring
+            try:
                 if words[HEAD] == number or self._next != number or header.tolist() != usual:
                     return None
                 target[:] = data
@@ -124,6 +130,8 @@ class Subscriber(Receiver):
                 self._next = number + 1
                 if not self.lossy:
                     words[self.entry + ring.CURSOR] = number + 1
+            finally:
+                self.mutex.release()
             self._taken()
             return message
 
@@ -140,10 +148,13 @@ class Subscriber(Receiver):
                 if words[HEAD] == self._next:
                     raise _end()
             return None
-        with self.mutex:  # whose release is the fence before the look for sleepers
+        _ = True in self.acquiring
+        try:
             if words[ring.DELETED] or not self.is_open:
                 self.check()
             message = self._next_kept(newest, kind) if self.lossy else self._next_of_all(kind)
+        finally:
+            self.mutex.release()  # the fence before the look for sleepers
         self._taken()
         return message
 
@@ -167,8 +178,11 @@ class Subscriber(Receiver):
     def _next_kept(self, newest: bool, kind: object) -> Any:
         table = self.ring
         while (head := self.words[HEAD]) != self._next:
-            number = min(max(self._next, head - (1 if newest else table.depth)), head - 1)
-            self.missed += max(number - self._next, 0)
+            if head < self._next or head >> 63:
+                self._next = head
+                raise _overwritten()
+            number = max(self._next, head - (1 if newest else table.depth))
+            self.missed = (self.missed + number - self._next) % 2**63  # C keeps it in a word
             self._next = number
             try:
                 message = self._read(table, table.slot_of(number), number)
@@ -227,9 +241,11 @@ class Worker(Receiver):
         found = self._next(None, True, kind, is_last)
         return None if found is None else found.message
 
-    def claim(self, held: list[Claimed], may_repeat: bool, is_last: bool = False) -> Claimed | None:
+    def claim(
+        self, held: list[Claimed], may_repeat: bool, kind: object, is_last: bool = False
+    ) -> Claimed | None:
         """The claim joins `held` as it is made, so that no interruption can mislay it."""
-        return self._next(held, may_repeat, None, is_last)
+        return self._next(held, may_repeat, kind, is_last)
 
     def _next(
         self, held: list[Claimed] | None, may_repeat: bool, kind: object, is_last: bool

@@ -1,6 +1,7 @@
 """The sending end of a channel."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -149,25 +150,28 @@ class Sender(Member):
                 return False
             size, before, after = plain
             words, locks = self.words, self._locks
-            with self.mutex:
+            _ = True in self.acquiring
+            try:
                 if not self.is_open:
                     return False
                 try:
                     locks[self._number] = SENDERS_LOCK
-                    with self._barrier:
-                        if locks.tobytes() != self._alone or words[FINISHED] or words[DELETED]:
-                            return False
-                        if (head := words[HEAD]) >= self._limit or head >> 63:
-                            return False
-                        slot = SLOTS + head % self._depth * SLOT_WORDS
-                        words[slot] = 0
-                        start = 8 * slot + 8
-                        self._bytes[start : start + size] = b"".join(
-                            (before, value.tobytes("A"), after)
-                        )
-                        words[slot] = words[HEAD] = head + 1
+                    threading.Lock().acquire()
+                    if locks.tobytes() != self._alone or words[FINISHED] or words[DELETED]:
+                        return False
+                    if (head := words[HEAD]) >= self._limit or head >> 63:
+                        return False
+                    slot = SLOTS + head % self._depth * SLOT_WORDS
+                    words[slot] = 0
+                    start = 8 * slot + 8
+                    self._bytes[start : start + size] = b"".join(
+                        (before, value.tobytes("A"), after)
+                    )
+                    words[slot] = words[HEAD] = head + 1
                 finally:
                     locks[self._number] = 0
+            finally:
+                self.mutex.release()
             self.wake(FOR_MESSAGE_BYTES)
             if head + 1 >= self._limit:  # now, while no message waits for it
                 self._limit = self.ring.oldest_unread(self._ended) + self._depth

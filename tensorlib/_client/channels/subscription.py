@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
 from ..._core import limits
 from ..._core.arguments import deadline_after, positive, seconds
@@ -65,8 +65,18 @@ class Subscription:
                     "a subscription with no name belongs to the process that subscribed; "
                     "subscribe in this one, or give the subscription a name"
                 )
-            receiver = self._receiver = Worker(self._link, self._channel, self._name, None)
+            joined = Worker(self._link, self._channel, self._name, None)
+            if self._receiver is receiver and not self._is_closed:  # else a thread came between
+                self._receiver = joined
+            return self._open()
         return receiver
+
+    async def _join(self) -> None:
+        """One that was unpickled or inherited asks the service first, which may take long."""
+        if self._receiver is None or not self._receiver.is_open:
+            import asyncio
+
+            await asyncio.to_thread(self._open)
 
     @property
     def name(self) -> str | None:
@@ -118,7 +128,7 @@ class Subscription:
         """
         receiver = self._receiver
         if newest or receiver is None or not receiver.is_open:
-            receiver = self._for_receiving(newest)
+            receiver, newest = self._for_receiving(newest), bool(newest)
         deadline = math.inf if timeout is None else deadline_after(timeout)
         if kind is None:
             message = receiver.take_now(newest, timeout != 0)
@@ -152,8 +162,9 @@ class Subscription:
             newest: Skip to the last message that was sent. The subscription must be lossy.
             kind: The class of the result, if you know what to expect.
         """
+        await self._join()
         receiver = self._for_receiving(newest)
-        attempt = partial(receiver.take, newest, kind)
+        attempt = partial(receiver.take, bool(newest), kind)
         return await receiver.run_async(_first(receiver, attempt, deadline_after(timeout)))
 
     def receive_many(
@@ -182,10 +193,15 @@ class Subscription:
             wait: How many seconds to go on waiting for more, once the first has come.
             timeout: How many seconds to wait for the first, or `None` for ever.
         """
+        await self._join()
         receiver = self._open()
         return await receiver.run_async(_batch(receiver, count, wait, timeout))
 
-    def claim(self, timeout: float | None = None) -> Claim[Value]:
+    @overload
+    def claim(self, timeout: float | None = None, *, kind: None = None) -> Claim[Value]: ...
+    @overload
+    def claim(self, timeout: float | None = None, *, kind: type[Kind]) -> Claim[Kind]: ...
+    def claim(self, timeout: float | None = None, *, kind: Any = None) -> Claim[Any]:
         """Take a message for the length of a `with` or `async with` block.
 
         If the block raises or the process dies, the message goes out again, to any worker of the
@@ -194,9 +210,11 @@ class Subscription:
         Args:
             timeout: How many seconds the start of the block waits for a message, or `None` for
                 ever. It then raises `QueueEmpty`.
+            kind: The class of the message, if you know what to expect, as for `Store.get`.
 
         Raises:
             InvalidInput: The subscription has no name.
+            UnsupportedType: The message is not of the given `kind`. It is still the next.
 
         Example:
             >>> jobs = store.channel("jobs")
@@ -207,7 +225,7 @@ class Subscription:
             [7]
             >>> jobs.delete()
         """
-        return Claim(self._worker(), 1, 0, timeout, lambda messages: messages[0])
+        return self._claim(1, 0, timeout, lambda messages: messages[0], kind)
 
     def claim_many(
         self, count: int, *, wait: float = 0, timeout: float | None = None
@@ -223,15 +241,15 @@ class Subscription:
             timeout: How many seconds to wait for the first, or `None` for ever.
         """
         count = positive(count, "count", limits.CLAIMS)
-        return Claim(self._worker(), count, seconds(wait), timeout, list)
+        return self._claim(count, seconds(wait), timeout, list, None)
 
-    def _worker(self) -> Worker:
-        if not isinstance(receiver := self._open(), Worker):
+    def _claim(self, *terms: Any) -> Claim[Any]:
+        if self._name is None:
             raise InvalidInput(
                 "only a named subscription outlives its process, so only it has claims; "
                 "use subscribe(name)"
             )
-        return receiver
+        return Claim(self._open, self._join, *terms)
 
     def fileno(self) -> int:
         """A descriptor for `select` and event loops, which is readable while a message may wait.
@@ -324,25 +342,31 @@ class Claim(Generic[T]):
 
     def __init__(
         self,
-        worker: Worker,
+        open_worker: Callable[[], Receiver],
+        join: Callable[[], Awaitable[None]],
         count: int,
         wait: float,
         timeout: float | None,
         result: Callable[[list[Any]], T],
+        kind: object,
     ) -> None:
-        self._worker, self._count, self._wait, self._timeout = worker, count, wait, timeout
-        self._result = result
+        self._open_worker, self._join, self._count, self._wait = open_worker, join, count, wait
+        self._timeout, self._result, self._kind = timeout, result, kind
         self._held: list[Claimed] = []
 
-    def _steps(self) -> Steps[T]:
-        worker, deadline = self._worker, deadline_after(self._timeout)
+    def _open(self) -> Worker:
         if self._held:
             raise InvalidInput("this claim is in use; call claim() for each block")
+        self._worker = cast(Worker, self._open_worker())
+        return self._worker
+
+    def _steps(self) -> Steps[T]:
+        worker, deadline, kind = self._worker, deadline_after(self._timeout), self._kind
         held = self._held = []
         try:
-            first = yield from _first(worker, partial(worker.claim, held, True), deadline)
+            first = yield from _first(worker, partial(worker.claim, held, True, kind), deadline)
             if not first.is_again:
-                more = partial(worker.claim, held, False)
+                more = partial(worker.claim, held, False, kind)
                 yield from _more(worker, more, [first], self._count, self._wait)
         except BaseException:
             worker.settle(held, is_done=False, was_tried=False)
@@ -350,7 +374,7 @@ class Claim(Generic[T]):
         return self._result([each.message for each in held])
 
     def __enter__(self) -> T:
-        return self._worker.run(self._steps())
+        return self._open().run(self._steps())
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self._worker.settle(self._held, is_done=kind is None)
@@ -360,7 +384,8 @@ class Claim(Generic[T]):
             self._worker.settle(self._held, is_done=False)
 
     async def __aenter__(self) -> T:
-        return await self._worker.run_async(self._steps())
+        await self._join()
+        return await self._open().run_async(self._steps())
 
     async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         self.__exit__(kind)
