@@ -48,6 +48,16 @@ from ._core.handle import Handle
 from ._core.include import get_include
 from ._core.index import parse_index
 from ._core.info import Info
+from ._core.inventory import (
+    ChannelInfo,
+    Holder,
+    Owner,
+    QueueInfo,
+    SubscriptionInfo,
+    Totals,
+    Usage,
+    UsagePart,
+)
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
 from ._members import column
@@ -64,6 +74,7 @@ __all__ = [
     "Bundle",
     "Busy",
     "Channel",
+    "ChannelInfo",
     "Claim",
     "Column",
     "CopyRequired",
@@ -72,26 +83,33 @@ __all__ = [
     "EndOfStream",
     "Event",
     "Handle",
+    "Holder",
     "Info",
     "InvalidInput",
     "Layout",
     "LimitExceeded",
     "Loan",
     "NotFound",
+    "Owner",
     "Pickled",
     "PutOptions",
     "Queue",
     "QueueEmpty",
     "QueueFull",
+    "QueueInfo",
     "Rows",
     "ServiceUnavailable",
     "Stats",
     "Store",
     "StoreFull",
     "Subscription",
+    "SubscriptionInfo",
     "Tensor",
     "TensorlibError",
+    "Totals",
     "UnsupportedType",
+    "Usage",
+    "UsagePart",
     "Value",
     "VersionConflict",
     "Watch",

@@ -8,16 +8,17 @@ from time import monotonic
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
-from msgspec import Meta, Struct
+from msgspec import Struct
 from pydantic import Field
 
-from tensorlib._core import limits, ring
+from tensorlib._core import limits
 from tensorlib._core.errors import InvalidInput, NotFound
+from tensorlib._core.inventory import ChannelInfo
 from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
 
-from ..store.engine import Engine
-from . import contents, download, messages, queries, streaming, upload
+from ..store.engine import Engine, ListingQuery
+from . import contents, download, messages, queries, schemas, streaming, upload
 from .documents import ChannelChange
 from .exchange import Name, engine_of, json_reply, name_in, while_connected
 from .openapi import VALUES, error, header, json_body, json_request, responses
@@ -53,44 +54,41 @@ class NewestPreview(Newest, queries.Preview):
     pass
 
 
-class ChannelState(Struct):
-    name: str
-    depth: int
-    sent: Annotated[int, Meta(description="How many messages were ever sent")]
-    unread: Annotated[int, Meta(description="How far the slowest lossless subscription is behind")]
-    finished: bool
+class Deleting(queries.Parameters):
+    subscription: str | None = Field(None, description="Remove only this named subscription")
 
 
 class ChannelListing(Struct):
-    channels: list[ChannelState]
+    channels: list[ChannelInfo]
+    next: schemas.Next
+    total: schemas.Total
 
 
-_STATE = json_body(ChannelState)
+_STATE = json_body(ChannelInfo)
 _NUMBER = {"ETag": header('The message\'s number in quotes, such as `"7"`')}
 _FINISHED = {410: error("The channel was finished")}
 _NEWEST = {204: {"description": "No message came in time"}} | _FINISHED
 _VALUES = {key: each for key, each in VALUES["headers"].items() if key != "Accept-Ranges"}
 
 
-def _state(engine: Engine, name: str) -> ChannelState:
-    found = engine.channels.ring_of(engine.channels.find(name, None).channel)
-    is_finished, oldest = bool(found.words[ring.FINISHED]), found.oldest_unread()
-    sent = found.words[ring.HEAD]
-    return ChannelState(name, found.depth, sent, min(sent - oldest, found.depth), is_finished)
+async def _state(engine: Engine, name: str) -> ChannelInfo:
+    engine.channels.find(name, None)
+    return (await engine.inventory.channels([name]))[0]
 
 
 @router.get("/channels", responses=responses(json_body(ChannelListing)))
-async def list_channels(request: Request, query: Annotated[queries.Events, Query()]) -> Response:
-    """List the channels in order of name."""
+async def list_channels(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
+    """List the channels with their subscriptions, a page at a time."""
     engine = engine_of(request)
-    names = engine.channels.names(query.prefix)
-    return json_reply(ChannelListing([_state(engine, name) async for name in names]))
+    page = await engine.page_of_channels(ListingQuery(**dict(query)))
+    found = await engine.inventory.channels(page.names)
+    return json_reply(ChannelListing(found, page.next, page.total))
 
 
 @router.get("/channels/{name:path}", responses=responses(_STATE, 404))
 async def get_channel(request: Request, name: Name, query: NoQuery) -> Response:
-    """Count a channel's messages."""
-    return json_reply(_state(engine_of(request), name_in(request.scope)))
+    """Count a channel's messages, and tell how far each subscription is behind."""
+    return json_reply(await _state(engine_of(request), name_in(request.scope)))
 
 
 @router.put("/channels/{name:path}", responses=responses(_STATE, 507))
@@ -102,7 +100,7 @@ async def open_channel(
     if await Body(request, engine.settings.stall_timeout).peek(1):
         raise InvalidInput("a PUT only makes the channel; send a message with POST")
     await engine.channels.open(name, query.depth)
-    return json_reply(_state(engine, name))
+    return json_reply(await _state(engine, name))
 
 
 @router.post(
@@ -143,16 +141,16 @@ async def finish_channel(request: Request, name: Name, query: NoQuery) -> Respon
     if not await upload.document(request, ChannelChange, attrgetter("finished")):
         raise InvalidInput('send {"finished": true}; to undo that, delete the channel')
     await engine.messages.finish(engine.channels.find(name, None).channel)
-    return json_reply(_state(engine, name))
+    return json_reply(await _state(engine, name))
 
 
 @router.delete("/channels/{name:path}", status_code=204, responses=responses(None, 404))
-async def delete_channel(request: Request, name: Name, query: NoQuery) -> None:
+async def delete_channel(request: Request, name: Name, query: Annotated[Deleting, Query()]) -> None:
     """Remove a channel and its unread messages. Messages that are held stay valid."""
     engine = engine_of(request)
     with engine.session() as session:
         channel = engine.channels.find(name_in(request.scope), None).channel
-        session.delete_channel(NO_TOKEN, channel, None)
+        session.delete_channel(NO_TOKEN, channel, query.subscription)
 
 
 async def _from_newest(

@@ -14,7 +14,7 @@ from tensorlib._core.errors import Damaged
 from tensorlib._core.objectfile import read_manifest_size
 from tensorlib._formats.structure import Segment
 
-from ..store.engine import Engine, Record
+from ..store.engine import Engine, ListingQuery, Record
 from ..work import workers
 from . import queries, streaming
 from .descriptors import select, summary, summary_of_file
@@ -22,7 +22,6 @@ from .download import light_header, view_of
 from .exchange import engine_of
 from .schemas import Listed, Listing, Summary
 
-_SEARCHED_AT_ONCE = 500
 _CACHED_SUMMARIES = 1000
 
 # Of large headers, by id. The console asks for the same page again and again.
@@ -30,27 +29,14 @@ _summaries: OrderedDict[str, Summary] = OrderedDict()
 
 
 async def respond(request: Request, query: queries.Page) -> Response:
-    engine, headers, limit = engine_of(request), {"Content-Type": "application/json"}, query.limit
-    names = await _names(engine, query.prefix, query.after, limit + 1, query.search.casefold())
-    following = names[limit - 1] if len(names) > limit else None
-    body = streaming.pieces(_page(engine, names[:limit], following), headers)
+    engine, headers = engine_of(request), {"Content-Type": "application/json"}
+    page = await engine.page_of_names(ListingQuery(**dict(query)))
+    body = streaming.pieces(_page(engine, page.names, Listing([], page.next, page.total)), headers)
     return await streaming.reply(request, body, headers, waits=True)
 
 
-async def _names(engine: Engine, prefix: str, after: str, count: int, wanted: str) -> list[str]:
-    found: list[str] = []
-    while True:
-        step = _SEARCHED_AT_ONCE if wanted else min(_SEARCHED_AT_ONCE, count - len(found))
-        names = await engine.names(prefix, after, step)
-        found += [name for name in names if wanted in name.casefold()]
-        if len(names) < step or len(found) >= count:
-            return found[:count]
-        after = names[-1]
-        await asyncio.sleep(0)
-
-
-async def _page(engine: Engine, names: list[str], following: str | None) -> AsyncGenerator[Segment]:
-    start, end = encode(Listing([], following)).split(b"[]", 1)
+async def _page(engine: Engine, names: list[str], empty: Listing) -> AsyncGenerator[Segment]:
+    start, end = encode(empty).split(b"[]", 1)
     yield start + b"["
     separator = b""
     for name in names:

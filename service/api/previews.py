@@ -1,6 +1,5 @@
 """The routes for looking into one value: a sampled preview, and who holds it."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -16,7 +15,6 @@ from .exchange import Name, engine_of, json_reply, name_in, readable
 from .openapi import json_body, responses
 
 _LIGHT_ELEMENTS = 4096
-_one_scan = asyncio.Lock()  # several threads would take the GIL from the event loop too often
 
 router = APIRouter(prefix="/v1", tags=["tensors"])
 
@@ -57,7 +55,5 @@ async def get_holders(
     check_read(request, record)
     body = schemas.Holders(record.name, record.version, engine.is_held(record), [])
     if body.held is not False:
-        oid = record.id  # a record that is reused meanwhile gets another
-        async with _one_scan:
-            body.holders = [schemas.Holder(*found) for found in await engine.holders(oid)]
+        body.holders = await engine.holders(record.id)
     return json_reply(body)

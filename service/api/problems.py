@@ -15,6 +15,7 @@ import tensorlib as tl
 from tensorlib._core.text import quoted
 
 from .. import failures
+from ..store.engine import LARGEST
 from .schemas import Problem
 
 log = logging.getLogger("tensorlib")
@@ -79,7 +80,11 @@ async def _handle(request: Request, error: Exception) -> Response:
         return problem(500, "the service failed; its log has the details")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in tl.__all__)
-    return problem(status, str(error), kind)
+    detail = str(error)
+    if kind == "StoreFull" and request.scope["path"].startswith("/v1/objects"):
+        # Another node passes this on to its own users, who may not see the names here.
+        detail = detail.partition(LARGEST)[0]
+    return problem(status, detail, kind)
 
 
 async def _handle_refusal(request: Request, error: Exception) -> Response:

@@ -11,6 +11,8 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field, WithJsonSchema, model_validator
 
+from tensorlib._core.inventory import Sort
+from tensorlib._core.limits import USAGE_OWNERS
 from tensorlib._formats.registry import FORMATS
 
 # Options of the Python client that are headers here.
@@ -139,6 +141,13 @@ class Page(Parameters):
     after: str = Field("", description="The `next` of the page before")
     limit: int = Field(100, ge=1, le=1000)
     search: str = Field("", description="Only names that hold this, in any case")
+    sort: Sort = Field("name", description="size gives the largest first, and age the oldest")
+    reverse: bool = False
+    totals: bool = Field(False, description="Add up all that match, on this page or not")
+
+
+class Usage(Parameters):
+    limit: int = Field(10, ge=0, le=USAGE_OWNERS, description="How many owners of each kind")
 
 
 class Events(Parameters):

@@ -5,15 +5,17 @@ from operator import attrgetter
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from msgspec import Meta, Struct
+from msgspec import Struct
 from pydantic import Field
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import NotFound, QueueEmpty
+from tensorlib._core.inventory import QueueInfo
 from tensorlib._core.protocol import NO_TOKEN, Target
 from tensorlib._formats.registry import FORMATS
 
-from . import download, queries, upload
+from ..store.engine import ListingQuery
+from . import download, queries, schemas, upload
 from .documents import QueueSettings
 from .exchange import Name, engine_of, json_reply, name_in, while_connected
 from .openapi import DESCRIPTOR, VALUES, error, header, json_body, json_request, responses
@@ -39,13 +41,13 @@ class Settle(queries.Parameters):
     requeue: bool = Field(False, description="Send the item back to its queue now")
 
 
-class QueueState(Struct):
-    length: Annotated[int, Meta(description="How many items wait")]
-    claimed: Annotated[int, Meta(description="How many are taken, and not yet acknowledged")]
-    maxsize: Annotated[int, Meta(description="0 for no limit")]
+class QueueListing(Struct):
+    queues: list[QueueInfo]
+    next: schemas.Next
+    total: schemas.Total
 
 
-_STATE = json_body(QueueState)
+_STATE = json_body(QueueInfo)
 _JSON = [each["content"]["application/json"]["schema"] for each in (DESCRIPTOR, VALUES)]
 _ITEM = {
     "content": VALUES["content"] | {"application/json": {"schema": {"anyOf": _JSON}}},
@@ -71,12 +73,20 @@ async def put_item(request: Request, name: Name, query: Annotated[Enqueue, Query
         await upload.store(request, session, body, options, lambda: Target(queue=name, timeout=0))
 
 
+@router.get("/queues", responses=responses(json_body(QueueListing)))
+async def list_queues(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
+    """List the queues that have items or a maxsize, a page at a time."""
+    engine = engine_of(request)
+    page = await engine.page_of_queues(ListingQuery(**dict(query)))
+    return json_reply(QueueListing([*map(engine.queue_info, page.names)], page.next, page.total))
+
+
 @router.get("/queues/{name:path}", responses=responses(_STATE))
 async def get_queue(
     request: Request, name: Name, query: Annotated[queries.Parameters, Query()]
 ) -> Response:
     """Count a queue's items. Every name is a queue, which is empty at first."""
-    return json_reply(QueueState(*engine_of(request).queue_state(name_in(request.scope))))
+    return json_reply(engine_of(request).queue_info(name_in(request.scope)))
 
 
 @router.patch(

@@ -11,6 +11,8 @@ from tensorlib._core.index import Shape
 from tensorlib._core.layout import Order
 
 MemberFile = Annotated[str, Meta(description="The file that has it, relative to the store")]
+Next = Annotated[str | None, Meta(description="Pass as `after` for the next page")]
+Total = Annotated[tl.Totals | None, Meta(description="Of all the pages, if `totals` is set")]
 
 
 class Problem(Struct):
@@ -51,7 +53,8 @@ class Listed(Summary):
 
 class Listing(Struct):
     tensors: list[Listed]
-    next: Annotated[str | None, Meta(description="Pass as `after` for the next page")]
+    next: Next
+    total: Total
 
 
 class Member(Struct):
@@ -200,18 +203,13 @@ class Preview(Struct):
     grid: Annotated[Grid | None, Meta(description="Of a column or a table")] = None
 
 
-class Holder(Struct):
-    pid: Annotated[int, Meta(description="As the service sees it")]
-    command: str
-
-
 class Holders(Struct):
     name: str
     version: int
     held: Annotated[
         bool | None, Meta(description="By any process, visible or not; null if unknown")
     ]
-    holders: Annotated[list[Holder], Meta(description="Those that the service can see in /proc")]
+    holders: Annotated[list[tl.Holder], Meta(description="Those that the service can see in /proc")]
 
 
 class Health(Struct):

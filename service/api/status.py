@@ -43,6 +43,12 @@ async def get_stats(request: Request, query: Annotated[queries.Parameters, Query
     return json_reply(engine_of(request).stats().to_dict())
 
 
+@router.get("/v1/usage", responses=responses(json_body(tl.Usage)))
+async def get_usage(request: Request, query: Annotated[queries.Usage, Query()]) -> Response:
+    """Who has the memory: the largest owners of each kind, and totals for the rest."""
+    return json_reply(await engine_of(request).usage_with_holders(query.limit))
+
+
 @router.get(
     "/v1/events",
     response_class=Response,

@@ -156,5 +156,5 @@ async def delete_tensor(
 
 @router.get("/tensors", responses=responses(json_body(schemas.Listing)))
 async def list_tensors(request: Request, query: Annotated[queries.Page, Query()]) -> Response:
-    """List names in order, a page at a time."""
+    """List names by name, size or age, a page at a time."""
     return await listing.respond(request, query)

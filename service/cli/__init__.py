@@ -39,6 +39,7 @@ for _command in (
     writes.clear,
     reads.watch,
     reads.stats,
+    reads.du,
     admin.doctor,
     admin.console,
     serve.token,

@@ -55,8 +55,14 @@ def moment(when: float) -> str:
     return f"{time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(when))} ({relative})"
 
 
-def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = (), right: str = "") -> None:
-    """Aligned columns, one line a row. ``right`` has a ">" for each column that is set right.
+def table(
+    rows: Iterable[Sequence[Cell]],
+    header: Sequence[str] = (),
+    right: str = "",
+    least: Sequence[int] = (),
+) -> None:
+    """Aligned columns, one line a row. ``right`` has a ">" for each column that is set right, and
+    ``least`` has the least widths of the first columns.
 
     rich's own table cuts or folds long names, and takes a minute for a large store.
     """
@@ -64,6 +70,7 @@ def table(rows: Iterable[Sequence[Cell]], header: Sequence[str] = (), right: str
     for row in rows:
         lines.append([(safe(c), "") if isinstance(c, str) else (safe(c[0]), c[1]) for c in row])
     widths = [max(cell_len(text) for text, _ in column) for column in zip(*lines, strict=True)]
+    widths[: len(least)] = map(max, widths, least)
     system = None
     if sys.stdout.isatty():
         from rich.console import COLOR_SYSTEMS, Console

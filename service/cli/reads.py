@@ -1,5 +1,6 @@
-"""The commands that only look: ls, info, show, watch and stats."""
+"""The commands that only look: ls, info, show, watch, stats and du."""
 
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -7,18 +8,46 @@ import typer
 from .options import Json, Member, Name, Prefix, Slice, StorePath, Take, Wait
 
 
-def ls(prefix: Prefix = "", as_json: Json = False, store: StorePath = None) -> None:
-    """List what is stored."""
-    from . import client, reports
+class Sort(StrEnum):
+    NAME = "name"
+    SIZE = "size"
+    AGE = "age"
 
+
+def ls(
+    prefix: Prefix = "",
+    sort: Annotated[
+        Sort, typer.Option("--sort", help="size gives the largest first, and age the oldest.")
+    ] = Sort.NAME,
+    reverse: Annotated[bool, typer.Option("--reverse", "-r", help="The opposite order.")] = False,
+    limit: Annotated[
+        int | None, typer.Option("--limit", "-n", metavar="N", min=1, help="Only the first N.")
+    ] = None,
+    queues: Annotated[bool, typer.Option("--queues", help="List the queues.")] = False,
+    channels: Annotated[bool, typer.Option("--channels", help="List the channels.")] = False,
+    totals: Annotated[bool, typer.Option("--totals", help="Print only the totals.")] = False,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """List what is stored."""
+    from . import client, listings
+
+    if queues and channels:
+        raise typer.BadParameter("give either --queues or --channels")
+    noun = "queue" if queues else "channel" if channels else "name"
     opened = client.connect(store)
-    found = client.described(opened, opened.list(prefix), skip_damaged=True)
-    reports.listing(found, prefix, as_json)
+    if totals:
+        listings.totals(opened, noun, prefix, as_json)
+    else:
+        listings.show(
+            opened, noun, prefix, {"sort": sort.value, "reverse": reverse}, limit, as_json
+        )
 
 
 def info(name: Name, as_json: Json = False, store: StorePath = None) -> None:
     """Describe a stored value, and tell who holds it."""
-    from ..store.linux.holders import holders_of
+    from tensorlib._core.holders import holders_of
+
     from . import client, reports
 
     opened = client.connect(store)
@@ -67,3 +96,17 @@ def stats(as_json: Json = False, store: StorePath = None) -> None:
     from . import client, reports
 
     reports.usage(client.connect(store).stats(), as_json)
+
+
+def du(
+    limit: Annotated[
+        int,
+        typer.Option("--limit", "-n", metavar="N", min=0, help="Owners of each kind, up to 100."),
+    ] = 10,
+    as_json: Json = False,
+    store: StorePath = None,
+) -> None:
+    """Tell who has the store's memory."""
+    from . import client, inventory
+
+    inventory.usage(client.connect(store).usage(limit), as_json)

@@ -26,8 +26,7 @@ from tensorlib._core.nodes import (
 )
 from tensorlib._core.text import format_size, quoted
 
-from ..store.linux.holders import Holder
-from .output import Cell, count, cut, duration, facts, moment, note, print_json, shape_text, table
+from .output import Cell, count, cut, duration, facts, moment, print_json, shape_text, table
 
 _HELD: dict[bool | None, Cell] = {True: ("yes", "green"), False: ("no", "dim"), None: "?"}
 _TYPE_CHARS = 48
@@ -83,16 +82,13 @@ def _listed(info: tl.Info, node: Selected) -> list[Cell]:
     ]
 
 
-def listing(found: Iterable[tuple[tl.Info, Manifest]], prefix: str, as_json: bool) -> None:
+def listing(found: Iterable[tuple[tl.Info, Manifest]], as_json: bool) -> None:
     if as_json:
         print_json([_fields(info, root(manifest)) for info, manifest in found])
     elif rows := [_listed(info, root(manifest)) for info, manifest in found]:
         heads = "NAME", "SHAPE", "DTYPE", "SIZE", "VERSION", "AGE", "HELD", "LINK"
         width = len(heads) - (not any(row[-1] for row in rows))
         table([row[:width] for row in rows], heads[:width], "<<<>>><<"[:width])
-    else:
-        empty = "the store is empty; add a tensor with `tensorlib put NAME FILE`"
-        note(f"no name starts with {quoted(prefix)}" if prefix else empty)
 
 
 def _members(bundle: Node) -> Iterator[dict[str, Any]]:
@@ -120,7 +116,7 @@ def member_table(bundle: Node) -> None:
         table(plain, ("KEY", "VALUE"))
 
 
-def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: bool) -> None:
+def details(info: tl.Info, manifest: Manifest, holders: list[tl.Holder], as_json: bool) -> None:
     whole = root(manifest)
     layout = whole.layout if isinstance(whole, TensorNode) else None
     is_bundle = isinstance(whole, BundleNode)
@@ -131,7 +127,7 @@ def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: b
             "order": layout and layout.order,
             "strides": layout and layout.strides,
             "held": held,
-            "holders": [holder._asdict() for holder in holders],
+            "holders": [asdict(holder) for holder in holders],
         }
         print_json(_fields(info, whole) | more)
         return
@@ -164,7 +160,7 @@ def details(info: tl.Info, manifest: Manifest, holders: list[Holder], as_json: b
     facts(lines)
     if holders:
         print()
-        table(([str(pid), command] for pid, command in holders), ("PID", "COMMAND"))
+        table(([str(each.pid), each.command] for each in holders), ("PID", "COMMAND"))
     if is_bundle:
         member_table(whole)
 
@@ -211,3 +207,5 @@ def usage(stats: tl.Stats, as_json: bool) -> None:
         for state, meaning in meanings.items()
     ]
     table(rows, ("STATE", "SIZE", ""), "<><")
+    if stats.used > stats.pooled:
+        print("\n`tensorlib du` shows whose this memory is, and who holds it.")

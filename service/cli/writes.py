@@ -26,7 +26,7 @@ from .options import (
 )
 
 if TYPE_CHECKING:
-    from tensorlib import Handle, Store
+    from tensorlib import Handle
 
 
 def report_stored(handle: "Handle", as_json: bool) -> None:
@@ -38,13 +38,13 @@ def report_stored(handle: "Handle", as_json: bool) -> None:
         print(safe(f"stored {handle.name} as version {handle.version}"))
 
 
-def _report_removed(names: list[str], as_json: bool) -> None:
+def _report_removed(names: list[str], as_json: bool, noun: str = "name") -> None:
     from .output import count, print_json
 
     if as_json:
         print_json({"removed": names})
     else:
-        print(f"removed {count(len(names), 'name')}")
+        print(f"removed {count(len(names), noun)}")
 
 
 def _seekable(file: str) -> str:
@@ -195,30 +195,27 @@ def rm(
     missing_ok: Annotated[
         bool, typer.Option("--missing-ok", "-f", help="Pass over names that do not exist.")
     ] = False,
+    queue: Annotated[bool, typer.Option("--queue", help="They are queues.")] = False,
+    channel: Annotated[bool, typer.Option("--channel", help="They are channels.")] = False,
+    subscription: Annotated[
+        str | None,
+        typer.Option("--subscription", metavar="NAME", help="With --channel: only this one of it."),
+    ] = None,
+    draft: Annotated[bool, typer.Option("--draft", help="They are ids of HTTP drafts.")] = False,
     as_json: Json = False,
     store: StorePath = None,
 ) -> None:
-    """Remove names. Whoever holds a tensor keeps it."""
-    from .client import connect, missing
+    """Remove names, queues, channels or drafts. Whoever holds a tensor keeps it."""
+    from . import removing
+    from .client import connect
 
-    opened = connect(store)
-    exists = {name: _exists(opened, name) for name in names}
-    # Checked first, so that a typing mistake removes nothing.
-    if not missing_ok and not all(exists.values()):
-        raise missing(opened, [name for name in exists if not exists[name]])
-    found = [name for name in exists if exists[name]]
-    for name in found:
-        opened.delete(name, missing_ok=True)
-    _report_removed(found, as_json)
-
-
-def _exists(store: "Store", name: str) -> bool:
-    from tensorlib import Damaged
-
-    try:
-        return name in store
-    except Damaged:
-        return True
+    if queue + channel + draft > 1:
+        raise typer.BadParameter("give only one of --queue, --channel and --draft")
+    if subscription is not None and not channel:
+        raise typer.BadParameter("--subscription needs --channel")
+    noun = "queue" if queue else "channel" if channel else "draft" if draft else "name"
+    removed = removing.remove(connect(store), noun, names, subscription, missing_ok)
+    _report_removed(removed, as_json, noun if subscription is None else "subscription")
 
 
 def clear(

@@ -5,16 +5,20 @@ A handler's name is its label in the metrics.
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
+from tensorlib._core.errors import NotFound
+from tensorlib._core.fill import write_all
 from tensorlib._core.handle import parse_handle
+from tensorlib._core.inventory import ChannelInfo, QueueInfo, Totals
 from tensorlib._core.objectfile import Header, read_header
 from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
-from ..store.engine import Engine, Record, Written
+from ..store.engine import Engine, ListingQuery, Record, Written
 from .credentials import OWNER, READER, WRITER
 
 if TYPE_CHECKING:
@@ -87,7 +91,11 @@ class Operations:
         return reply
 
     async def abort(self, r: p.Abort) -> None:
-        self.session.abort(r.id)
+        if r.id not in (drafts := self._engine.drafts):
+            return self.session.abort(r.id)
+        with suppress(NotFound):  # made over HTTP, so a second link keeps its file
+            async with drafts.locked(r.id) as draft:
+                drafts.abort(draft)
 
     async def delete(self, r: p.Delete) -> None:
         self.session.delete(r.name, r.if_version, r.token)
@@ -143,7 +151,32 @@ class Operations:
         return p.EventPage(*await self._engine.events(r.prefix, r.cursor, r.timeout))
 
     async def names(self, r: p.List) -> list[str]:
+        return [each.name for each in await self._engine.names(r.prefix, r.after, p.PAGE_ITEMS)]
+
+    async def sized_names(self, r: p.ListSized) -> list[p.Sized]:
         return await self._engine.names(r.prefix, r.after, p.PAGE_ITEMS)
+
+    async def totals(self, r: p.GetTotals) -> Totals | None:
+        return (await self._engine.page_of_names(ListingQuery(r.prefix, totals=True))).total
+
+    async def list_queues(self, r: p.ListQueues) -> list[QueueInfo]:
+        return self._engine.queues(r.prefix, r.after, p.PAGE_ITEMS)
+
+    async def list_channels(self, r: p.ListChannels) -> list[ChannelInfo]:
+        room = p.MESSAGE_BYTES - 64
+
+        def has_room(info: ChannelInfo) -> bool:
+            nonlocal room
+            return (room := room - len(p.encode(info))) >= 0
+
+        page = await self._engine.page_of_channels(ListingQuery(r.prefix, r.after, p.PAGE_ITEMS))
+        return await self._engine.inventory.channels(page.names, has_room)
+
+    async def usage(self, r: p.GetUsage) -> int:
+        encoded = p.encode(await self._engine.inventory.usage(r.limit))
+        self.session.fds.append(fd := os.memfd_create("usage"))
+        write_all(fd, encoded, 0)
+        return len(encoded)
 
     async def is_held(self, r: p.IsHeld) -> bool | None:
         return self._engine.is_held(self._engine.find(r.id))
@@ -218,6 +251,11 @@ TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.List: (Operations.names, READER),
     p.IsHeld: (Operations.is_held, READER),
     p.GetStats: (Operations.stats, READER),
+    p.GetUsage: (Operations.usage, READER),
+    p.GetTotals: (Operations.totals, READER),
+    p.ListSized: (Operations.sized_names, READER),
+    p.ListQueues: (Operations.list_queues, READER),
+    p.ListChannels: (Operations.list_channels, READER),
     p.Fetch: (Operations.fetch, READER),
     p.FindChannel: (Operations.find_channel, READER),
     p.Listen: (Operations.listen_to_channel, READER),

@@ -115,6 +115,7 @@ class Peers:
             oid = wanted.part_id if head.is_view else oid
             came_from = str(origin) if oid == handle.id else None
             draft = await self._receive(session, transfer, head, head.name, came_from, wanted)
+            self._engine.note_origin(draft, str(origin))
             await session.seal_copy(draft, oid, head.version)
             return self._engine.open_as_is(self._engine.find(oid))
 

@@ -22,6 +22,8 @@ from .spill import Spill
 
 log = logging.getLogger("tensorlib")
 
+LARGEST = ". The largest owners: "  # where the part of a refusal that has names begins
+
 
 class Allocator:
     def __init__(
@@ -29,6 +31,7 @@ class Allocator:
     ) -> None:
         self.evictions = self.spills = self.refusals = 0
         self.sweeps: list[Callable[[], Awaitable[None]]] = []  # others that can give room back
+        self.largest: Callable[[], list[str]] = list  # the owners that a refusal names
         self._space = space
         self._reclaimer = reclaimer
         self._catalogue = catalogue
@@ -192,8 +195,10 @@ class Allocator:
             "unsealed writes": by_state["writing"],
         }
         taken = "".join(f"{use} take {format_size(n)}, " for use, n in uses.items() if n)
+        largest = ", ".join(self.largest())
         return StoreFull(
             f"no room for {format_size(size)} ({size} bytes): {format_size(free)} of "
             f"{format_size(space.capacity)} is free, {taken}and readers hold "
             f"{format_size(held)} that has no name; {remedy}"
+            + (f"{LARGEST}{largest}; `tensorlib du` shows more" if largest else "")
         )

@@ -1,7 +1,7 @@
 """The names. A link or an unlink in the names directory is the commit."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from sortedcontainers import SortedDict, SortedList
@@ -15,6 +15,7 @@ from tensorlib._core.text import quoted
 from .events import EventLog
 from .journal import REMOVES, Journal
 from .lifecycle import Record
+from .listings import names_after
 from .pacing import Pacer
 from .recency import Candidates, Reads
 from .reclaim import Reclaimer
@@ -69,15 +70,12 @@ class Catalogue:
             raise NotFound(f"no tensor is named {quoted(name)}")
         return record
 
-    def listing(self, prefix: str, after: str) -> Iterator[Record]:
-        """The live records in order of name. Nothing may change while this is iterated."""
-        now = time.time()
-        for name in self._names.irange(max(prefix, after)):  # type: ignore[attr-defined]
-            if not name.startswith(prefix):
-                return
-            record = self._names[name]
-            if name != after and not 0 < record.expires <= now:
-                yield record
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
+    def listing(self, prefix: str, after: str, count: int) -> list[Record]:
+        """The next records in order of name. Those that have just expired are among them."""
+        return [*map(self._names.__getitem__, names_after(self._names, prefix, after, count))]
 
     def check(self, name: str, replace: bool, if_version: int | None) -> None:
         record = self.current(name)

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
+
+from sortedcontainers import SortedDict
 
 from tensorlib._core import limits, ring
 from tensorlib._core.directory import file_name
@@ -23,6 +25,7 @@ from .allocator import Allocator
 from .lifecycle import Record
 from .linux import bells, pages
 from .linux.files import new_id
+from .listings import names_after
 from .pacing import Pacer
 from .space import Space
 
@@ -40,12 +43,23 @@ class Channel:
         self.name = ""
         self.ring: Ring | None = None  # None once it is deleted, when only held files stay
         self.files: dict[tuple[str, int], Record] = {}  # by what they are, and their number
+        self.size = 0  # of those files
+        self.created: float | None = None
         self.bells: set[int] = set()
         self.watcher = 0  # the id of the service's own lossy entry
 
     def begin(self, found: Ring) -> None:
         """The name is kept here too, as a member could overwrite the one in the ring."""
-        self.ring, self.name = found, found.text(ring.NAME)
+        self.name, self.created = found.text(ring.NAME), found.words[ring.CREATED] / 1e6 or None
+        self.ring = None if found.words[ring.DELETED] else found
+
+    def add(self, what: str, number: int, record: Record) -> None:
+        self.files[what, number] = record
+        self.size += record.size
+
+    def pop(self, what: str, number: int) -> Record:
+        self.size -= self.files[what, number].size
+        return self.files.pop((what, number))
 
 
 class Channels:
@@ -56,7 +70,7 @@ class Channels:
         self._files = space.files
         self._folder = space.files.channels
         self._by_id: dict[str, Channel] = {}
-        self._by_name: dict[str, Channel] = {}
+        self._by_name: dict[str, Channel] = SortedDict()
         self._changing = asyncio.Lock()  # for making a channel or a named subscription
         self._sweeping = asyncio.Lock()
         self._allocator = allocator
@@ -76,9 +90,8 @@ class Channels:
                 channel.bells.add(number)
             else:
                 size = pages.file_size(entry.stat().st_size, False)
-                channel.files[what, number] = self._space.ledger.add(
-                    Record(new_id(), size, size, "channel")
-                )
+                record = Record(new_id(), size, size, "channel")
+                channel.add(what, number, self._space.ledger.add(record))
         for channel in self._by_id.values():
             try:
                 self._publish(channel)
@@ -90,10 +103,10 @@ class Channels:
     def _publish(self, channel: Channel) -> None:
         with self._open(channel, "ring") as file:
             found = Ring(channel.id, self._folder, file.fileno(), writable=True)
-        if not found.words[ring.DELETED]:
-            if found.text(ring.NAME) in self._by_name:
-                raise Damaged("it has the name of another")
-            channel.begin(found)
+        if not found.words[ring.DELETED] and found.text(ring.NAME) in self._by_name:
+            raise Damaged("it has the name of another")
+        channel.begin(found)
+        if channel.ring:
             self._by_name[channel.name] = channel
 
     def _open(self, channel: Channel, what: str, number: int = 0, write: bool = True) -> FileIO:
@@ -129,7 +142,7 @@ class Channels:
             self._space.free(record, fd)
             raise
         self._space.ledger.apply(record, "join")
-        channel.files[what, number] = record
+        channel.add(what, number, record)
         self._by_id[channel.id] = channel
         os.close(fd)
 
@@ -173,7 +186,7 @@ class Channels:
             self._publish(channel)
         except BaseException:  # else the next start would find two of one name
             self._discard(channel, "ring")
-            self._space.ledger.apply(channel.files.pop(("ring", 0)), "free")
+            self._space.ledger.apply(channel.pop("ring", 0), "free")
             raise
 
     async def join(
@@ -224,7 +237,7 @@ class Channels:
         fds.append(fds.pop(0))
         if max_attempts:
             found.words[found.block_of(entry) + ring.MAX_ATTEMPTS] = max_attempts
-        joined.subscription = named
+        joined.subscription = found.words[ring.entry_of(joined.member) + ring.BLOCK] = named
         return joined
 
     async def _create_named(self, channel: Channel, found: Ring, name: str) -> int:
@@ -273,17 +286,20 @@ class Channels:
             found.words[entry + KIND] = Kind.LEFT
         self.wake(found, ring.FOR_MESSAGE_BYTES, ring.FOR_ROOM_BYTES)
 
+    def named(self, name: str) -> Channel | None:
+        return self._by_name.get(name)
+
+    def listing(self, prefix: str, after: str, count: int) -> list[Channel]:
+        return [self._by_name[name] for name in names_after(self._by_name, prefix, after, count)]
+
+    def every(self) -> list[Channel]:
+        """All that have memory, deleted or not."""
+        return [channel for channel in self._by_id.values() if channel.size]
+
     # For the service as a member
 
     def ring_of(self, channel_id: str) -> Ring:
         return self._live(channel_id)[1]
-
-    async def names(self, prefix: str) -> AsyncIterator[str]:
-        pace = Pacer()
-        for name in sorted(self._by_name):
-            await pace()
-            if name.startswith(prefix) and name in self._by_name:
-                yield name
 
     def wake(self, found: Ring, *flags: int) -> None:
         ring.fence()
@@ -409,6 +425,6 @@ class Channels:
             else:
                 last = os.dup(file.fileno())
         self._discard(channel, what, number)
-        self._space.ledger.apply(record := channel.files.pop((what, number)), "free")
+        self._space.ledger.apply(record := channel.pop(what, number), "free")
         if last is not None:
             self._space.close_last(last, record.size)

@@ -92,6 +92,9 @@ class Drafts:
         self._open[draft.id] = draft
         self._expire(draft)
 
+    def __contains__(self, oid: str) -> bool:
+        return oid in self._open
+
     @property
     def nbytes(self) -> int:
         return sum(draft.record.size for draft in self._open.values())

@@ -3,27 +3,30 @@
 import asyncio
 import logging
 import os
-from itertools import islice
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, NotFound, ServiceUnavailable, StoreFull
+from tensorlib._core.holders import holders_of, with_holders
+from tensorlib._core.inventory import Holder, QueueInfo, Usage
 from tensorlib._core.objectfile import MUTABLE
-from tensorlib._core.protocol import NO_TOKEN, Event, Stats, Target
+from tensorlib._core.protocol import NO_TOKEN, Event, Sized, Stats, Target
 from tensorlib._core.text import quoted
 
 from ..settings import Settings
 from ..tally import Tally
 from ..work import background
-from .allocator import Allocator
+from . import listings
+from .allocator import LARGEST, Allocator
 from .catalogue import Catalogue
 from .channels import Channels
 from .drafts import Drafts, OpenDraft
+from .inventory import Inventory
 from .journal import Journal
 from .lifecycle import Ledger, Record, State
 from .links import Links
 from .linux import cgroups, pages
 from .linux.files import Files
-from .linux.holders import Holder, holders_of
+from .listings import ListingQuery, Page
 from .messages import Messages
 from .queues import Queues
 from .receipts import Receipts
@@ -36,7 +39,7 @@ from .spill import Spill
 from .waiters import Locks, Waiters
 from .writes import Writes
 
-__all__ = ["Engine", "OpenDraft", "Record", "Session", "Written"]
+__all__ = ["LARGEST", "Engine", "ListingQuery", "OpenDraft", "Record", "Session", "Written"]
 
 log = logging.getLogger("tensorlib")
 
@@ -85,7 +88,8 @@ class Engine:
         background.start(int)  # so that there is always a thread
         for record in found.stored:
             catalogue.enter(record)
-        queues.maxsizes.update(found.maxsizes)
+        for name, maxsize in found.maxsizes.items():
+            queues.enter_maxsize(name, maxsize)
         for name, record in found.queued:
             queues.enter(name, record)
         for record, token in found.loose:
@@ -93,6 +97,9 @@ class Engine:
             if record.state == "shared":
                 reclaimer.pin(record, token or NO_TOKEN)
         self.drafts = Drafts(space, writes, reclaimer, settings.write_group)
+        self.inventory = Inventory(space, reclaimer, catalogue, queues, channels, self.drafts)
+        allocator.largest = self.inventory.largest
+        self._one_scan = asyncio.Lock()  # several threads would take the loop's GIL too often
 
     def session(self) -> Session:
         return Session(self._parts)
@@ -118,13 +125,29 @@ class Engine:
     def named(self, name: str) -> Record:
         return self._catalogue.named(name)
 
-    async def names(self, prefix: str, after: str, count: int) -> list[str]:
-        await self._catalogue.expire()  # else one step could pass any number of expired names
-        return [record.name for record in islice(self._catalogue.listing(prefix, after), count)]
-
     def check(self, target: Target) -> None:
         """Raise unless the target would take an object now."""
         self._writes.check(target)
+
+    # Listing them
+
+    async def names(self, prefix: str, after: str, count: int) -> list[Sized]:
+        await self._catalogue.expire()
+        records = self._catalogue.listing(prefix, after, count)
+        return [Sized(each.name, listings.listed_size(each), each.created) for each in records]
+
+    async def page_of_names(self, query: ListingQuery) -> Page:
+        await self._catalogue.expire()
+        return await listings.page(query, self._catalogue.listing, listings.listed_size)
+
+    def queues(self, prefix: str, after: str, count: int) -> list[QueueInfo]:
+        return self._queues.listing(prefix, after, count)
+
+    async def page_of_queues(self, query: ListingQuery) -> Page:
+        return await listings.page(query, self._queues.listing)
+
+    async def page_of_channels(self, query: ListingQuery) -> Page:
+        return await listings.page(query, self.channels.listing)
 
     # Opening them. The caller closes each descriptor, which holds its object until then.
 
@@ -159,6 +182,9 @@ class Engine:
         """Note that an object's path goes out to someone who will not check what is in the file."""
         for each in (record, *record.bases):
             self._ledger.forbid_reuse(each)
+
+    def note_origin(self, record: Record, origin: str) -> None:
+        self._ledger.set_origin(record, origin)
 
     def pin(self, oid: str, token: bytes) -> None:
         """Keep an object that has no name for the grace time, or until ``unpin``."""
@@ -195,16 +221,21 @@ class Engine:
         return False if record.spilled else self._files.is_held(record.id)
 
     async def holders(self, oid: str) -> list[Holder]:
-        return await background.in_thread(holders_of, self.path, oid)
+        async with self._one_scan:
+            return await background.in_thread(holders_of, self.path, oid)
+
+    async def usage_with_holders(self, limit: int) -> Usage:
+        async with self._one_scan:
+            usage = await self.inventory.usage(limit)
+            return await background.in_thread(with_holders, self.path, usage)
 
     def queue_length(self, name: str) -> int:
         file_name(name)
         return self._queues.length(name)
 
-    def queue_state(self, name: str) -> tuple[int, int, int]:
-        """How many items wait, how many are claimed, and the maxsize or 0."""
-        queues = self._queues
-        return self.queue_length(name), len(queues.claims(name)), queues.maxsizes.get(name, 0)
+    def queue_info(self, name: str) -> QueueInfo:
+        file_name(name)
+        return self._queues.info(name)
 
     def refusal(self, size: int) -> StoreFull:
         return self._allocator.refusal(size)

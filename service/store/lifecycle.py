@@ -8,7 +8,9 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from tensorlib._core.objectfile import SPILLED, Header
+from tensorlib._core.objectfile import CACHED, SPILLED, Header
+
+from .ranking import Ranking
 
 State: TypeAlias = Literal[
     "writing",  # a draft, which its writer is filling
@@ -52,6 +54,19 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
 }
 
 
+# The part of the inventory that has each state. Queues and channels rank themselves.
+_PARTS: dict[State, str] = {
+    "writing": "drafts",
+    "abandoned": "retired",
+    "stored": "names",
+    "spilled": "names",
+    "shared": "nameless",
+    "linked": "bases",
+    "retired": "retired",
+    "pooled": "pool",
+}
+
+
 class Record(msgspec.Struct, eq=False, gc=False):
     """What the service remembers of one object file.
 
@@ -73,6 +88,10 @@ class Record(msgspec.Struct, eq=False, gc=False):
     reuses: int = 0  # how many other objects its file has held
     bases: tuple["Record", ...] = ()  # of a link
     links: int = 0  # how many links that are not freed yet have it as a base
+    # For listings and the inventory.
+    nbytes: int = 0  # of its data
+    created: float = 0.0
+    came_from: str = ""  # a queue or another node
 
     @property
     def is_draft(self) -> bool:
@@ -90,33 +109,49 @@ class Ledger:
         self.records: dict[str, Record] = {}
         self.bytes = dict.fromkeys(TRANSITIONS, 0)
         self.used = 0
+        self.rankings = {part: Ranking[Record]() for part in (*_PARTS.values(), "copies")}
+        self.links: dict[Record, dict[Record, None]] = {}  # of each base, oldest first
+        self._ranked = {state: self.rankings[part] for state, part in _PARTS.items()}
+        self._ranked_copies = self._ranked | {"stored": self.rankings["copies"]}
 
     def add(self, record: Record, header: Header | None = None) -> Record:
         """Enter a new file, or with its header one that was found at the start."""
         if header is not None:
             _describe(record, header)
         self.records[record.id] = record
-        self.bytes[record.state] += record.size
         self.used += record.size
+        self._count(record)
         return record
+
+    def _count(self, record: Record) -> None:
+        self.bytes[record.state] += record.size
+        ranked = self._ranked_copies if record.flags & CACHED else self._ranked
+        if ranking := ranked.get(record.state):
+            ranking.add(record, record.size)
+
+    def _discount(self, record: Record) -> None:
+        self.bytes[record.state] -= record.size
+        ranked = self._ranked_copies if record.flags & CACHED else self._ranked
+        if ranking := ranked.get(record.state):
+            ranking.remove(record, record.size)
 
     def apply(self, record: Record, event: Event) -> None:
         state = TRANSITIONS[record.state].get(event)
         if state is None:
             raise RuntimeError(f"object {record.id} is {record.state}, and cannot {event}")
-        self.bytes[record.state] -= record.size
+        self._discount(record)
         record.state = state
         if state == "freed":
             self.used -= record.size
             del self.records[record.id]
         else:
-            self.bytes[state] += record.size
+            self._count(record)
 
     # The transitions that change more than the state.
 
     def seal(self, record: Record, event: Event, header: Header) -> None:
+        _describe(record, header)  # first, as its flags decide where it is ranked
         self.apply(record, event)
-        _describe(record, header)
 
     def spill(self, record: Record, stub_size: int) -> None:
         self.apply(record, "spill")
@@ -147,9 +182,13 @@ class Ledger:
         """Set the bases of a link that is sealed, or take them away as it is freed."""
         for base in link.bases:
             base.links -= 1
+            self.links[base].pop(link, None)
+            if not base.links:
+                del self.links[base]
         link.bases = bases
         for base in bases:
             base.links += 1
+            self.links.setdefault(base, {})[link] = None
 
     def rename(self, record: Record, new_id: str) -> None:
         del self.records[record.id]
@@ -159,16 +198,21 @@ class Ledger:
     def set_huge(self, record: Record, huge: bool) -> None:
         record.huge = huge
 
+    def set_origin(self, record: Record, came_from: str) -> None:
+        record.came_from = came_from
+
     def forbid_reuse(self, record: Record) -> None:
         record.reusable = False
 
     def _resize(self, record: Record, size: int) -> None:
-        self.bytes[record.state] += size - record.size
+        self._discount(record)
         self.used += size - record.size
         record.size = size
+        self._count(record)
 
 
 def _describe(record: Record, header: Header) -> None:
     record.name = header.name.decode(errors="replace")
     record.version, record.expires, record.format = header.version, header.expires, header.format
+    record.nbytes, record.created = header.data_size, header.created
     record.flags = header.flags & ~SPILLED  # the state says that

@@ -6,13 +6,17 @@ A claimed item keeps its link until it is acknowledged, so a restart finds it in
 import asyncio
 import logging
 import os
+import sys
 from bisect import bisect
 from collections import Counter, deque
 from typing import NamedTuple
 
+from sortedcontainers import SortedDict
+
 from tensorlib._core import limits
 from tensorlib._core.directory import queue_entry
 from tensorlib._core.errors import Busy, Damaged, NotFound, QueueEmpty, QueueFull
+from tensorlib._core.inventory import QueueInfo
 from tensorlib._core.objectfile import Header
 from tensorlib._core.protocol import NO_TOKEN
 from tensorlib._core.text import quoted
@@ -20,7 +24,9 @@ from tensorlib._core.text import quoted
 from .journal import REMOVES, Journal
 from .lifecycle import Record
 from .linux.files import new_id
+from .listings import names_after
 from .pacing import Pacer
+from .ranking import Ranking
 from .reclaim import Reclaimer
 from .space import Space
 from .waiters import Waiters
@@ -39,6 +45,9 @@ class Queues:
         self, space: Space, journal: Journal, waiters: Waiters, reclaimer: Reclaimer
     ) -> None:
         self.maxsizes: dict[str, int] = {}
+        self.ranking = Ranking[str]()
+        # Of each queue that has items or a maxsize: their memory and number, with claimed ones.
+        self._loads: dict[str, tuple[int, int]] = SortedDict()
         self._space = space
         self._files = space.files
         self._journal = journal
@@ -58,6 +67,31 @@ class Queues:
     def claims(self, name: str) -> list[str]:
         return [key for key, claim in self._claims.items() if claim.queue == name]
 
+    def info(self, name: str) -> QueueInfo:
+        (size, count), items = self._loads.get(name, (0, 0)), self._items.get(name, ())
+        created, maxsize = items[0].created if items else None, self.maxsizes.get(name, 0)
+        return QueueInfo(name, size, len(items), count - len(items), maxsize, created)
+
+    def listing(self, prefix: str, after: str, count: int) -> list[QueueInfo]:
+        return [*map(self.info, names_after(self._loads, prefix, after, count))]
+
+    def largest(self, count: int) -> list[QueueInfo]:
+        return [*map(self.info, self.ranking.largest(count))]
+
+    def _count_in(self, name: str, size: int, count: int) -> None:
+        if old := self._loads.get(name):
+            self.ranking.remove(name, old[0])
+            size, count = old[0] + size, old[1] + count
+        if count or name in self.maxsizes:
+            self._loads[name] = size, count
+            self.ranking.add(name, size)
+        elif old:
+            del self._loads[name]
+
+    def enter_maxsize(self, name: str, maxsize: int) -> None:
+        self.maxsizes[name] = maxsize
+        self._count_in(name, 0, 0)
+
     def set_maxsize(self, name: str, maxsize: int) -> None:
         folder, old = self._files.queues, self.maxsizes.get(name, 0)
         before, after = queue_entry(name, f"max={old}"), queue_entry(name, f"max={maxsize}")
@@ -70,6 +104,7 @@ class Queues:
             else:
                 os.close(os.open(after, os.O_CREAT, 0o400, dir_fd=folder))
             self.maxsizes[name] = maxsize
+        self._count_in(name, 0, 0)
         self._waiters.wake(("place", name))
 
     def has_place(self, name: str) -> bool:
@@ -101,6 +136,11 @@ class Queues:
         files.link(oid, files.objects, queue_entry(name, str(version)), files.queues)
 
     def enter(self, name: str, record: Record) -> None:
+        self._count_in(name, record.size, 1)
+        self._space.ledger.set_origin(record, sys.intern(name))
+        self._line_up(name, record)
+
+    def _line_up(self, name: str, record: Record) -> None:
         items = self._items.setdefault(name, deque())
         if items and record.version < items[-1].version:  # it has come back
             items.insert(bisect(items, record.version, key=lambda item: item.version), record)
@@ -169,7 +209,7 @@ class Queues:
         if is_done:
             self._remove(claim.queue, claim.item, NO_TOKEN)
         else:
-            self.enter(claim.queue, claim.item)
+            self._line_up(claim.queue, claim.item)
         self._claims.pop(key).timer.cancel()
 
     def _pop(self, name: str, token: bytes) -> None:
@@ -179,6 +219,7 @@ class Queues:
     def _remove(self, name: str, item: Record, token: bytes) -> None:
         self._journal.begin(REMOVES, item.id, token)
         self._files.remove(queue_entry(name, str(item.version)), self._files.queues)
+        self._count_in(name, -item.size, -1)
         self._reclaimer.retire(item, "take")
 
     def _leave(self, name: str) -> None:

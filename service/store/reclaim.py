@@ -59,6 +59,15 @@ class Reclaimer:
     def unpin(self, record: Record, token: bytes) -> None:
         self._pins.get(record, {}).pop(token, None)
 
+    def pinned_until(self, record: Record) -> float | None:
+        """When its latest pin ends, in Unix time."""
+        if not self._is_pinned(record):
+            return None
+        return next(reversed(self._pins[record].values())) - time.monotonic() + time.time()
+
+    def is_watching(self, record: Record) -> bool:
+        return record in self._waiting
+
     def _is_pinned(self, record: Record) -> bool:
         """It drops the pins that have expired."""
         pins, now = self._pins.get(record, {}), time.monotonic()

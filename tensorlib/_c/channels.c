@@ -20,7 +20,7 @@
 
 typedef struct {
     PyObject_HEAD
-    char is_open, must_ring; /* Python shares the fields that `members` lists */
+    char is_open, must_ring, reports; /* Python shares the fields that `members` lists */
     char copy_on_write;
     int kind, folder;
     unsigned long long next, missed;
@@ -355,6 +355,8 @@ static PyObject *take_now(Member *self, PyObject *const *args, Py_ssize_t count)
         self->next = number + 1;
         if (self->kind == TLI_LOSSLESS)
             tli_store(tli_ring_entry(&self->ring, self->ring.member) + TLI_ENTRY_CURSOR, number + 1);
+        else if (self->reports)
+            tli_ring_report(&self->ring, self->next, self->missed);
     }
     PyObject *value = is_taken ? Py_NewRef(message.value) : NULL;
     discard(&message);
@@ -401,6 +403,7 @@ static void release(Member *self) {
 static PyMemberDef members[] = {
     {"is_open", T_BOOL, offsetof(Member, is_open), 0, NULL},
     {"must_ring", T_BOOL, offsetof(Member, must_ring), 0, NULL},
+    {"reports", T_BOOL, offsetof(Member, reports), 0, NULL},
     {"missed", T_ULONGLONG, offsetof(Member, missed), 0, NULL},
     {"unread", T_OBJECT_EX, offsetof(Member, unread), 0, NULL},
     {"_files", T_OBJECT_EX, offsetof(Member, files), 0, NULL},

@@ -12,10 +12,11 @@ from typing import Any, overload
 from .._core import protocol
 from .._core.arguments import deadline_after, plain_name, plain_text, time_left
 from .._core.control import seconds_left
-from .._core.directory import is_folder, name_of_file
-from .._core.errors import InvalidInput, NotFound, ServiceUnavailable, TensorlibError
+from .._core.directory import is_folder
+from .._core.errors import InvalidInput, NotFound, ServiceUnavailable
 from .._core.handle import Handle
 from .._core.info import Info, describe
+from .._core.inventory import Sort
 from .._core.native import native
 from .._core.protocol import Stats
 from .._core.text import parse_size
@@ -23,6 +24,7 @@ from .._value import Value
 from .attach import attach_in
 from .connection import Link
 from .copies import Copied
+from .inventory import in_directory, sorted_names
 from .opening import Attached, Kind, Opened, not_found, of_kind, open_name
 from .watch import Watch
 
@@ -234,18 +236,30 @@ class _Reader:
             held = self._link.call_if_up(protocol.IsHeld(header.id))
         return describe(self.path, header, self._link.directory.origin(), held)
 
-    def list(self, prefix: str = "") -> builtins.list[str]:
+    def list(
+        self, prefix: str = "", *, sort: Sort = "name", reverse: bool = False
+    ) -> builtins.list[str]:
         """List the names, sorted. This works with no service too.
 
         Args:
             prefix: List only the names that start with this text.
+            sort: `name`; `size`, for the most data first, where a link counts as all that it
+                keeps; or `age`, for the oldest version first.
+            reverse: Give the opposite order.
+
+        Raises:
+            UnsupportedType: The service is too old for any other order than that of names.
 
         Example:
             >>> handles = [store.put(name, 0) for name in ("runs/b", "runs/a", "other")]
             >>> store.list("runs/"), "other" in store
             (['runs/a', 'runs/b'], True)
+            >>> store.list(sort="age")
+            ['runs/b', 'runs/a', 'other']
         """
         prefix = plain_text(prefix, "a prefix")
+        if sort != "name" or reverse:
+            return sorted_names(self._link, prefix, sort, bool(reverse))
         names: builtins.list[str] = []
         try:
             while True:
@@ -256,12 +270,7 @@ class _Reader:
         except ServiceUnavailable:
             if not is_folder(self._link.directory.names):
                 raise
-        names = []
-        for name in map(name_of_file, os.listdir(self._link.directory.names)):
-            with suppress(TensorlibError):  # a damaged file, which the next service sets aside
-                if name.startswith(prefix) and name in self:
-                    names.append(name)
-        return sorted(names)
+        return sorted(each.name for each in in_directory(self._link.directory, prefix))
 
     def save(
         self,
@@ -294,7 +303,7 @@ class _Reader:
         save_file(self.get(name), path, format, parse_size(shard_size))
 
     def stats(self) -> Stats:
-        """Ask the service how the store's memory is used.
+        """Ask the service how the store's memory is used, in sums. `usage` tells by whom.
 
         Raises:
             ServiceUnavailable: No service answers.

@@ -12,7 +12,8 @@ import msgspec
 
 from . import errors
 from .handle import Count, ObjectId
-from .limits import CHANNEL_DEPTH, HEADER_BYTES, KIB
+from .inventory import ChannelInfo, QueueInfo, Totals
+from .limits import CHANNEL_DEPTH, HEADER_BYTES, KIB, USAGE_OWNERS
 from .parts import MOST_ROWS
 
 VERSION = b"\x01"
@@ -155,6 +156,14 @@ class Joined(_Message):
     member: int = 0
     start: int = 0  # the number of the first message that a new subscriber sees
     subscription: int = 0  # the id of a named one
+
+
+class Sized(_Message):
+    """A name, with what listings sort it by."""
+
+    name: str
+    size: int
+    created: float
 
 
 class Request(_Message, Generic[Reply]):
@@ -409,6 +418,33 @@ class LinkPart(Request[Sealed], tag=36):
     index: str | None = None
     metadata: bytes = b""
     metadata_of: ObjectId | None = None
+
+
+class GetUsage(Request[int], tag=47):
+    """The size of a `Usage`, which is in the reply's descriptor, as it may not fit in a message."""
+
+    limit: Annotated[int, msgspec.Meta(ge=0, le=USAGE_OWNERS)]
+
+
+class GetTotals(Request[Totals], tag=48):
+    prefix: str
+
+
+class ListSized(Request[list[Sized]], tag=49):
+    """A page in order of name, like the next two. Only an empty one is the last."""
+
+    prefix: str
+    after: str
+
+
+class ListQueues(Request[list[QueueInfo]], tag=50):
+    prefix: str
+    after: str
+
+
+class ListChannels(Request[list[ChannelInfo]], tag=51):
+    prefix: str
+    after: str
 
 
 class Failure(_Message):

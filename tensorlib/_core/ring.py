@@ -11,6 +11,7 @@ import platform
 import socket
 import struct
 import threading
+import time
 from collections.abc import Container, Iterator
 from contextlib import closing
 from enum import IntEnum
@@ -26,6 +27,7 @@ FOLDER = "channels"
 
 # The header. HEAD counts the messages that were ever sent, and has a cache line to itself.
 _MAGIC, _FORMAT, _DEPTH, ENTRIES_USED, FINISHED, DELETED, HEAD = 0, 1, 2, 3, 4, 5, 8
+CREATED = 6  # in microseconds of Unix time, or 0
 NAME = 16
 
 # A byte for each entry: whether it sleeps until there is a message, or until there is room.
@@ -40,6 +42,8 @@ SENDERS_LOCK, FIRST_BLOCK_LOCK = 1, 2
 # An entry for each member and each named subscription.
 ENTRY, ENTRY_WORDS = 160, 8
 ID, KIND, CURSOR, PID, BLOCK = range(5)
+# What a lossy subscriber reports, for people. It counts only while REPORTER is the entry's id.
+POSITION, MISSED, REPORTER = range(5, 8)
 NO_CURSOR = (1 << 64) - 1
 
 # A block for each named subscription: its name, and its table of claims.
@@ -161,7 +165,8 @@ class Ring(Area):
     @staticmethod
     def first_bytes(name: str, depth: int) -> bytes:
         """What a new ring begins with. The rest is zeros."""
-        return struct.pack("3Q", MAGIC, FORMAT, depth).ljust(8 * NAME, b"\0") + name.encode()
+        header = struct.pack("3Q24xQ", MAGIC, FORMAT, depth, time.time_ns() // 1000)
+        return header.ljust(8 * NAME, b"\0") + name.encode()
 
     def text(self, position: int) -> str:
         raw = self.bytes[8 * position :][: limits.NAME_BYTES].tobytes()
@@ -219,7 +224,7 @@ class Ring(Area):
         """
         words, head = self.words, self.words[HEAD]
         first = max(self.oldest_unread(), head - self.depth)
-        if self.has_any(Kind.LOSSY):  # nothing tells how far it has read
+        if self.has_any(Kind.LOSSY):  # how far it has read is not known for sure
             needed = set(words[SLOTS + FILE : SLOTS + self.depth * SLOT_WORDS : SLOT_WORDS])
         else:
             needed = {words[self.slot_of(number) + FILE] for number in range(first, head)}

@@ -293,7 +293,8 @@ enum {
     TLI_AT_SLOTS = 93440,
     /* in an entry */
     TLI_ENTRY_ID = 0, TLI_ENTRY_KIND = 8, TLI_ENTRY_CURSOR = 16, TLI_ENTRY_PID = 24,
-    TLI_ENTRY_BLOCK = 32, TLI_ENTRY_BYTES = 64,
+    TLI_ENTRY_BLOCK = 32, TLI_ENTRY_POSITION = 40, TLI_ENTRY_MISSED = 48, TLI_ENTRY_REPORTER = 56,
+    TLI_ENTRY_BYTES = 64,
     /* in a block */
     TLI_BLOCK_ATTEMPTS = 256, TLI_BLOCK_DROPPED = 264, TLI_BLOCK_OWNERS = 320,
     TLI_BLOCK_PINS = 1344, TLI_BLOCK_BYTES = 2368,
@@ -433,7 +434,7 @@ static inline int tli_ring_needs(const tli_ring *ring, uint64_t file) {
     uint64_t head = tli_ring_head(ring), unread = head - tli_ring_oldest_unread(ring);
     if (unread >> 63) unread = 0; /* the head has moved on, and all before it has been read */
     for (unsigned entry = 0, used = tli_ring_used(ring); entry < used; entry++) {
-        /* Nothing tells how far a lossy subscriber has read. */
+        /* How far a lossy subscriber has read is not known for sure. */
         if (tli_load(tli_ring_entry(ring, entry) + TLI_ENTRY_KIND) == TLI_LOSSY) unread = head;
     }
     for (uint64_t back = 1; back <= unread && back <= ring->depth; back++) {
@@ -449,6 +450,13 @@ static inline int tli_ring_needs(const tli_ring *ring, uint64_t file) {
         }
     }
     return 0;
+}
+
+/* Let the inventory see how far a lossy subscriber has come, if it can write to the ring. */
+static inline void tli_ring_report(const tli_ring *ring, uint64_t next, uint64_t missed) {
+    unsigned char *entry = tli_ring_entry(ring, ring->member);
+    tli_store(entry + TLI_ENTRY_POSITION, next);
+    tli_store(entry + TLI_ENTRY_MISSED, missed);
 }
 
 /* With the senders' lock and room: give the body of the head's slot, for the data and manifest. */
@@ -3501,6 +3509,11 @@ static inline tl_status tli_subscribe(tl_channel *channel, tl_delivery delivery,
                      ? tli_join(member, NULL, NULL, 0)
                      : TLI_FAIL(status, "a subscriber that can hold senders back must be in the "
                                         "service's --write-group; subscribe with TL_LOSSY");
+    if (!status && is_lossy && member->is_writer) {
+        const tli_ring *ring = &member->ring;
+        tli_ring_report(ring, member->next, 0);
+        tli_store(tli_ring_entry(ring, ring->member) + TLI_ENTRY_REPORTER, ring->member);
+    }
     if (status) tl_subscription_close(subscription);
     else *out = subscription;
     return status;
@@ -3607,8 +3620,10 @@ static inline tl_status tli_try_receive(tl_subscription *subscription, tl_value 
             tli_store(tli_ring_entry(ring, ring->member) + TLI_ENTRY_CURSOR, member->next);
             tli_wake(member, TLI_AT_FOR_ROOM);
         }
+        subscription->missed += status == TLI_NOT_YET;
+        if (subscription->delivery != TL_LOSSLESS && member->is_writer)
+            tli_ring_report(ring, member->next, subscription->missed);
         if (status != TLI_NOT_YET) return status;
-        subscription->missed++;
     }
 }
 

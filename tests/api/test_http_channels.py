@@ -152,10 +152,10 @@ def test_bad_input_makes_no_channel_and_sends_nothing(http, store, shared_servic
     for reply in (http.get(PATH), http.get(NEWEST), http.delete(PATH)):
         problem(reply, 404)
     state = {"name": "cam/0", "depth": 3, "sent": 0, "unread": 0, "finished": False}
-    assert http.put(PATH + "?depth=3").json() == state
+    assert (made := http.put(PATH + "?depth=3").json()).items() >= state.items()
     assert "depth 3" in problem(http.post(PATH + "?depth=4", json=[1]), 400)
     problem(http.patch(PATH, json={"finished": False}), 400)
-    assert http.get("/v1/channels?prefix=cam/").json() == {"channels": [state]}
+    assert http.get("/v1/channels?prefix=cam/").json()["channels"] == [made]
     assert http.delete(PATH).status_code == 204
 
 

@@ -109,7 +109,7 @@ def test_transports_reach_the_store_only_through_the_engine():
     imports = imports_in("service/api", "service/control", "service/peers")
     used = {name for _, name in imports if name.startswith("service.store")}
     assert {name.rpartition(".")[0] for name in used} == {"service.store.engine"}
-    # The command asks the kernel about holders and limits, and does nothing else to a store.
+    # The command asks the kernel about its limits, and does nothing else to a store.
     used = {name for _, name in imports_in("service/cli") if name.startswith("service.store")}
     assert {name.split(".")[2] for name in used} == {"linux"}
 

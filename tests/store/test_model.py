@@ -12,6 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 from support import KIB, Service, pattern
+from support.inventory import checked, without_holders
 from support.kinds import KINDS, array_in, as_kind, draft_for, fill_draft, kind_of
 
 import tensorlib as tl
@@ -197,6 +198,11 @@ class StoreAgainstDict(RuleBasedStateMachine):
         stats = self.store.stats()
         assert (stats.queue_items, stats.drafts) == (len(self.queued), 0)
         assert stats.used <= stats.capacity
+        usage = checked(self.store._link.run(without_holders))
+        assert {each.name for each in usage.names.largest} == set(self.model)
+        assert sum(each.queue.length for each in usage.queues.largest) == len(self.queued)
+        by_age = sorted(self.model, key=lambda name: self.model[name][0].version)
+        assert self.store.list(sort="age") == by_age
 
 
 TestStoreAgainstDict = StoreAgainstDict.TestCase

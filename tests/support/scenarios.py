@@ -16,6 +16,7 @@ import uvloop
 
 import tensorlib as tl
 from support import KIB, MIB, comparable, eventually, pattern
+from support.inventory import checked
 from support.kinds import array_in, as_kind
 from support.peers import LOOPBACK, Relay, node
 from tensorlib._core import protocol
@@ -131,6 +132,15 @@ def look(store, attempt, origin):
     assert attempt(lambda: store.list("o")) == ["old"]
     assert attempt(lambda: store.info("old")).shape == OLD.shape
     assert attempt(store.stats).capacity == CAPACITY
+
+
+@scenario
+def inventory(store, attempt, origin):
+    assert "old" in [each.name for each in checked(attempt(store.usage)).names.largest]
+    assert attempt(lambda: store.list("o", sort="size")) == ["old"]
+    assert attempt(lambda: store.totals("o")).count == 1
+    assert [each.name for each in attempt(store.queues)] == ["q"]
+    assert attempt(lambda: store.channels("none")) == []
 
 
 @scenario

@@ -96,6 +96,16 @@ class Subscriber(Receiver):
                     "--write-group; subscribe with lossy=True"
                 ) from None
             super().__init__(link, protocol.Listen(channel, pid))
+        self.reports = lossy and self.is_writer
+        if self.reports:
+            self._report()
+            ring.fence()
+            self.words[self.entry + ring.REPORTER] = self.id
+
+    def _report(self) -> None:
+        """Let the inventory see how far a lossy subscriber has come. No member reads this."""
+        self.words[self.entry + ring.POSITION] = self._next
+        self.words[self.entry + ring.MISSED] = self.missed % 2**64
 
     def _entered(self, joined: protocol.Joined, fds: list[int]) -> None:
         self._next = joined.start
@@ -130,6 +140,8 @@ class Subscriber(Receiver):
                 self._next = number + 1
                 if not self.lossy:
                     words[self.entry + ring.CURSOR] = number + 1
+                elif self.reports:
+                    words[self.entry + ring.POSITION] = number + 1
             finally:
                 self.mutex.release()
             self._taken()
@@ -152,7 +164,11 @@ class Subscriber(Receiver):
         try:
             if words[ring.DELETED] or not self.is_open:
                 self.check()
-            message = self._next_kept(newest, kind) if self.lossy else self._next_of_all(kind)
+            try:
+                message = self._next_kept(newest, kind) if self.lossy else self._next_of_all(kind)
+            finally:
+                if self.reports:
+                    self._report()
         finally:
             self.mutex.release()  # the fence before the look for sleepers
         self._taken()
