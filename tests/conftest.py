@@ -20,6 +20,7 @@ SLOW = (
     "client/test_workloads_queues.py::test_each_item_goes_to_one_of_many",
     "control/test_retries.py::test_every_request_of_every_operation",
     "formats/test_files_fuzz.py",
+    "inventory/",
     "native/test_protections.py",
     "plasma/test_plasma.py::test_a_subscriber_that_has_missed",
     "store/test_crashes.py",

@@ -23,6 +23,7 @@ from pathlib import Path
 import numpy as np
 import soak_channels
 from support import COMMAND, KIB, MIB, Service, memory_of
+from support.inventory import checked, without_holders
 from support.kinds import KINDS, array_in, as_kind, draft_for, fill_draft, pieces_in
 
 import tensorlib as tl
@@ -286,6 +287,7 @@ def torment(service, seconds, least_kills, with_channel):
     makers = Clients(service.path)
     clients = list(map(makers.start, slots))
     began, kills, restarts, samples = time.monotonic(), 0, 0, []
+    store = service.connect()
     try:
         while (progress := min((time.monotonic() - began) / seconds, kills / least_kills)) < 1:
             stopped = [pid for pid in clients[CLIENTS:] if random.random() < 0.03]
@@ -295,6 +297,7 @@ def torment(service, seconds, least_kills, with_channel):
             for pid in stopped:
                 os.kill(pid, signal.SIGCONT)
             kills += 1
+            checked(store._link.run(without_holders))
             if progress < 0.6 and random.random() < 0.1:
                 service.restart()
                 restarts += 1

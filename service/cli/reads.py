@@ -101,7 +101,7 @@ def stats(as_json: Json = False, store: StorePath = None) -> None:
 def du(
     limit: Annotated[
         int,
-        typer.Option("--limit", "-n", metavar="N", min=0, help="Owners of each kind, up to 100."),
+        typer.Option("--limit", "-n", metavar="N", min=0, max=100, help="How many of each kind."),
     ] = 10,
     as_json: Json = False,
     store: StorePath = None,

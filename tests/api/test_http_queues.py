@@ -29,7 +29,8 @@ def settle(http, reply, **params):
 
 
 def state(http):
-    return tuple(http.get(PATH).json().values())
+    found = http.get(PATH).json()
+    return found["length"], found["claimed"], found["maxsize"]
 
 
 def test_items_pass_both_ways_in_order(http, store, jobs):

@@ -78,14 +78,19 @@ def test_a_stream_of_loans_goes_through_one_file(c, ends, channel, store):
 
 
 @SIZES
-def test_lossy_subscribers_count_what_they_lose(c, ends, channel, array):
+def test_lossy_subscribers_count_what_they_lose(c, ends, channel, array, store):
+    def shown():
+        return [(each.lag, each.missed) for each in store.channels(channel.name)[0].subscriptions]
+
     lossy, newest = c.subscribe(ends, LOSSY), c.subscribe(ends, NEWEST)
     for number in range(5):
         channel.send(array * 0 + number, timeout=0)
     channel.finish()
+    assert shown() == [(2, 3), (2, 3)]
     for subscription, numbers in ((lossy, [3, 4]), (newest, [4])):
         assert [c.take(c.receive(subscription, 0)).value[-1] for _ in numbers] == numbers
         assert c.missed(subscription) == 5 - len(numbers)
+        assert (0, 5 - len(numbers)) in shown()
         with pytest.raises(tl.EndOfStream):
             c.receive(subscription, 0)
         c.subscription_close(subscription)

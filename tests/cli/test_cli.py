@@ -102,7 +102,7 @@ def test_the_manuals_examples_run(store, tmp_path):
 
 
 def test_ls(store):
-    assert "empty" in run(store, "ls").stderr
+    assert re.search("is empty|has no names", run(store, "ls").stderr)
     name = "a/" + "long" * 40
     grid, model = store.put(name, GRID), store.put("b/模型", {"w": GRID, "b": GRID[0].copy()})
     held = store.get(name)

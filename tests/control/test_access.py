@@ -101,6 +101,7 @@ SUBSCRIBER = """
     os.setgroups([int(sys.argv[2])]); os.setgid(60000); os.setuid(60000)
     channel = tl.connect(sys.argv[1]).channel("c")
     lossy = channel.subscribe(lossy=True)
+    assert tl.connect(sys.argv[1]).usage().channels.largest[0].name == "c"
     attempts = {
         "lossless": channel.subscribe,
         "named": lambda: channel.subscribe("w"),
@@ -132,6 +133,8 @@ def test_the_write_group_may_use_a_channel_and_the_read_group_may_listen(serve, 
     with python(SUBSCRIBER, service.path, READERS) as reader:
         try:
             assert reader.stdout.readline() == "\n"
+            unknown = tl.SubscriptionInfo("lossy", None, reader.pid, None, None)
+            assert service.connect().channels()[0].subscriptions == [unknown]
             with python(SUBSCRIBER, service.path, WRITERS) as writer:
                 allowed = writer.stdout.readline()
                 channel.send(7)

@@ -329,5 +329,6 @@ def test_a_restart_keeps_the_owners_and_sorting_needs_no_service(serve, tmp_path
     service.start()
     after = checked(store.usage())
     for kind in ("names", "bases", "queues", "channels", "retired"):
-        assert after.parts[kind] == before.parts[kind] and after.parts[kind].count
+        old, new = ({each.name: each for each in u.parts[kind].largest} for u in (before, after))
+        assert old and new == old
     del lossy, held

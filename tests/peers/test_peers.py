@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 from support import COMMAND, KIB, MIB, address, eventually, pattern
+from support.inventory import checked
 from support.peers import BIG, Relay, altered, elsewhere, kept, node
 
 import tensorlib as tl
@@ -43,6 +44,8 @@ def test_a_handle_from_another_node_gives_that_version(there, here, relay):
     np.testing.assert_array_equal(copy, BIG)
     assert (copy.name, copy.version, copy.metadata) == ("a/b", handle.version, {"step": 3})
     assert (copy.handle.id, copy.handle.origin) == (handle.id, relay.url)
+    owner = next(each for each in checked(here.usage(100)).copies.largest if each.name == "a/b")
+    assert (owner.state, owner.source, owner.holders[0].pid) == ("copied", relay.url, os.getpid())
     assert not copy.writable
     assert "a/b" not in here
     with open("/proc/self/maps") as maps:

@@ -131,6 +131,18 @@ def test_a_released_service_is_too_old_for_channels(nodes):
         nodes[0].connect().channel("c")
 
 
+def test_a_released_service_is_too_old_for_the_inventory_and_can_still_be_listed(nodes):
+    store = nodes[0].connect()
+    for call in (store.usage, store.totals, store.queues, store.channels):
+        with pytest.raises(tl.UnsupportedType, match=r"too old for the inventory.*upgrade"):
+            call()
+    with pytest.raises(tl.UnsupportedType, match="too old"):
+        store.list(sort="size")
+    store.put("listed", 1)
+    ls = subprocess.run([*COMMAND, "ls", "listed", "--store", store.path], capture_output=True)
+    assert (ls.returncode, ls.stderr) == (0, b"1 name\n") and b"listed" in ls.stdout
+
+
 def test_a_released_node_asks_for_an_upgrade_and_still_gets_tensors(nodes):
     receiver, origin = (service.connect() for service in nodes)
     bundle = origin.share({"text": tl.column(["a", "b"]), "big": BIG, "more": BIG + 1})

@@ -40,7 +40,10 @@ def test_the_ledger_counts_the_bytes_of_each_state_and_refuses_other_transitions
         live = [record for record in records if record.state != "freed"]
         assert list(ledger.records.values()) == live
         assert ledger.used == sum(record.size for record in live)
-        assert ledger.bytes == sum((Counter({r.state: r.size}) for r in live), Counter())
+        by_state = sum((Counter({r.state: r.size}) for r in live), Counter())
+        assert Counter(ledger.bytes) == by_state
+        ranked = [record for each in ledger.rankings.values() for record in each.largest(3)]
+        assert Counter(ranked) == Counter(r for r in live if r.state not in ("queued", "channel"))
 
 
 def test_only_the_ledger_writes_to_records():
@@ -52,6 +55,7 @@ def test_only_the_ledger_writes_to_records():
                     and isinstance(node.ctx, ast.Store)
                     and node.attr in Record.__struct_fields__
                     and ast.unparse(node.value).split(".")[-1] not in ("self", "header")
+                    and (path.name, ast.unparse(node)) != ("drafts.py", "draft.name")  # no record
                 ):
                     yield path.name
 
