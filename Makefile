@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-python test-sanitized test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster clean
+.PHONY: run test test-slow test-python test-sanitized test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster bench-page clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -70,6 +70,9 @@ bench-stalls: $(VENV)/.base
 bench-cluster: $(VENV)/.base
 	$(PIP) --editable '.[dask]'
 	$(BIN)/python -m benchmarks.cluster $(ARGS)
+
+bench-page: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.page
 
 clean:
 	rm -rf $(VENV) $(VENV)-lowest $(VENV)-peers build dist *.egg-info tensorlib/*.so

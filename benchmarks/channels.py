@@ -258,6 +258,7 @@ ROWS = {
         "steady flow, that dict", "dict", partial(flow, block=64), FOR_DICTS, (QUEUE,), 0.25
     ),
 }
+HEADLINE = ("latency", "flow", "frame-latency")
 # Two uses of a channel: the label, each use's method and stream, and the bound on their ratio.
 USES = {
     "loan": (
@@ -333,7 +334,7 @@ def measure_cpu(system, key, rounds):
 
 
 def report_rows(report):
-    medians, tails = [], []
+    medians, tails, headline = [], [], []
     for key, row in ROWS.items():
         if not (times := report.figures.get(key)):
             continue
@@ -342,10 +343,14 @@ def report_rows(report):
         median, tail = ([duration(times[n][i]) if n in times else "" for n in ALL] for i in (0, 1))
         medians.append([row.label, *median, f"{ratio:.2f}x {other}"])
         tails.append([row.label, *tail])
+        if key in HEADLINE:
+            cells = dict(zip(ALL, median, strict=True))
+            headline.append([row.label, *(cells[name] for name in ("channel", *BYTES_ONLY))])
         report.judge(row.label, ratio, f"x {other}", row.bound)
         report.judge(f"{row.label}, Python path", python, f"x {other}", row.python_bound)
     heads = ["Channel", "Python path", *ALL[2:]]
     report.table("channel medians", ["Median", *heads, "Ratio"], medians)
+    report.table("channel headline", ["Stream", "tensorlib", *BYTES_ONLY], headline)
     report.table("channel tails", ["99th percentile", *heads], tails)
 
 

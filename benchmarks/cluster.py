@@ -187,15 +187,14 @@ def report(found: dict[str, list[Figures]]) -> bool:
     print()
     for name, runs in found.items():
         print(f"seconds of each run, {name}:", *(f"{run['seconds']:.2f}" for run in runs))
+    quicker = min(row["seconds"] for row in medians.values() if row is not ours)
     targets = {
         "copies over the network": (ours["copies over the network"], 1.05),
         "copies on a node, by PSS": (max(ours[key] for key in ours if "PSS" in key), 1.1),
-        "time against scatter": (ours["seconds"] / medians["scatter"]["seconds"], 0.5),
+        "time against the quicker way to scatter": (ours["seconds"] / quicker, 0.5),
     }
     for label, (value, most) in targets.items():
         print(f"{label}: {value:.3f}, at most {most}: {'met' if value <= most else 'MISSED'}")
-    direct = ours["seconds"] / medians["scatter, direct"]["seconds"]
-    print(f"time against scatter with direct=True: {direct:.3f}")
     return all(value <= most for value, most in targets.values())
 
 

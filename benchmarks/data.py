@@ -1,18 +1,14 @@
-"""Measure columns, tables and whole models, and print tables of docs/reference/performance.md.
+"""Measure columns, tables and whole models.
 
 Each measurement is a process of its own, so that none inherits the memory of another.
 """
 
-import argparse
 import ctypes
 import gc
-import json
 import multiprocessing
-import os
 import pickle
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -23,9 +19,10 @@ import numpy as np
 
 import tensorlib as tl
 
-from .__main__ import duration, machine, print_table
+from .results import Report, duration, parser_for, save
 from .systems import Tensorlib
 from .timing import MIB, median_of, time_of, timed
+from .worker import Worker, require_extension
 
 SMALL = 1000  # rows
 TURNS = 20
@@ -34,12 +31,15 @@ MODELS = {
     "sentence-transformers/all-MiniLM-L6-v2": "AutoModel",
     "distilbert/distilgpt2": "AutoModelForCausalLM",
 }
-# For each kind of row: its label, the other's, and our time at most this many times the other's.
+# For each kind of row: its label, and our time at most this many times another's.
 KINDS = {
     "path": ("a string", "pyarrow", 1.0),
     "tokens": ("a ragged row", "pyarrow", 1.0),
-    "record": ("a record", "pickle with offsets", 0.6),
+    "record": ("a record", "Offsets", 0.6),
 }
+READERS = ("tensorlib", "From Parquet", "pyarrow", "Offsets")
+DATASETS = ("tensorlib", "a mapped Arrow file", "lists")
+LOADERS = ("`get` and `unpickle`", "`torch.load`, mapped", "`from_pretrained`")
 GET_BOUND, COPIES_BOUND, MODEL_BOUND = 2, 1.1, 0.1
 
 
@@ -76,11 +76,16 @@ MAKERS = {"path": paths, "tokens": tokens, "record": records}
 
 
 def put_table(path, count):
+    import pyarrow as pa
+
     columns = {kind: tl.column(make(count)) for kind, make in MAKERS.items()}
     store = tl.connect(path)
     store.put(f"table/{count}", columns)
     del columns["record"]
     store.put(f"dataset/{count}", columns | {"label": labels(count)})
+    table = store.get(f"dataset/{count}").table().combine_chunks()
+    with pa.ipc.new_file(f"{path}-{count}.arrow", table.schema) as file:
+        file.write_table(table)
 
 
 # Each loop has its read written out, so that no system pays for a call that it does not need.
@@ -104,10 +109,33 @@ def read_arrow_list(array, rows):
     return value
 
 
+def read_texts(data, offsets, rows):
+    for i in rows:
+        value = data[offsets[i] : offsets[i + 1]].decode()
+    return value
+
+
+def read_slices(data, offsets, rows):
+    for i in rows:
+        value = data[offsets[i] : offsets[i + 1]]
+    return value
+
+
 def read_pickles(data, offsets, rows, loads=pickle.loads):
     for i in rows:
         value = loads(data[offsets[i] : offsets[i + 1]])
     return value
+
+
+def with_offsets(kind, values):
+    """The rows end to end in one buffer, as one would pack them by hand."""
+    dumps = partial(pickle.dumps, protocol=pickle.HIGHEST_PROTOCOL)
+    if kind == "tokens":
+        read, parts, data = read_slices, values, np.concatenate(values)
+    else:
+        read, pack = (read_texts, str.encode) if kind == "path" else (read_pickles, dumps)
+        data = b"".join(parts := list(map(pack, values)))
+    return partial(read, data, np.cumsum([0, *map(len, parts)]).data)
 
 
 def row_times(path, count, kind):
@@ -120,15 +148,11 @@ def row_times(path, count, kind):
         pq.write_table(pa.table({kind: array}), f"{folder}/rows.parquet")
         store.load("parquet", f"{folder}/rows.parquet")
     readers = {
-        "column": partial(read_column, store.get(f"table/{count}")[kind]),
-        "parquet": partial(read_column, store.get("parquet")[kind]),
-        "other": partial(read_arrow_list if kind == "tokens" else read_arrow, array),
+        "tensorlib": partial(read_column, store.get(f"table/{count}")[kind]),
+        "From Parquet": partial(read_column, store.get("parquet")[kind]),
+        "pyarrow": partial(read_arrow_list if kind == "tokens" else read_arrow, array),
+        "Offsets": with_offsets(kind, values),
     }
-    if kind == "record":
-        pickles = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL) for value in values]
-        offsets = np.cumsum([0, *map(len, pickles)]).data
-        readers["other"] = partial(read_pickles, b"".join(pickles), offsets)
-        del pickles
     # This also touches every page, so no system meets a page fault later.
     for i in range(0, count, 16):
         for read in readers.values():
@@ -175,6 +199,26 @@ class Lists:
         return {"path": self.paths[i], "tokens": self.tokens[i], "label": self.labels[i]}
 
 
+class ArrowFile:
+    """Each process maps the file. It is in tmpfs, so that its pages are counted as the store's."""
+
+    def __init__(self, path):
+        import pyarrow as pa
+
+        self.path, self.table = path, pa.ipc.open_file(pa.memory_map(path)).get_batch(0)
+        self.paths, self.tokens, self.labels = self.table.columns
+
+    def __reduce__(self):
+        return ArrowFile, (self.path,)
+
+    def __len__(self):
+        return len(self.table)
+
+    def __getitem__(self, i):
+        path, label = self.paths[i].as_py(), self.labels[i].as_py()
+        return {"path": path, "tokens": self.tokens[i].values.to_numpy(), "label": label}
+
+
 def checksum(batch):
     words = np.concatenate([row["tokens"] for row in batch]).sum()
     return int(words) + sum(len(row["path"]) + int(row["label"]) for row in batch)
@@ -193,6 +237,9 @@ def epoch(path, count, system, method):
     if system == "tensorlib":
         table = tl.connect(path).get(f"dataset/{count}")
         dataset, size = table.rows, table.nbytes
+    elif system == "a mapped Arrow file":
+        dataset = ArrowFile(f"{path}-{count}.arrow")
+        size = dataset.table.nbytes
     else:
         dataset = Lists(count)
         size = pss("self") - before
@@ -221,9 +268,13 @@ def model_times(path, name):
     with tempfile.TemporaryDirectory() as folder:
         load(name).save_pretrained(folder)  # a folder spares it the network and the hub's cache
         store.put("model", tl.pickled(load(folder)))
-        makers = {"ours": lambda: store.get("model").unpickle(), "other": partial(load, folder)}
+        torch.save(load(folder), file := f"{folder}/whole.pt")
+        mapped = partial(torch.load, file, mmap=True, weights_only=False)
+        ways = (lambda: store.get("model").unpickle(), mapped, partial(load, folder))
+        makers = dict(zip(LOADERS, ways, strict=True))
         words = torch.tensor([[101, 7592, 2088, 102]])
-        assert torch.equal(*(make()(words)[0] for make in makers.values()))
+        first, *others = (make()(words)[0] for make in ways)
+        assert all(torch.equal(first, other) for other in others)
 
         def sample(make):
             kept = []  # so that freeing it is not timed
@@ -235,93 +286,93 @@ def model_times(path, name):
 
 
 def apart(path, job, *arguments):
-    """Call a function of this module in a new process."""
     print(f"{job.__name__}{list(arguments)}", file=sys.stderr)
-    code = (
-        f"import json, benchmarks.data as d; print(json.dumps(d.{job.__name__}{path, *arguments}))"
-    )
-    settings = {key: value for key, value in os.environ.items() if not key.startswith("TENSORLIB_")}
-    command = [sys.executable, "-W", "ignore", "-c", code]
-    output = subprocess.check_output(command, cwd=Path(__file__).parent.parent, env=settings)
-    return json.loads(output.splitlines()[-1])
+    with Worker() as worker:
+        return worker.call(job, path, *arguments)
 
 
-def report_rows(run, count):
+def measure_workers(run, count):
+    found = {
+        f"{system}, {method}": [run(epoch, rows, system, method) for rows in (SMALL, count)]
+        for system in DATASETS
+        for method in ("fork", "spawn")
+    }
+    checksums = {large["checksum"] for _, large in found.values()}
+    assert len(checksums) == 1, "the loaders read different rows"
+    return found
+
+
+def report_rows(report, count, found):
     lines = []
     for kind, (label, other, bound) in KINDS.items():
-        times = run(row_times, count, kind)
-        ratio, loaded = (times[name] / times["other"] for name in ("column", "parquet"))
-        cells = [duration(times["column"]), duration(times["other"]), f"{ratio:.2f}x {other}"]
-        lines.append([label, *cells, f"{duration(times['parquet'])}, {loaded:.2f}x"])
-        if ratio > bound:
-            yield f"{label}: {ratio:.2f}x {other}, against at most {bound}x"
-    print_table(
-        [f"One of {count:,} rows", "tensorlib", "The other", "Ratio", "From Parquet"], lines
-    )
+        times = found[kind]
+        lines.append([label, *(duration(times[name]) for name in READERS)])
+        report.judge(label, times["tensorlib"] / times[other], f"x {other}", bound)
+    return [f"One of {count:,} rows", *READERS], lines
 
 
-def report_get(run, count):
+def report_get(report, count, found):
     lines = []
-    for label, (small, large) in run(get_times, count).items():
+    for label, (small, large) in found.items():
         lines.append([label, duration(small), duration(large), f"{large / small:.2f}x"])
-        if large / small > GET_BOUND:
-            yield f"{label}: {large / small:.2f}x a small table's, against at most {GET_BOUND}x"
-    print_table(["Work", f"{SMALL:,} rows", f"{count:,} rows", "Ratio"], lines)
+        report.judge(label, large / small, "x a small table's", GET_BOUND)
+    return ["Work", f"{SMALL:,} rows", f"{count:,} rows", "Ratio"], lines
 
 
-def report_workers(run, count):
-    lines, checksums = [], set()
-    for system in ("tensorlib", "lists"):
-        for method in ("fork", "spawn"):
-            small, large = (run(epoch, rows, system, method) for rows in (SMALL, count))
-            checksums.add(large["checksum"])
-            copies = (large["pss"] - small["pss"]) / (large["size"] - small["size"])
-            sizes = (
-                f"{each / MIB:,.0f} MiB" for each in (large["size"], small["pss"], large["pss"])
-            )
-            lines.append([f"{system}, {method}", *sizes, f"{copies:.2f}"])
-            if system == "tensorlib" and copies >= COPIES_BOUND:
-                yield f"workers under {method}: {copies:.2f} copies, against under {COPIES_BOUND}"
-    assert len(checksums) == 1, "the loaders read different rows"
-    heads = ["One copy", f"PSS with {SMALL:,} rows", f"PSS with {count:,}", "Copies"]
-    print_table([f"An epoch with {WORKERS} workers", *heads], lines)
-
-
-def report_models(run, count):
+def report_workers(report, count, found):
     lines = []
-    for name in MODELS:
-        times = run(model_times, name)
-        ratio = times["ours"] / times["other"]
-        lines.append([name, duration(times["ours"]), duration(times["other"]), f"{ratio:.2f}x"])
-        if ratio > MODEL_BOUND:
-            yield f"{name}: {ratio:.2f}x from_pretrained, against at most {MODEL_BOUND}x"
-    print_table(["A whole model", "`get` and `unpickle`", "`from_pretrained`", "Ratio"], lines)
+    for label, (small, large) in found.items():
+        copies = (large["pss"] - small["pss"]) / (large["size"] - small["size"])
+        sizes = (f"{each / MIB:,.0f} MiB" for each in (large["size"], small["pss"], large["pss"]))
+        lines.append([label, *sizes, f"{copies:.2f}"])
+        if label.startswith("tensorlib"):
+            report.judge(label, copies, " copies", COPIES_BOUND)
+    heads = ["One copy", f"PSS with {SMALL:,} rows", f"PSS with {count:,}", "Copies"]
+    return [f"An epoch with {WORKERS} workers", *heads], lines
 
 
-# Each prints its table, and yields the targets that it missed.
-REPORTS = {
-    "rows": report_rows,
-    "get": report_get,
-    "workers": report_workers,
-    "models": report_models,
+def report_models(report, count, found):
+    lines = []
+    for name, times in found.items():
+        ours, _, other = (times[loader] for loader in LOADERS)
+        lines.append([name, *(duration(times[loader]) for loader in LOADERS)])
+        report.judge(name, ours / other, "x from_pretrained", MODEL_BOUND)
+    return ["A whole model", *LOADERS], lines
+
+
+# How each job is measured, and how its figures become a table.
+JOBS = {
+    "rows": (lambda run, count: {kind: run(row_times, count, kind) for kind in KINDS}, report_rows),
+    "get": (lambda run, count: run(get_times, count), report_get),
+    "workers": (measure_workers, report_workers),
+    "models": (lambda run, _: {name: run(model_times, name) for name in MODELS}, report_models),
 }
 
 
+def report_of(path):
+    report = Report(path, "data")
+    for name, (_, table_of) in JOBS.items():
+        figures = report.figures.get(name)
+        report.table(f"data {name}", *(table_of(report, **figures) if figures else ([], [])))
+    return report
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--only", nargs="+", choices=REPORTS, default=list(REPORTS))
+    parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     args = parser.parse_args()
     if args.rows < 10 * SMALL:
         parser.error(f"--rows must be at least {10 * SMALL}")
-    print(f"{machine()}\n")
+    require_extension()
     with Tensorlib("--capacity", "3GiB") as system:
         run = partial(apart, system.path)
         for count in (SMALL, args.rows) if args.only != ["models"] else ():
             run(put_table, count)
-        misses = [miss for name in args.only for miss in REPORTS[name](run, args.rows)]
-    for miss in misses:
-        print(f"Target missed: {miss}.")
+        for name in args.only:
+            found = JOBS[name][0](run, args.rows)
+            save(args.results, "data", name, {"count": args.rows, "found": found})
+    print(report_of(args.results))
 
 
 if __name__ == "__main__":

@@ -3,10 +3,11 @@
 import argparse
 import datetime
 import json
-import os
 import platform
 import re
 from pathlib import Path
+
+from .timing import cores
 
 FILE = Path(__file__).with_name("results.json")
 FORMAT = 1
@@ -21,8 +22,8 @@ def parser_for(description):
 def machine():
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cpu = model[1] if model else platform.machine()
-    kernel, cores = platform.release().partition("-")[0], len(os.sched_getaffinity(0))
-    return f"{cores} cores ({cpu}), Linux {kernel}, Python {platform.python_version()}"
+    kernel = platform.release().partition("-")[0]
+    return f"{cores()} cores ({cpu}), Linux {kernel}, Python {platform.python_version()}"
 
 
 def load(path):

@@ -8,25 +8,13 @@ from time import perf_counter
 import numpy as np
 
 from .systems import Tensorlib
-from .timing import FORK, GIB, KIB, MIB, cpu_share, data, read_all, time_of, timed
+from .timing import FORK, GIB, KIB, MIB, cpu_share, data, in_processes, read_all, time_of, timed
 from .transfer import client_of
 
 
 def memory_of(pid, field, file="status"):
     lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
     return next(int(line.split()[1]) * KIB for line in lines if line.startswith(f"{field}:"))
-
-
-def in_processes(count, function):
-    """Run a function in several processes at once. It gets a barrier that they share."""
-    barrier, results = FORK.Barrier(count), FORK.SimpleQueue()
-    workers = [FORK.Process(target=lambda: results.put(function(barrier))) for _ in range(count)]
-    for worker in workers:
-        worker.start()
-    found = [results.get() for _ in workers]
-    for worker in workers:
-        worker.join()
-    return found
 
 
 def readers(_):
@@ -68,7 +56,7 @@ def life(_):
         figures["drain"] = perf_counter() - began
         figures["idle cpu"] = 100 * cpu_share(ours.process.pid, lambda: time.sleep(2))
         stream = client_of(ours, "/healthz")
-        stream.socket.sendall(client_of(ours, "/v1/stats").request.replace(b"stats", b"events"))
+        stream.socket.sendall(stream.request_for("/v1/events"))
         assert b"event-stream" in stream.socket.recv(4 * KIB)
         ours.process.send_signal(signal.SIGTERM)
         figures["stop"] = timed(ours.process.wait)
@@ -116,6 +104,3 @@ def scale(_):
         "memory at scale": memory[2] / memory[1],
         "recovery": recovery,
     }
-
-
-JOBS = {"readers": readers, "life": life, "beside": beside_a_large_put, "scale": scale}

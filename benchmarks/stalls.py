@@ -4,12 +4,12 @@ A case takes a system, sets it up, and gives a function that makes the request. 
 another process, while this one puts 64 bytes every millisecond.
 """
 
-import argparse
 import gc
 import os
 import re
 import resource
 import signal
+import sys
 import tempfile
 import time
 
@@ -21,6 +21,7 @@ from tensorlib._core.control import Connection
 from tensorlib._ingest import plan
 
 from . import stalls_http
+from .results import Report, parser_for, save
 from .stalls_http import many_members, many_values
 from .systems import Tensorlib
 from .timing import FORK, GIB, KIB, MIB, data, timed
@@ -215,21 +216,30 @@ def measure(set_up):
     return 1000 * np.array(times)
 
 
+def report_of(path):
+    report, lines = Report(path, "stalls"), []
+    for label in CASES:
+        if found := report.figures.get(label):
+            lines.append([label, f"{found['puts']:,}", *(f"{ms:.1f} ms" for ms in found["ms"])])
+            report.judge(label, found["ms"][-1], " ms", TARGET_MS)
+    report.table("stalls", ["Beside", "Puts", "Median", "99%", "Longest"], lines)
+    return report
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--only", default="", help="a pattern for the cases to run")
-    only = parser.parse_args().only
+    args = parser.parse_args()
     for variable in [name for name in os.environ if name.startswith("TENSORLIB_")]:
         del os.environ[variable]
-    print("| Beside | Puts | Median | 99% | Longest |\n|---|---:|---:|---:|---:|")
-    missed = []
     for label, set_up in CASES.items():
-        if re.search(only, label):
+        if re.search(args.only, label):
+            print(f"measuring {label}", file=sys.stderr)
             times = measure(set_up)
-            figures = " | ".join(f"{ms:.1f} ms" for ms in np.percentile(times, (50, 99, 100)))
-            print(f"| {label} | {len(times):,} | {figures} |", flush=True)
-            missed += [label] if times.max() > TARGET_MS else []
-    print(*(f"\nTarget of {TARGET_MS} ms missed: {label}." for label in missed), sep="")
+            figures = {"puts": len(times), "ms": np.percentile(times, (50, 99, 100)).tolist()}
+            save(args.results, "stalls", label, figures)
+    print(report_of(args.results))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -3,14 +3,20 @@
 This also runs in the peers' own environment, so nothing is imported until it is needed.
 """
 
+import mmap
 import os
+import pickle
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
+
+from .timing import cores
 
 CAPACITY = 3 << 30
 
@@ -27,6 +33,8 @@ def until_up(connect):
 
 
 class System(ExitStack):
+    """`put` gives a key, `get` a NumPy array over shared memory, and `copy` a private one."""
+
     def __init__(self):
         super().__init__()
         self.folder = self.enter_context(
@@ -40,11 +48,40 @@ class System(ExitStack):
         self.callback(process.kill)
         return process
 
+    def connect(self):
+        """Apart from starting, so that each of several forked writers can have a connection."""
+
     def get_many(self, keys):
         return [self.get(key) for key in keys]
 
-    def put_many(self, arrays):
-        return [self.put(array) for array in arrays]
+    def let_go(self):
+        """For a system whose memory is not held by its arrays."""
+
+    def copy(self, key):
+        return np.array(self.get(key))
+
+    def copy_many(self, keys):
+        return [self.copy(key) for key in keys]
+
+    def put_dict(self, arrays):
+        """As one pickle with its buffers out of band, which beats Plasma's own serializer."""
+        buffers = []
+        head = pickle.dumps(arrays, 5, buffer_callback=buffers.append)
+        ends = np.cumsum([0, *(buffer.raw().nbytes for buffer in buffers)]).tolist()
+        parts = (*buffers, pickle.dumps((head, ends)), ends[-1].to_bytes(8, "little"))
+        return self.put(np.frombuffer(b"".join(parts), np.uint8))
+
+    def get_dict(self, key):
+        whole = self.get(key).data
+        head, ends = pickle.loads(whole[int.from_bytes(whole[-8:], "little") :])
+        return pickle.loads(head, buffers=[whole[start:end] for start, end in pairwise(ends)])
+
+
+class Batched(System):
+    """Its `get_many` is one request or one transaction, so its copies are made from that."""
+
+    def copy_many(self, keys):
+        return [array.copy() for array in self.get_many(keys)]
 
 
 class Tensorlib(System):
@@ -62,75 +99,141 @@ class Tensorlib(System):
         self.store = until_up(lambda: tensorlib.connect(self.path, timeout=60))
         self.store.stats()
 
-    def put(self, array):
-        self.store.put("a", array)
-        return "a"
+    def put(self, array, name="a"):
+        self.store.put(name, array)
+        return name
 
     def get(self, key):
         return self.store.get(key).numpy()
 
+    def copy(self, key):
+        return self.store.get(key, copy=True).numpy()
+
     def delete(self, key):
         self.store.delete(key)
 
-    def put_many(self, arrays):
-        return self.put({f"layer.{i}.weight": array for i, array in enumerate(arrays)})
+    def poller(self, key):
+        """A function that finds out whether there is a newer value."""
+        return self.store.get(key).latest
 
-    get_many = get
+    put_dict, get_dict = put, get
 
 
-class Plasma(System):
+class ArrowTensors(Batched):
+    """A store of bytes, in which Arrow's format for tensors gives each its shape and dtype."""
+
     def __init__(self, threads):
         import pyarrow
-        from pyarrow import plasma
 
         super().__init__()
-        self.arrow, self.plasma, self.threads = pyarrow, plasma, threads
-        server = os.path.join(pyarrow.__path__[0], "plasma-store-server")
-        socket = f"{self.folder}/plasma"
-        self.daemon(server, "-s", socket, "-m", CAPACITY)
-        until_up(lambda: os.stat(socket))
-        self.client = plasma.connect(socket)
+        self.arrow, self.threads, self.socket = pyarrow, threads, f"{self.folder}/socket"
+        self.read = pyarrow.ipc.read_tensor
 
-    def put(self, array):
-        arrow, key = self.arrow, self.plasma.ObjectID(os.urandom(20))
-        tensor = arrow.Tensor.from_numpy(array)
-        writer = arrow.FixedSizeBufferWriter(
-            self.client.create(key, arrow.ipc.get_tensor_size(tensor))
-        )
+    def write(self, tensor, buffer):
+        writer = self.arrow.FixedSizeBufferWriter(buffer)
         if self.threads > 1:
             writer.set_memcopy_threads(self.threads)
-        arrow.ipc.write_tensor(tensor, writer)
+        self.arrow.ipc.write_tensor(tensor, writer)
+
+
+class Plasma(ArrowTensors):
+    def __init__(self, threads=1):
+        from pyarrow import plasma
+
+        super().__init__(threads)
+        self.plasma = plasma
+        server = os.path.join(self.arrow.__path__[0], "plasma-store-server")
+        self.daemon(server, "-s", self.socket, "-m", CAPACITY)
+
+    def connect(self):
+        until_up(lambda: os.stat(self.socket))
+        self.client = self.plasma.connect(self.socket)
+
+    def put(self, array, name="a"):
+        key = self.plasma.ObjectID(name.encode().ljust(20))
+        tensor = self.arrow.Tensor.from_numpy(array)
+        self.write(tensor, self.client.create(key, self.arrow.ipc.get_tensor_size(tensor)))
         self.client.seal(key)
         return key
 
     def get(self, key):
-        (buffer,) = self.client.get_buffers([key])
-        return self.arrow.ipc.read_tensor(self.arrow.BufferReader(buffer)).to_numpy()
+        return self.read(self.client.get_buffers([key])[0]).to_numpy()
 
     def get_many(self, keys):
-        read, reader = self.arrow.ipc.read_tensor, self.arrow.BufferReader
-        return [read(reader(buffer)).to_numpy() for buffer in self.client.get_buffers(keys)]
+        return [self.read(buffer).to_numpy() for buffer in self.client.get_buffers(keys)]
 
     def delete(self, key):
         self.client.delete([key])
 
+    def poller(self, key):
+        return partial(self.client.contains, self.plasma.ObjectID(b"next".ljust(20)))
 
-class Vineyard(System):
-    def __init__(self):
+
+class Vineyard(ArrowTensors):
+    """Through blobs, which are quicker than its `put` and `get` of an array."""
+
+    def __init__(self, threads=1):
         import vineyard
 
-        super().__init__()
+        super().__init__(threads)
+        self.vineyard = vineyard
         server = os.path.join(vineyard.__path__[0], "bdist", "vineyardd")
-        socket = f"{self.folder}/vineyard"
-        self.daemon(server, f"--socket={socket}", "--meta=local", "--norpc", f"--size={CAPACITY}")
-        until_up(lambda: os.stat(socket))
-        client = vineyard.connect(socket)
-        self.put, self.get, self.delete = client.put, client.get, client.delete
+        # By default it would look for etcd, and listen on port 9600 of every interface.
+        options = (f"--socket={self.socket}", "--meta=local", "--norpc", f"--size={CAPACITY}")
+        self.daemon(server, *options)
+
+    def connect(self):
+        until_up(lambda: os.stat(self.socket))
+        # Given no folder, it would also connect to any host that /var/run's settings name.
+        self.outer = self.vineyard.connect(self.socket, config=self.folder)
+        self.client = self.outer.ipc_client
+        self.delete = self.client.delete
+
+    def put(self, array, name=None):
+        tensor = self.arrow.Tensor.from_numpy(array)
+        blob = self.client.create_blob(self.arrow.ipc.get_tensor_size(tensor))
+        self.write(tensor, self.arrow.py_buffer(blob))
+        return blob.seal(self.outer).id
+
+    def get(self, key):
+        return self.read(self.arrow.py_buffer(self.client.get_blob(key))).to_numpy()
+
+    def get_many(self, keys):
+        blobs = self.client.get_blobs(keys)
+        return [self.read(self.arrow.py_buffer(blob)).to_numpy() for blob in blobs]
+
+    def poller(self, key):
+        return partial(self.client.exists, self.vineyard.ObjectID(int(key) + 1))
+
+
+class SharedArray(System):
+    def __init__(self):
+        import SharedArray
+
+        super().__init__()
+        self.create, self.get = SharedArray.create, SharedArray.attach
+        self.delete = SharedArray.delete
+
+    def put(self, array, name="a"):
+        key = f"file://{self.folder}/{name}"
+        self.create(key, array.shape, array.dtype)[...] = array
+        return key
+
+
+class Npy(System):
+    get = staticmethod(partial(np.load, mmap_mode="r"))
+    copy, delete = staticmethod(np.load), staticmethod(os.unlink)
+
+    def put(self, array, name="a"):
+        key = f"{self.folder}/{name}.npy"
+        np.save(key, array)
+        return key
+
+
+# The rest keep bare bytes, so their keys carry the shape and the dtype.
 
 
 class SharedMemory(System):
-    """It has no shapes or dtypes, so the key carries them."""
-
     def __init__(self):
         from multiprocessing import shared_memory
 
@@ -139,7 +242,7 @@ class SharedMemory(System):
         self.names = set()
         self.callback(lambda: [self.delete((name,)) for name in list(self.names)])
 
-    def put(self, array):
+    def put(self, array, name=None):
         memory = self.open(create=True, size=array.nbytes)
         np.ndarray(array.shape, array.dtype, memory.buf)[...] = array
         self.names.add(memory.name)
@@ -149,17 +252,109 @@ class SharedMemory(System):
         self.last = self.open(key[0])  # an array is valid only until the next get closes this
         return np.ndarray(key[1], key[2], self.last.buf)
 
-    def delete(self, key):
+    def get_many(self, keys):
+        self.last = [self.open(key[0]) for key in keys]
+        pairs = zip(keys, self.last, strict=True)
+        return [np.ndarray(key[1], key[2], memory.buf) for key, memory in pairs]
+
+    def let_go(self):
         self.last = None
+
+    def delete(self, key):
+        self.let_go()
         self.names.discard(key[0])
         self.open(key[0]).unlink()
 
 
+class Lmdb(Batched):
+    """Its arrays are read just after their transaction ends, which is safe with no other writer."""
+
+    def connect(self):
+        import lmdb
+
+        options = {"sync": False, "metasync": False, "writemap": True, "max_spare_txns": 1}
+        self.begin = self.enter_context(lmdb.open(self.folder, CAPACITY, **options)).begin
+
+    def put(self, array, name="a"):
+        key = name.encode()
+        with self.begin(write=True) as transaction:
+            transaction.put(key, array)
+        return key, array.shape, array.dtype
+
+    def get(self, key):
+        with self.begin(buffers=True) as transaction:
+            return np.ndarray(key[1], key[2], transaction.get(key[0]))
+
+    def get_many(self, keys):
+        with self.begin(buffers=True) as transaction:
+            return [np.ndarray(key[1], key[2], transaction.get(key[0])) for key in keys]
+
+    def delete(self, key):
+        with self.begin(write=True) as transaction:
+            transaction.delete(key[0])
+
+    def poller(self, key):
+        return lambda: self.begin().id()
+
+
+class SystemCalls(System):
+    def put(self, array, name="a"):
+        path = f"{self.folder}/{name}"
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT)
+        os.write(fd, array)
+        os.close(fd)
+        return path, array.shape, array.dtype, array.nbytes
+
+    def get(self, key):
+        fd = os.open(key[0], os.O_RDONLY)
+        memory = mmap.mmap(fd, key[3], prot=mmap.PROT_READ)
+        os.close(fd)
+        return np.ndarray(key[1], key[2], memory)
+
+    def copy(self, key):
+        array, fd = np.empty(key[1], key[2]), os.open(key[0], os.O_RDONLY)
+        os.readv(fd, [array])
+        os.close(fd)
+        return array
+
+    def delete(self, key):
+        os.unlink(key[0])
+
+    def poller(self, key):
+        return partial(os.stat, key[0])
+
+
+class PrivateMemory(System):
+    """Nothing is shared. A put is one thread's `memcpy` into memory that it has written before."""
+
+    array = None
+
+    def put(self, array, name=None):
+        if self.array is None:
+            self.array = np.empty_like(array)
+        np.copyto(self.array, array)
+
+    def get(self, key):
+        return self.array
+
+    def delete(self, key):
+        pass
+
+
+# What follows a semicolon names a variant. Of a system's variants, the quickest counts.
+C, PYTHON, SMALL_PAGES = "tensorlib", "Python path", "Huge pages off"
 SYSTEMS = {
-    "tensorlib": Tensorlib,
-    "small pages": lambda: Tensorlib("--no-huge-pages"),
-    "plasma": lambda: Plasma(1),
-    "plasma, threads": lambda: Plasma(os.cpu_count()),
-    "vineyard": Vineyard,
-    "shared_memory": SharedMemory,
+    C: Tensorlib,
+    PYTHON: Tensorlib,  # in a worker that has TENSORLIB_PURE=1
+    SMALL_PAGES: partial(Tensorlib, "--no-huge-pages"),
+    "Plasma": Plasma,
+    "Plasma; threads": partial(Plasma, cores()),
+    "Vineyard": Vineyard,
+    "Vineyard; threads": partial(Vineyard, cores()),
+    "SharedArray": SharedArray,
+    "`shared_memory`": SharedMemory,
+    "LMDB": Lmdb,
+    "`.npy` file": Npy,
+    "System calls": SystemCalls,
+    "Private memory": PrivateMemory,
 }

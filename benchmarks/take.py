@@ -1,78 +1,80 @@
-"""A hundred scattered rows over HTTP against a hundred adjacent ones, as a table."""
+"""A hundred scattered rows over HTTP, against a hundred adjacent ones."""
 
-import http.client
-import json
-import statistics
 from functools import partial
-from pathlib import Path
-from urllib.parse import urlsplit
+from itertools import cycle
 
 import numpy as np
 
-import tensorlib as tl
+from .systems import SYSTEMS
+from .timing import MIB, in_turns
+from .transfer import client_of
 
-from .__main__ import duration, machine, print_table
-from .systems import Tensorlib
-from .timing import MIB, timed
-
-ROWS, TURNS, BOUND = 100, 200, 3
+ROWS, REQUESTS = 100, 500
 
 
-def embeddings(width):
-    return np.ones((256 * MIB // 4 // width, width), np.float32)
+# Each case stores "a", and gives its number of rows and a function for a row's own bytes.
 
 
-def table():
-    count = 1_000_000
-    return {"id": np.arange(count), "text": tl.column(f"row {i}" for i in range(count))}
+def embeddings(store, width, name="a"):
+    array = np.arange(64 * MIB // width * width, dtype=np.int32).reshape(-1, width)
+    store.put(name, array)
+    return len(array), lambda row: array[row].tobytes()
+
+
+def linked(store):
+    found = embeddings(store, 768, "base")
+    store.link("a", store.get("base"))
+    return found
+
+
+def bundle(store):
+    count, bytes_of = embeddings(store, 768)
+    store.put("a", {"x": store.get("a"), "y": np.arange(count)})
+    return count, bytes_of
+
+
+def table(store, count=1_000_000):
+    import tensorlib as tl
+
+    store.put("a", {"id": np.arange(count), "text": tl.column(f"<{i}>" for i in range(count))})
+    return count, lambda row: b"<%d>" % row
 
 
 CASES = {
-    "Rows of 64 bytes": partial(embeddings, 16),
-    "Rows of 3 KiB": partial(embeddings, 768),
-    "Rows of 16 KiB": partial(embeddings, 4096),
-    "Rows of 3 KiB, through a link": partial(embeddings, 768),
-    "A bundle of two tensors": lambda: {"x": (x := embeddings(768)), "y": np.arange(len(x))},
-    "A table with a column of strings": table,
+    "rows of 64 bytes": partial(embeddings, width=16),
+    "rows of 3 KiB": partial(embeddings, width=768),
+    "rows of 16 KiB": partial(embeddings, width=4096),
+    "rows of 3 KiB, through a link": linked,
+    "a bundle of two tensors": bundle,
+    "a table with a column of strings": table,
 }
 
 
-def compare(fetch, name, count):
-    """Medians. The two take turns, each time with other rows, and their replies are of one size."""
-    random, times = np.random.default_rng(0), []
-    for _ in range(TURNS):
-        first, rows = random.integers(count - ROWS), random.integers(0, count, ROWS)
-        queries = f"slice={first}:{first + ROWS}", f"take={','.join(map(str, rows))}"
-        times.append([timed(partial(fetch, f"/v1/data/{name}?{query}")) for query in queries])
-    return map(statistics.median, zip(*times, strict=True))
+def compare(client, count, bytes_of):
+    """Each request is for other rows, so that none finds them in the processor's cache."""
+
+    def get_next(requests):
+        client.get(next(requests))
+
+    random, calls = np.random.default_rng(0), {}
+    runs = [range(first, first + ROWS) for first in random.integers(count - ROWS, size=REQUESTS)]
+    lists = random.integers(count, size=(REQUESTS, ROWS)).tolist()
+    for way, last, queries in (
+        ("adjacent", runs[-1], [f"slice={rows.start}:{rows.stop}" for rows in runs]),
+        ("scattered", lists[-1], [f"take={','.join(map(str, rows))}" for rows in lists]),
+    ):
+        requests = [client.request_for(f"/v1/data/a?{query}") for query in queries]
+        reply = client.get(requests[-1], keep=True)
+        assert all(bytes_of(row) in reply for row in last)
+        calls[way] = partial(get_next, cycle(requests))
+    return in_turns(least=30, **calls)
 
 
-def main():
-    print(f"{machine()}\n")
-    with Tensorlib("--capacity", "1GiB", http=True) as system:
-        store, lines = tl.connect(system.path), []
-        address = urlsplit(json.loads(Path(system.path, "store.json").read_text())["url"])
-        headers = {"Authorization": f"Bearer {Path(system.path, 'token').read_text()}"}
-        connection = http.client.HTTPConnection(address.hostname, address.port)
-
-        def fetch(target):
-            connection.request("GET", target, headers=headers)
-            reply = connection.getresponse()
-            assert reply.read() and reply.status == 200
-
-        for label, make in CASES.items():
-            value, name = make(), "link" if "link" in label else "rows"
-            store.put("rows", value)
-            if name == "link":
-                store.link(name, store.get("rows"))
-            count = len(next(iter(value.values())) if isinstance(value, dict) else value)
-            connection.close()  # the service ends one that was idle for long
-            adjacent, scattered = compare(fetch, name, count)
-            ratio = f"{scattered / adjacent:.2f}x" + ", missed" * (scattered > BOUND * adjacent)
-            lines.append([label, duration(adjacent), duration(scattered), ratio])
-            store.delete(name)
-    print_table([f"{ROWS} rows over HTTP", "Adjacent", "Scattered", "Ratio"], lines)
-
-
-if __name__ == "__main__":
-    main()
+def rows(system):
+    times = {}
+    with SYSTEMS[system](http=True) as ours:
+        client = client_of(ours, "/healthz")
+        for label, set_up in CASES.items():
+            found = compare(client, *set_up(ours.store))
+            times |= {f"{label}, {way}": time for way, time in found.items()}
+    return times

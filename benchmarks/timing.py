@@ -1,6 +1,7 @@
 """The data and the clocks that every benchmark uses. It also runs in the peers' environment."""
 
 import multiprocessing
+import os
 import statistics
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,10 @@ import numpy as np
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 FRAME = 1080 * 1920 * 3
 FORK = multiprocessing.get_context("fork")
+
+
+def cores():
+    return len(os.sched_getaffinity(0))
 
 
 def data(nbytes):
@@ -36,11 +41,42 @@ def median_of(sample, seconds=0.4, least=7):
     samples, end = [], perf_counter() + seconds
     while len(samples) < least or perf_counter() < end:
         samples.append(sample())
-    return statistics.median(samples)
+    return np.median(samples, axis=0).tolist()
+
+
+def medians_of(sample, *names):
+    """For a ``sample`` that returns a time for each name."""
+    return dict(zip(names, median_of(sample, seconds=0.15, least=3), strict=True))
 
 
 def time_of(call, **options):
     return median_of(partial(timed, call), **options)
+
+
+def in_turns(seconds=0.1, least=7, **calls):
+    """Each call's median time. They alternate, so that their ratios can be trusted."""
+    times = {name: [] for name in calls}
+    for _ in range(3):
+        for call in calls.values():
+            call()
+    end = perf_counter() + seconds * len(calls)
+    while least > 0 or perf_counter() < end:
+        least -= 1
+        for name, call in calls.items():
+            times[name].append(timed(call))
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def in_processes(count, function):
+    """Run a function in several processes at once. It gets a barrier that they share."""
+    barrier, results = FORK.Barrier(count, timeout=60), FORK.SimpleQueue()
+    workers = [FORK.Process(target=lambda: results.put(function(barrier))) for _ in range(count)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()  # the results are small enough to wait in the pipe
+    assert not any(worker.exitcode for worker in workers)
+    return [results.get() for _ in workers]
 
 
 def cpu_share(pid, during):

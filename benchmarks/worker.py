@@ -4,18 +4,16 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-# What a worker keeps from one call to the next, and closes when it ends.
-KEPT = ExitStack()
 
 
 class Worker(subprocess.Popen):
     def __init__(self, python=sys.executable, pure=False):
-        settings = {key: os.environ[key] for key in os.environ if not key.startswith("TENSORLIB_")}
+        ignored = ("TENSORLIB_", "VINEYARD_")  # which could name the user's own store, or a host
+        settings = {key: os.environ[key] for key in os.environ if not key.startswith(ignored)}
         super().__init__(
             [python, "-W", "ignore", "-c", f"import {__name__} as worker; worker.serve()"],
             stdin=subprocess.PIPE,
@@ -37,11 +35,10 @@ class Worker(subprocess.Popen):
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints is no reply
-    with KEPT:
-        for line in sys.stdin:
-            module, name, arguments = json.loads(line)
-            result = getattr(import_module(module), name)(*arguments)
-            print(json.dumps(result), file=replies, flush=True)
+    for line in sys.stdin:
+        module, name, arguments = json.loads(line)
+        result = getattr(import_module(module), name)(*arguments)
+        print(json.dumps(result), file=replies, flush=True)
 
 
 def require_extension():
