@@ -20,10 +20,10 @@ import msgspec
 import numpy as np
 import pytest
 from soak_channels import REFUSALS, SIZES, WITHOUT, Books, Checker, lend
-from support import MIB, eventually, pattern, run_python
+from support import MIB, comparable, eventually, pattern, run_python
 
 import tensorlib as tl
-from tensorlib._client.channels import member, receivers
+from tensorlib._client.channels import member, messages, receivers
 from tensorlib._core import control, limits, protocol, ring
 from tensorlib._core.manifest import Entry, Manifest
 from tensorlib._core.native import native
@@ -363,6 +363,20 @@ def test_threads_share_both_ends(channel, books):
     for one, other in readers:
         assert len(one.result() + other.result()) == len({*one.result(), *other.result()}) == 300
     assert books.faults == CLEAN
+
+
+def test_a_dict_that_changes_during_a_send_arrives_as_it_was_at_some_time(channel):
+    subscription = channel.subscribe()
+    before, after = {"array": pattern(3), "n": 0, "m": 0}, {"array": pattern(3), "m": 0}
+    for step in itertools.count(1):
+        value = before.copy()
+        with at_step(step, partial(value.pop, "n")) as acted:
+            encoded = messages.encode(value, None)
+        assert channel._sender.commit(0, *encoded)
+        assert comparable(subscription.receive(0).numpy()) in map(comparable, (before, after))
+        if not acted:
+            break
+    assert step > 20
 
 
 def test_no_thread_forks_while_a_members_descriptors_arrive(channel, monkeypatch):

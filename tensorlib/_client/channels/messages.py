@@ -263,7 +263,7 @@ def _encode_flat(value: dict[Any, Any], metadata: Any) -> Small | Payload | None
         return None
     arrays: list[Array] = []
     tree, forms = value.copy(), []
-    for key, item in value.items():
+    for key, item in tree.items():  # of the copy, as another thread may change the value
         kind = type(item)
         if type(key) is not str:
             return None
