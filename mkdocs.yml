@@ -69,6 +69,7 @@ nav:
       - guides/queues.md
       - guides/files.md
       - guides/memory.md
+      - guides/snapshots.md
       - guides/http.md
       - guides/c.md
       - guides/console.md

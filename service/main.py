@@ -73,6 +73,10 @@ async def _serve(settings: Settings, banner: bool, on_ready: Callable[[str], Non
     engine = Engine(settings)
     gc.enable()
     listener = _listen(settings) if settings.http else None
+    if settings.restore and engine.awaits_restore:
+        await _restore(engine, settings.restore, stopping)
+    elif settings.restore:
+        log.info("the store is not new, so it is not restored from %s", quoted(settings.restore))
     engine.announce(url := _url(settings, listener) if listener else None)
     keys = _tokens(engine) if listener and settings.auth else None
     control = ControlServer(engine, stopping.set)
@@ -96,6 +100,18 @@ async def _serve(settings: Settings, banner: bool, on_ready: Callable[[str], Non
         http.should_exit = True
         await asyncio.wait(tasks[2:], timeout=0.8)  # event streams never end by themselves
     _finish(engine, failure)
+
+
+async def _restore(engine: Engine, path: str, stopping: asyncio.Event) -> None:
+    from .control.first_start import restore
+
+    tasks = [asyncio.create_task(restore(engine, path)), asyncio.create_task(stopping.wait())]
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    if stopping.is_set():
+        log.info("stopped during the restore, which the next start begins again")
+        os._exit(0)
+    tasks[1].cancel()
+    tasks[0].result()
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -22,6 +22,7 @@ class Settings:
     host: str = _setting("127.0.0.1", "ADDRESS", "The address for HTTP.")
     port: int = _setting(8470, "N", "The port for HTTP; 0 picks one.", min=0, max=65535)
     spill_dir: str | None = _setting(None, "DIR", "When full, move the least used tensors here.")
+    restore: str | None = _setting(None, "DIR", "Fill a new store from the snapshot in here.")
     read_group: int | None = _setting(None, "GROUP", "A Unix group that may read.")
     write_group: int | None = _setting(None, "GROUP", "A Unix group that may read and write.")
     auth: bool = _setting(True, None, "Ask for no token; on loopback only.")

@@ -60,6 +60,7 @@ from ._core.inventory import (
 )
 from ._core.layout import Layout
 from ._core.protocol import Event, Stats
+from ._formats.snapshots import Restored, Snapshot
 from ._members import column
 from ._pickled import Pickled, pickled
 from ._rows import Rows
@@ -97,8 +98,10 @@ __all__ = [
     "QueueEmpty",
     "QueueFull",
     "QueueInfo",
+    "Restored",
     "Rows",
     "ServiceUnavailable",
+    "Snapshot",
     "Stats",
     "Store",
     "StoreFull",

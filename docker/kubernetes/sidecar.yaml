@@ -1,5 +1,6 @@
 # tensorlib beside an application, in one pod. It needs Kubernetes 1.29 or later, and a token:
 #   kubectl create secret generic tensorlib --from-literal=token="$(openssl rand -hex 32)"
+# To keep the names from one pod to the next, add snapshot-claim.yaml and snapshot-patch.yaml.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -14,7 +14,7 @@ except ModuleNotFoundError:
         "install tensorlib with its dependencies"
     )
 
-from . import admin, links, reads, serve, writes
+from . import admin, links, reads, serve, snapshots, writes
 
 app = typer.Typer(
     help="Share tensors and tables between the processes of one machine, with no copy.",
@@ -37,6 +37,8 @@ for _command in (
     links.set,
     writes.rm,
     writes.clear,
+    snapshots.snapshot,
+    snapshots.restore,
     reads.watch,
     reads.stats,
     reads.du,

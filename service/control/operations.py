@@ -19,6 +19,7 @@ from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
 from ..store.engine import Engine, ListingQuery, Record, Written
+from ..work import workers
 from .credentials import OWNER, READER, WRITER
 
 if TYPE_CHECKING:
@@ -235,6 +236,29 @@ class Operations:
         )
         return await self._sealed(r.target, written)
 
+    async def snapshot(self, r: p.Capture) -> p.Captured:
+        return p.Captured(self.session.capture(r.prefix), self._engine.without_names())
+
+    async def list_for_snapshot(self, r: p.NextCaptured) -> list[tuple[str, str]] | None:
+        page = self.session.next_captured()
+        return None if page is None else [(record.id, record.name) for record in page]
+
+    async def open_for_snapshot(self, r: p.OpenCaptured) -> int | None:
+        return self.session.open_captured(r.id)
+
+    async def prepare_restore(self, r: p.Existing) -> list[str]:
+        return [name for name in r.names if self._engine.current(name)]
+
+    async def restore_from_snapshot(self, r: p.Reinstate) -> str:
+        if r.draft and r.has_columns:
+            from ..peers.receiving import check_restored
+
+            brief = not r.target.link and r.manifest_size + r.data_size <= workers.BRIEF_BYTES
+            facts = self._engine.path, r.draft, r.target.link
+            self.session.fds.append(self._engine.open_as_is(self._engine.draft(r.draft)))
+            await workers.run(check_restored, *facts, fds=self.session.fds[:], brief=brief)
+        return (await self.session.reinstate(r)).id
+
     async def stop(self, r: p.Stop) -> None:
         self._stop()
 
@@ -259,6 +283,11 @@ TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.Fetch: (Operations.fetch, READER),
     p.FindChannel: (Operations.find_channel, READER),
     p.Listen: (Operations.listen_to_channel, READER),
+    p.Capture: (Operations.snapshot, READER),
+    p.NextCaptured: (Operations.list_for_snapshot, READER),
+    p.OpenCaptured: (Operations.open_for_snapshot, READER),
+    p.Existing: (Operations.prepare_restore, WRITER),
+    p.Reinstate: (Operations.restore_from_snapshot, WRITER),
     p.OpenChannel: (Operations.open_channel, WRITER),
     p.Join: (Operations.join_channel, WRITER),
     p.MessageFile: (Operations.grow_channel, WRITER),

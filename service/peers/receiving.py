@@ -12,16 +12,19 @@ from tensorlib._core.dtype import import_pyarrow
 from tensorlib._core.errors import Damaged, InvalidInput
 from tensorlib._core.fill import write_frame
 from tensorlib._core.handle import place_of
+from tensorlib._core.linking import place_in_file
 from tensorlib._core.manifest import Manifest, decode_manifest, decode_metadata, format_of
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.nodes import ColumnNode, PackedNode, TensorNode, node_of, root
-from tensorlib._core.objectfile import read_draft
+from tensorlib._core.objectfile import LINK, read_draft
 from tensorlib._core.parts import Wanted
 from tensorlib._core.payload import Payload
 from tensorlib._core.text import quoted
 
 from ..work import workers
 from .frame import Head
+
+_restored: set[object] = set()  # the columns that this helper has found sound, by their places
 
 
 def checked(
@@ -77,13 +80,31 @@ def check_data(draft: int) -> None:
 
     A pickled object is left as the bytes that it is.
     """
+    _check_columns(draft, "", "", False, set())
+
+
+def check_restored(draft: int, store: str, oid: str, is_link: bool) -> None:
+    """Likewise for an object from a snapshot. A column is checked once for all links to it."""
+    if len(_restored) > limits.MEMBERS:
+        _restored.clear()
+    _check_columns(draft, store, oid, is_link, _restored)
+
+
+def _check_columns(draft: int, store: str, oid: str, is_link: bool, sound: set[object]) -> None:
     size = os.fstat(draft).st_size
-    header = read_draft(draft, "", size)
-    stored = MappedObject(Directory("", copy_on_write=False), draft, header, size)
+    header = read_draft(draft, oid, size)
+    header.flags = LINK * is_link
+    stored = MappedObject(Directory(store, copy_on_write=False), draft, header, size)
     manifest = stored.manifest
     hidden = (raw for nodes in (manifest.tables or {}).values() for raw in nodes)
-    nodes = (*root(manifest).walk(), *(node_of(manifest, raw, ()) for raw in hidden))
-    for node in {each.spec: each for each in nodes if isinstance(each, ColumnNode)}.values():
+    for node in (*root(manifest).walk(), *(node_of(manifest, raw, ()) for raw in hidden)):
+        if not isinstance(node, ColumnNode):
+            continue
+        entries = (manifest.entries[i] for i in (node.spec.data, node.spec.index))
+        places = ((place_in_file(header, entry), entry.layout) for entry in entries)
+        column = (msgspec.structs.replace(node.spec, data=0, index=0, window=None), *places)
+        if column in sound:
+            continue
         pa = import_pyarrow()
         try:
             if isinstance(data := stored.column(node), ArrowData):
@@ -92,3 +113,4 @@ def check_data(draft: int) -> None:
                     checker.check(chunk)
         except (Damaged, InvalidInput, pa.ArrowException, TypeError, OverflowError) as error:
             raise InvalidInput(f"a column is malformed ({quoted(str(error), 200)})") from None
+        sound.add(column)

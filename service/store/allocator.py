@@ -11,6 +11,7 @@ from tensorlib._core.objectfile import MUTABLE, SMALL
 from tensorlib._core.text import format_size, quoted
 
 from ..failures import NO_ROOM, TRANSIENT
+from .captures import Captures
 from .catalogue import Catalogue
 from .lifecycle import Record
 from .linux import pages
@@ -27,7 +28,12 @@ LARGEST = ". The largest owners: "  # where the part of a refusal that has names
 
 class Allocator:
     def __init__(
-        self, space: Space, reclaimer: Reclaimer, catalogue: Catalogue, spill: Spill | None
+        self,
+        space: Space,
+        reclaimer: Reclaimer,
+        catalogue: Catalogue,
+        captures: Captures,
+        spill: Spill | None,
     ) -> None:
         self.evictions = self.spills = self.refusals = 0
         self.sweeps: list[Callable[[], Awaitable[None]]] = []  # others that can give room back
@@ -35,6 +41,7 @@ class Allocator:
         self._space = space
         self._reclaimer = reclaimer
         self._catalogue = catalogue
+        self._captures = captures
         self._spill = spill
         self._planning = asyncio.Lock()
 
@@ -112,10 +119,13 @@ class Allocator:
         return 0
 
     async def _reclaimed(self, size: int) -> bool:
-        if not self._has_room(size):
+        while not self._has_room(size):
             self._space.drain()
             await self._space.settled()
-        return self._has_room(size)
+            # What a snapshot keeps is soon free, so nothing more is evicted in its place.
+            if not self._has_room(size) and not await self._captures.give_way():
+                return False
+        return True
 
     async def _choose(
         self, candidates: Candidates, missing: int, kept: int, pace: Pacer

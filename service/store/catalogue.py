@@ -44,6 +44,7 @@ class Catalogue:
         # What pressure may drop, and what it may spill.
         self.evictable = Candidates()
         self.durable = Candidates()
+        self.keep: Callable[[Record], bool] = lambda _: False  # see ``Captures.keep``
         self._spill = spill
         self._reads = Reads(space.files)
         self._space = space
@@ -177,14 +178,19 @@ class Catalogue:
         if record.expires:
             self._expiries.discard((record.expires, record.name))
         self._candidates(record).discard(record)
+        is_kept = not record.flags & CACHED and self.keep(record)
         if not record.spilled:
             self._reclaimer.retire(record, "remove")
             return
+        if not is_kept:
+            self.discard_spilled(record)
+        self._space.ledger.apply(record, "remove")
+        self._reclaimer.forget(record)
+
+    def discard_spilled(self, record: Record) -> None:
         self._files.discard(record.id, self._files.stubs)
         if self._spill:
             self._spill.discard(record)
-        self._space.ledger.apply(record, "remove")
-        self._reclaimer.forget(record)
 
     def expire_one(self) -> Record | None:
         if not self._expiries or self._expiries[0][0] > time.time():

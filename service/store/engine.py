@@ -17,6 +17,7 @@ from ..tally import Tally
 from ..work import background
 from . import listings
 from .allocator import LARGEST, Allocator
+from .captures import Captures
 from .catalogue import Catalogue
 from .channels import Channels
 from .drafts import Drafts, OpenDraft
@@ -76,14 +77,17 @@ class Engine:
         self._reclaimer = reclaimer = Reclaimer(space, settings.grace)
         self._catalogue = catalogue = Catalogue(space, journal, waiters, reclaimer, spill)
         self._queues = queues = Queues(space, journal, waiters, reclaimer)
-        self._allocator = allocator = Allocator(space, reclaimer, catalogue, spill)
+        captures = Captures(space, journal, catalogue, reclaimer, spill, settings.stall_timeout)
+        catalogue.keep = captures.keep
+        self._allocator = allocator = Allocator(space, reclaimer, catalogue, captures, spill)
         self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
         self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
         self.channels = channels = Channels(space, allocator)
         self.messages = Messages(channels)
         links, locks = Links(files, catalogue, writes, self.restore), Locks(waiters)
         self._parts = Parts(
-            files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, locks, links
+            *(files, ledger, catalogue, queues, channels, writes, reclaimer, receipts, locks),
+            *(links, captures),
         )
         background.start(int)  # so that there is always a thread
         for record in found.stored:
@@ -237,6 +241,16 @@ class Engine:
         file_name(name)
         return self._queues.info(name)
 
+    def without_names(self) -> list[str]:
+        """The kinds of thing in the store that no snapshot holds."""
+        self._reclaimer.probe_recent()
+        found = {
+            "queues": len(self._queues) or self._queues.maxsizes,
+            "channels": self._ledger.bytes["channel"],
+            "nameless objects": self._ledger.bytes["shared"],
+        }
+        return [kind for kind, some in found.items() if some]
+
     def refusal(self, size: int) -> StoreFull:
         return self._allocator.refusal(size)
 
@@ -283,6 +297,11 @@ class Engine:
     def directory(self) -> int:
         """A descriptor of the store's directory, for the service's socket."""
         return self._files.root
+
+    @property
+    def awaits_restore(self) -> bool:
+        """Whether the store is new, and is to be filled from ``settings.restore``."""
+        return self._files.awaits_restore
 
     def announce(self, url: str | None) -> None:
         """Write store.json, whose presence tells clients that the store is there."""

@@ -54,9 +54,9 @@ class Journal:
         self._slots[self.run % _SLOTS] = Intent(self.run, self.version, NO_TOKEN, b"", _VOID)
         write_all(self._fd, b"".join(_SLOT.pack(*slot) for slot in self._slots), 0)
 
-    def begin(self, action: int, oid: str, token: bytes = NO_TOKEN) -> int:
+    def begin(self, action: int, oid: str, token: bytes = NO_TOKEN, step: int = 1) -> int:
         """Record a commit that is about to happen. Gives the version, if it makes one."""
-        self.version += action != REMOVES
+        self.version += step if action != REMOVES else 0
         slot = _SLOT.pack(self.run, self.version, token, bytes.fromhex(oid), action)
         os.pwrite(self._fd, slot, self._position)
         return self.version

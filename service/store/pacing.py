@@ -1,7 +1,11 @@
 """Cutting a long loop on the event loop into slices, between which other requests are served."""
 
 import asyncio
+from collections.abc import Callable, Iterable
 from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
 
 SLICE = 0.001
 
@@ -20,3 +24,13 @@ class Pacer:
             self.has_yielded = True
             await asyncio.sleep(0)
             self._end = perf_counter() + SLICE
+
+
+def in_slices(step: Callable[[T], object], items: Iterable[T]) -> None:
+    """For a caller that cannot await: do one slice now, and the others soon."""
+    rest, end = iter(items), perf_counter() + SLICE
+    for item in rest:
+        step(item)
+        if perf_counter() >= end:
+            asyncio.get_running_loop().call_soon(in_slices, step, rest)
+            return

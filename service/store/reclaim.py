@@ -90,7 +90,7 @@ class Reclaimer:
         except FileNotFoundError:  # removed by hand
             self.forget(record)
             self._space.ledger.apply(record, "free")
-            self._let_go(record)
+            self.let_go(record)
             return True
         except OSError:  # out of descriptors, for now
             return False
@@ -104,10 +104,11 @@ class Reclaimer:
         self.forget(record)
         self._space.release(record, fd)
         if record.bases:
-            self._let_go(record)
+            self.let_go(record)
         return True
 
-    def _let_go(self, link: Record) -> None:
+    def let_go(self, link: Record) -> None:
+        """A link needs its bases no longer."""
         bases = link.bases
         self._space.ledger.bind(link, ())
         for base in bases:

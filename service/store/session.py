@@ -9,18 +9,20 @@ import msgspec
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.objectfile import SHARED
-from tensorlib._core.protocol import NO_TOKEN, Target
+from tensorlib._core.protocol import NO_TOKEN, Reinstate, Target
 
+from .captures import Capture, Captures
 from .catalogue import Catalogue, OnCommit
 from .channels import Channels
 from .lifecycle import Ledger, Record
 from .links import Change, Links
 from .linux.files import Files
+from .pacing import in_slices
 from .queues import Queues
 from .receipts import DONE, TAKEN, UNDONE, Receipts
 from .reclaim import Reclaimer
 from .waiters import Locks
-from .writes import Writes
+from .writes import Reinstated, Writes
 
 _DELIVERY_SECONDS = 10.0  # the least that a taken item is kept for its consumer to confirm
 _HANG_UP_SECONDS = 1.0
@@ -39,6 +41,7 @@ class Parts(NamedTuple):
     receipts: Receipts
     locks: Locks
     links: Links
+    captures: Captures
 
 
 class Written(msgspec.Struct, frozen=True, gc=False):
@@ -61,6 +64,9 @@ class Session:
         self._locks: set[str] = set()
         self._place: str | None = None  # the queue that keeps a place for its next draft
         self._slot: int | None = None  # among the receipts
+        self._capture: Capture | None = None
+        # For each base that was restored, a stand-in for the links to come, and their number.
+        self._bases: dict[Record, tuple[Record, int]] = {}
         self._last_take: tuple[bytes, str] | None = None
         self._unconfirmed: Record | None = None  # its item, if the consumer sends no confirmation
 
@@ -82,6 +88,11 @@ class Session:
             self._parts.writes.abandon(self._drafts.pop())
         while self._locks:
             self._parts.locks.release(self._locks.pop())
+        if self._capture:
+            self._parts.captures.end(self._capture)
+        if self._bases:
+            bases, self._bases = self._bases, {}
+            in_slices(self._parts.reclaimer.let_go, (link for link, _ in bases.values()))
         if self._slot is not None:
             self._parts.receipts.close_slot(self._slot)
             self._slot = None
@@ -213,6 +224,48 @@ class Session:
         if not self._parts.receipts.recall(token):
             self._parts.channels.delete(channel_id, subscription)
         self._remember(token)
+
+    # Snapshots
+
+    def capture(self, prefix: str) -> float:
+        """Keep the names as they are, for ``next_captured``. Gives the time of that moment."""
+        if self._capture:
+            self._parts.captures.end(self._capture)
+        self._capture = self._parts.captures.begin(prefix)
+        return self._capture.taken
+
+    def next_captured(self) -> list[Record] | None:
+        return self._parts.captures.next(self._capture)
+
+    def open_captured(self, oid: str) -> int | None:
+        """Its descriptor is then ``fds[0]``. Gives the checksum of one that is on disk."""
+        fd, checksum = self._parts.captures.open(self._capture, oid)
+        self.fds.append(fd)
+        return checksum
+
+    async def reinstate(self, r: Reinstate) -> Record:
+        """A base is neither spilled nor freed until its links have come, or the session ends."""
+        parts, given = self._parts, r.target
+        target = Reinstated(given.name, given.replace, link=given.link)
+        target.evictable, target.mutable = given.evictable, given.mutable
+        target.former_name, target.version = r.name, r.version
+        target.created, target.expires = r.created, r.expires
+        if r.name:
+            file_name(r.name)
+        if r.draft:
+            record = await self.seal(parts.writes.draft(r.draft), target)
+        else:
+            record = await parts.writes.put(target, r.manifest_size, r.data_size, r.body, NO_TOKEN)
+        if r.links:
+            parts.ledger.bind(stand_in := Record("", 0, 0), (record,))
+            self._bases[record] = stand_in, r.links
+        for base in [base for base in set(record.bases) if base in self._bases]:
+            stand_in, links = self._bases.pop(base)
+            if links > 1:
+                self._bases[base] = stand_in, links - 1
+            else:
+                parts.reclaimer.let_go(stand_in)
+        return record
 
     # Queues
 

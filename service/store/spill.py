@@ -144,6 +144,10 @@ class Spill:
         with open(self._file(record.id), "rb", buffering=0) as file:
             return copy_file(file.fileno(), fd, record.end)
 
+    def open(self, record: Record) -> int:
+        """Its whole file, for reading. That stays as it is, even once the object is restored."""
+        return self._files.open_read(self._file(record.id), self._files.root)
+
     def discard(self, record: Record) -> None:
         """Remove the disk file of an object that was restored or lost its name."""
         self.bytes -= record.end

@@ -32,12 +32,22 @@ from .spill import copy_file
 
 # Pauses while another process lets go of a draft; a quarter of a second in all.
 _PAUSES = (0.001, 0.002, 0.004, 0.008, 0.015, 0.03, 0.06, 0.13)
+_MOST_VERSION = 1 << 52  # so that no snapshot takes the counter past what JSON can hold
 
 
 class Successor(Target):
     """Where an update or a rename goes. With no ``ttl`` it expires when its source would have."""
 
     source: Record | None = None
+
+
+class Reinstated(Target):
+    """Where an object from a snapshot goes, and what it keeps of its header."""
+
+    former_name: str = ""  # of a base, whose links count from the start of its file
+    version: int = 0
+    created: float = 0.0
+    expires: float = 0.0
 
 
 class Writes:
@@ -67,7 +77,7 @@ class Writes:
         if target.name is None:
             if target.queue is not None:
                 file_name(target.queue)
-            return b""
+            return target.former_name.encode() if isinstance(target, Reinstated) else b""
         if target.queue is not None:
             raise InvalidInput("an object goes under a name or into a queue, not both")
         file_name(target.name)
@@ -361,7 +371,8 @@ class Writes:
     def _begin(self, record: Record, target: Target, header: Header, token: bytes) -> Header:
         shared = target.name is None and target.queue is None
         header.id = record.id
-        header.version = self._journal.begin(SHARES if shared else ADDS, record.id, token)
+        step = _step(target, self._journal.version) if isinstance(target, Reinstated) else 1
+        header.version = self._journal.begin(SHARES if shared else ADDS, record.id, token, step)
         header.created = time.time()
         header.flags = objectfile.SHARED * shared | objectfile.MUTABLE * target.mutable
         if target.name is not None:
@@ -371,6 +382,8 @@ class Writes:
             header.flags |= objectfile.LINK
             if isinstance(target, Successor) and target.source and target.ttl is None:
                 header.expires = target.source.expires
+        if isinstance(target, Reinstated):
+            header.created, header.expires = target.created, 0.0 if shared else target.expires
         return header
 
     def _bind(self, link: Record, target: Target, bases: tuple[Record, ...]) -> None:
@@ -400,6 +413,13 @@ class Writes:
             if not self._files.leases:  # nothing can tell who holds it
                 self._reclaimer.pin(record, NO_TOKEN)
         return record
+
+
+def _step(target: Reinstated, counter: int) -> int:
+    """How far the counter goes: to the version that a name had, if that was never given here."""
+    if target.name is None:  # a base takes no number that a name may want
+        return int(not counter)
+    return target.version - counter if counter < target.version <= _MOST_VERSION else 1
 
 
 def _mixed(base: Record, mutable: bool) -> InvalidInput:

@@ -1,4 +1,4 @@
-"""Store, the client. Its other methods are in reader.py, linking.py and inventory.py."""
+"""Store: the client of one store. Its base classes have its other methods."""
 
 from __future__ import annotations
 
@@ -33,13 +33,13 @@ from .channels.channel import Channel, open_channel
 from .connection import Link, link_to
 from .draft import Draft, plan_draft
 from .inventory import _Inventory
-from .linking import _Links
 from .opening import Kind, check_kind, from_reply, of_kind, open_name
 from .put import store_payload
 from .queue import Queue
+from .snapshots import _Snapshots
 
 
-class Store(_Links, _Inventory):
+class Store(_Snapshots, _Inventory):
     """The client of one store. Get one from `connect` or `temporary_store`.
 
     A client is safe to use from many threads and after `fork`, and it reconnects by itself. It

@@ -3,6 +3,7 @@
 import mmap
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -102,6 +103,19 @@ class _Window:
     __del__ = close
 
 
+@contextmanager
+def mapped_for_writing(fd: int, size: int) -> Iterator[Array]:
+    """A file's bytes. After the block they hold it no longer, and must not be used."""
+    window = _Window(fd, size)
+    try:
+        yield bytes_at(window.address, size, window, writable=True)
+    except BaseException:
+        # The traceback's arrays, and after an interrupt a thread, still use these addresses.
+        mapping.blank(window.address, size)
+        raise
+    window.close()
+
+
 def fill(
     fd: int,
     payload: Payload,
@@ -131,21 +145,14 @@ def fill(
                 advance(data.nbytes)
     if not mapped:
         return
-    window = _Window(fd, file_size)
-    memory = bytes_at(window.address, file_size, window, writable=True)
     piece = min(_PIECE, payload.data_size // threads + 64)
-    tasks = [
-        partial(_reported, copy, advance) if advance else copy
-        for entry, part in mapped
-        for copy in _copies(entry, part, memory[start:], piece)
-    ]
-    try:
+    with mapped_for_writing(fd, file_size) as memory:
+        tasks = [
+            partial(_reported, copy, advance) if advance else copy
+            for entry, part in mapped
+            for copy in _copies(entry, part, memory[start:], piece)
+        ]
         run_all(tasks, threads)
-    except BaseException:
-        # The traceback's arrays, and after an interrupt a thread, still use these addresses.
-        mapping.blank(window.address, file_size)
-        raise
-    window.close()
 
 
 def fill_mapped(fd: int, memory: Array, start: int, payload: Payload) -> None:

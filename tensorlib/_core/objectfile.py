@@ -119,6 +119,13 @@ def read_flags(fd: int) -> int:
     return flags
 
 
+def read_data_checksum(fd: int) -> int:
+    """Of a stub. Unchecked, as that is."""
+    raw = os.pread(fd, _FIELDS.size, _LEAD.size).ljust(_FIELDS.size, b"\0")
+    checksum: int = _FIELDS.unpack(raw)[8]
+    return checksum
+
+
 def read_format(fd: int) -> int:
     """Unchecked, as that is."""
     revision: int = _LEAD.unpack(os.pread(fd, _LEAD.size, 0).ljust(_LEAD.size, b"\0"))[1]

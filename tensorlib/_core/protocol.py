@@ -26,6 +26,7 @@ PAGE_ITEMS = 256  # names or events in one reply
 Token = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 NO_TOKEN = bytes(16)
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
+Moment = Annotated[float, msgspec.Meta(ge=0, le=1e11)]  # in Unix seconds
 Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 ManifestSize = Annotated[int, msgspec.Meta(ge=1, le=HEADER_BYTES)]
 Reply = TypeVar("Reply", covariant=True)
@@ -445,6 +446,53 @@ class ListQueues(Request[list[QueueInfo]], tag=50):
 class ListChannels(Request[list[ChannelInfo]], tag=51):
     prefix: str
     after: str
+
+
+class Captured(_Message):
+    taken: float
+    left_out: list[str]
+
+
+class Capture(Request[Captured], tag=55):
+    """Keep the names as they are now, until all have been read or the connection ends."""
+
+    prefix: str
+
+
+class NextCaptured(Request[list[tuple[ObjectId, str]] | None], tag=56):
+    """The ids and names of some more, which stay until the next such request. None at the end."""
+
+
+class OpenCaptured(Request[int | None], tag=57):
+    """A descriptor of one of those. A spilled one comes from disk, with its file's checksum."""
+
+    id: ObjectId
+
+
+class Existing(Request[list[str]], tag=58):
+    """Which of these names the store has. It does not count as a read."""
+
+    names: Annotated[list[str], msgspec.Meta(max_length=PAGE_ITEMS)]
+
+
+class Reinstate(Request[ObjectId], tag=59):
+    """Store an object from a snapshot, as ``Put`` does its body or ``Seal`` a draft.
+
+    ``name`` is its header's, which a base keeps even if the target has none. It is kept for the
+    number of ``links`` that are to come on this connection.
+    """
+
+    target: Target
+    name: str
+    version: Count
+    created: Moment
+    expires: Moment
+    links: Count
+    manifest_size: ManifestSize
+    data_size: Size
+    body: bytes = b""
+    draft: ObjectId | None = None
+    has_columns: bool = False  # the draft's are checked first
 
 
 class Failure(_Message):

@@ -74,3 +74,8 @@ def test_the_store_outlives_a_logout_a_restart_and_a_kill(tmp_path):
         machine.exec("systemctl", "stop", "tensorlib")
         assert show("Result") == "success"
         assert machine.exec(*CLIENT, *python("print(tl.connect().list())")) == "['a', 'b']"
+
+        # The store goes with its mount, as at a reboot, and the snapshot brings it back.
+        machine.exec("systemctl", "stop", "run-tensorlib.mount")
+        machine.exec("systemctl", "start", "tensorlib")
+        check()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -33,6 +34,60 @@ def test_the_sidecar_follows_the_published_schema(version):
     manifest["spec"]["template"]["spec"]["initContainers"][0]["restartPolcy"] = "Always"
     with pytest.raises(validator.ValidationError):
         validator.validate(manifest, version, strict=True)
+
+
+def merged(base, patch):
+    """A strategic merge, for lists whose items have names."""
+    if isinstance(base, dict) and isinstance(patch, dict):
+        changes = {key: merged(base.get(key), value) for key, value in patch.items()}
+        return {key: value for key, value in (base | changes).items() if value is not None}
+    if isinstance(base, list):
+        rest = {item["name"]: item for item in base}
+        return [*(merged(rest.pop(item["name"], None), item) for item in patch), *rest.values()]
+    if isinstance(patch, dict):
+        return merged({}, patch)
+    return patch
+
+
+def with_snapshots():
+    return merged(load("kubernetes/sidecar.yaml"), load("kubernetes/snapshot-patch.yaml"))
+
+
+@pytest.mark.parametrize("version", ["1.29", "1.37"])
+def test_the_sidecar_with_snapshots_follows_the_published_schema(version):
+    claim, deployment = load("kubernetes/snapshot-claim.yaml"), with_snapshots()
+    for manifest in (claim, deployment):
+        need("kubernetes_validate").validate(manifest, version, strict=True)
+    volume = deployment["spec"]["template"]["spec"]["volumes"][0]
+    assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
+
+
+def test_what_is_deployed_brings_the_names_back_after_a_reboot(serve, tmp_path):
+    """Each one's own command, and the folder that it restores from, moved below `tmp_path`."""
+    unit = (ROOT / "docker/systemd/tensorlib.service").read_text()
+    folder = re.search("TENSORLIB_RESTORE=(.*)", unit)[1]
+    assert folder.removeprefix("/var/lib/") in re.search("StateDirectory=(.*)", unit)[1].split()
+    assert folder in (ROOT / "docker/systemd/tensorlib-snapshot.service").read_text()
+    stop = re.search("ExecStop=(.*)", unit)[1].replace("/usr/local/lib/tensorlib/bin/", "")
+    commands = {shlex.join(["sh", "-c", stop]): folder}
+    for manifest in (with_snapshots(), load("kubernetes/daemonset.yaml")):
+        pod = manifest["spec"]["template"]["spec"]
+        owner, service, *_ = *pod["initContainers"], *pod["containers"]
+        (folder,) = (v["value"] for v in service["env"] if v["name"] == "TENSORLIB_RESTORE")
+        mount = {"name": "snapshot", "mountPath": os.path.dirname(folder)}
+        assert mount in service["volumeMounts"] and mount in owner["volumeMounts"]
+        assert mount["mountPath"] in owner["command"]
+        commands[shlex.join(service["lifecycle"]["preStop"]["exec"]["command"])] = folder
+
+    service = serve()
+    for command, folder in commands.items():
+        service.connect().put("command", [command])
+        env = os.environ | {"TENSORLIB_RESTORE": f"{tmp_path}{folder}"}
+        more = {"PATH": f"{sys.prefix}/bin:{os.defpath}", "TENSORLIB_STORE": service.path}
+        script = command.replace(folder, env["TENSORLIB_RESTORE"])
+        subprocess.run(script, shell=True, env=env | more | {"MAINPID": "1"}, check=True)
+        service = serve(env=env)
+        assert service.connect().get("command").tolist() == [command]
 
 
 def test_the_sidecar_s_limits_match_its_capacity(monkeypatch, shm_path):

@@ -155,7 +155,8 @@ def test_the_public_surface():
     others = """Bundle Column Pickled PutOptions Rows column pickled Channel Claim Loan Subscription
         Draft Event Handle Info Layout Queue Stats Store Tensor TensorlibError
         Value Watch attach connect from_buffer from_dlpack parse_index temporary_store
-        get_include ChannelInfo Holder Owner QueueInfo SubscriptionInfo Totals Usage UsagePart"""
+        get_include ChannelInfo Holder Owner QueueInfo SubscriptionInfo Totals Usage UsagePart
+        Restored Snapshot"""
     assert sorted(tl.__all__) == sorted([*errors.split(), *others.split()])
     layers = {"dask", "plasma"}
     assert {name for name in vars(tl) if not name.startswith("_")} - layers == set(tl.__all__)

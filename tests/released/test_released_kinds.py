@@ -143,6 +143,15 @@ def test_a_released_service_is_too_old_for_the_inventory_and_can_still_be_listed
     assert (ls.returncode, ls.stderr) == (0, b"1 name\n") and b"listed" in ls.stdout
 
 
+def test_a_released_service_is_too_old_for_snapshots(nodes, store, tmp_path):
+    store.put("saved", ARRAY)
+    store.snapshot(tmp_path, "saved")
+    for call in (nodes[0].connect().snapshot, nodes[0].connect().restore):
+        with pytest.raises(tl.UnsupportedType, match="too old for snapshots; upgrade"):
+            call(tmp_path)
+    assert store.restore(tmp_path).names == 1 and "saved" not in nodes[0].connect()
+
+
 def test_a_released_node_asks_for_an_upgrade_and_still_gets_tensors(nodes):
     receiver, origin = (service.connect() for service in nodes)
     bundle = origin.share({"text": tl.column(["a", "b"]), "big": BIG, "more": BIG + 1})

@@ -5,6 +5,7 @@ a new store at the same path.
 """
 
 import fcntl
+import logging
 import os
 import signal
 from contextlib import suppress
@@ -22,9 +23,12 @@ from ...settings import Settings
 from .access import admit
 from .leases import lease, leases_work
 
+log = logging.getLogger("tensorlib")
+
 DRAFTS = "drafts"
+_RESTORING = "restoring"  # has the id of a store that is being filled, until store.json does
 _FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
-_OWN = {*FOLDERS, ring.FOLDER, DRAFTS, *_FILES, "lost+found"}
+_OWN = {*FOLDERS, ring.FOLDER, DRAFTS, _RESTORING, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -68,6 +72,27 @@ class Files:
         self.objects, self.names, self.stubs, self.queues, self.damaged = map(self._folder, FOLDERS)
         self.channels, self.drafts = self._folder(ring.FOLDER), self._folder(DRAFTS)
         self.leases = leases_work(self.root)
+        self.awaits_restore = found is None and self._begin(bool(settings.restore))
+
+    def _begin(self, restores: bool) -> bool:
+        """For a store that no service has announced. Says whether it is to be restored."""
+        was_cut = _RESTORING in os.listdir(self.root)
+        if was_cut:  # its id is kept, as its spilled files are found and removed by that
+            with open(os.open(_RESTORING, _READ, dir_fd=self.root), "rb") as file:
+                self.description = msgspec.json.decode(file.read(), type=directory.Description)
+        if not restores:
+            if was_cut:
+                log.warning("a restore of this store was cut short, so it has only some names")
+            return False
+        if was_cut:  # no client has had the store, so all that is in it came from the snapshot
+            for folder in (self.names, self.stubs, self.objects):
+                for entry in os.listdir(folder):
+                    self.remove(entry, folder)
+            self.remove("journal", self.root)
+        elif os.listdir(self.objects) or os.listdir(self.names):  # only store.json was removed
+            return False
+        self.write_whole(_RESTORING, msgspec.json.encode(self.description), 0o600)
+        return True
 
     def _folder(self, name: str) -> int:
         with suppress(FileExistsError):
@@ -77,6 +102,7 @@ class Files:
     def describe(self) -> None:
         """Write store.json, whose presence tells clients that the store is there."""
         self.write_whole(directory.DESCRIPTION, msgspec.json.encode(self.description), 0o644)
+        self.remove(_RESTORING, self.root)
 
     def write_whole(self, name: str, content: bytes, mode: int) -> None:
         with suppress(FileNotFoundError), open(os.open(name, _READ, dir_fd=self.root), "rb") as old:

@@ -1,0 +1,223 @@
+"""Restoring a snapshot. Each object is checked before it is sealed, and a bad one is passed by."""
+
+import os
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
+from functools import partial
+from io import FileIO
+from zlib import crc32
+
+import msgspec
+
+from ..._core import protocol
+from ..._core.directory import file_name
+from ..._core.errors import (
+    AlreadyExists,
+    Busy,
+    Damaged,
+    InvalidInput,
+    LimitExceeded,
+    NotFound,
+    StoreFull,
+)
+from ..._core.fill import BYTES_PER_THREAD, mapped_for_writing, write_all
+from ..._core.links import Base, Needs, decode_link
+from ..._core.manifest import decode_manifest, format_of, unpacked
+from ..._core.objectfile import EVICTABLE, LINK, MUTABLE, SMALL
+from ..._core.parallel import run_all, thread_count
+from ..._core.protocol import NO_TOKEN, PAGE_ITEMS, Reinstate, Target
+from ..._core.text import quoted
+from . import Restored, Service
+from .folder import PIECE, Folder, Saved, Unreadable, locked, reading
+
+_decode_needs = msgspec.msgpack.Decoder(Needs).decode
+_MOST_TOLD = 20  # files in the error's message, and names for each
+
+
+class Incomplete(Damaged):
+    """All else was restored. `faults` has a sentence for each damaged file."""
+
+    faults: list[str]
+
+
+def restore_snapshot(service: Service, path: str, prefix: str, replace: bool) -> Restored:
+    missing = NotFound(f"there is no snapshot in {quoted(path)}; `tensorlib snapshot` writes one")
+    try:
+        with suppress(PermissionError):  # which opening it explains
+            os.lstat(path)
+    except FileNotFoundError:
+        raise missing from None
+    with locked(path, to_write=False) as folder, ExitStack() as stack:
+        if (index := folder.index()) is None:
+            raise missing
+        now = time.time()
+        chosen = [s for s in index.objects if s.named and s.name.startswith(prefix)]
+        live = [saved for saved in chosen if not 0 < saved.expires <= now]
+        # This is asked even for no names, so that an old service refuses before it changes.
+        names, existing = [] if replace else [saved.name[:200] for saved in live], set[str]()
+        for first in range(0, len(names) or 1, PAGE_ITEMS // 2):
+            existing.update(service.call(protocol.Existing(names[first : first + PAGE_ITEMS // 2])))
+        wanted = [saved for saved in live if saved.name not in existing]
+        reader = _Reader(service, folder, index.objects, wanted, replace, stack)
+        # In the order of their puts, which is also the order in which a full store lets them go.
+        for saved in sorted(wanted, key=lambda saved: saved.version):
+            try:
+                reader.restore(saved)
+            except StoreFull as error:
+                raise StoreFull(
+                    f"{reader.names} of {len(wanted)} names are restored, and {quoted(saved.name)} "
+                    f"does not fit: {error}"
+                ) from None
+    faults = [f"{folder.named(f)} {why}, which lost nothing" for f, why in folder.faults.items()]
+    for (file, why), lost in reader.lost.items():
+        more = f" and {len(lost) - _MOST_TOLD} more" * (len(lost) > _MOST_TOLD)
+        told = ", ".join(map(quoted, lost[:_MOST_TOLD]))
+        faults.append(f"{folder.named(file)} {why}, which lost {told}{more}")
+    if faults:
+        more = f"; and so on, {len(faults)} in all" * (len(faults) > _MOST_TOLD)
+        incomplete = Incomplete(
+            f"{reader.names} of {len(wanted)} names are restored, but the snapshot is damaged: "
+            f"{'; '.join(faults[:_MOST_TOLD])}{more}. Put any lost names again, and take a snapshot"
+        )
+        incomplete.faults = faults
+        raise incomplete
+    kept = len(existing) + reader.existing
+    return Restored(index.taken, reader.names, reader.nbytes, len(chosen) - len(live), kept)
+
+
+class _Reader:
+    def __init__(
+        self,
+        service: Service,
+        folder: Folder,
+        objects: list[Saved],
+        wanted: list[Saved],
+        replace: bool,
+        stack: ExitStack,
+    ) -> None:
+        self.names = self.nbytes = self.existing = 0
+        self.lost = defaultdict[tuple[str, str], list[str]](list)  # by the file and its fault
+        self._service, self._folder, self._replace = service, folder, replace
+        self._by_id = {saved.id: saved for saved in objects}
+        self._links = Counter(base for saved in wanted for base in saved.bases)
+        self._new_ids: dict[str, str] = {}
+        self._faults: dict[str, tuple[str, str]] = {}  # by the object's id
+        self._open: tuple[str, FileIO, int] | None = None  # the last data file, and its size
+        stack.callback(self._close)
+
+    def _close(self) -> None:
+        if self._open:
+            self._open[1].close()
+        self._open = None
+
+    def restore(self, saved: Saved) -> None:
+        try:
+            fault = next(filter(None, map(self._base, saved.bases)), None) or self._try(saved, True)
+        except AlreadyExists:  # put meanwhile. A link that needs it gets it with no name.
+            self.existing += 1
+            return
+        if fault:
+            self.lost[fault].append(saved.name)
+        else:
+            self.names += 1
+
+    def _base(self, oid: str) -> tuple[str, str] | None:
+        base = self._by_id.get(oid)
+        if base is None or oid in self._new_ids:  # the link's own check finds the first
+            return None
+        return self._faults.get(oid) or self._try(base, False)
+
+    def _try(self, saved: Saved, named: bool) -> tuple[str, str] | None:
+        """The file at fault and what is wrong with it, if the object cannot be restored."""
+        try:
+            self._new_ids[saved.id] = self._store(saved, named)
+            self.nbytes += saved.size
+            return None
+        except Unreadable as fault:
+            why = str(fault)
+        except (InvalidInput, NotFound, Damaged) as error:
+            why = f"has an object that is malformed ({quoted(str(error), 200)})"
+        self._faults[saved.id] = saved.file, why
+        return saved.file, why
+
+    def _file_of(self, saved: Saved) -> int:
+        if not self._open or self._open[0] != saved.file:
+            self._close()
+            file = self._folder.open(saved.file)
+            self._open = saved.file, file, os.fstat(file.fileno()).st_size
+        if saved.offset + saved.size > self._open[2]:  # before any room is made for it
+            raise Unreadable("is shorter than it was")
+        if len(saved.checksums) != -(-saved.size // PIECE):
+            raise Unreadable("does not match the index")
+        return self._open[1].fileno()
+
+    def _store(self, saved: Saved, named: bool) -> str:
+        if named or saved.name:
+            file_name(saved.name)
+        fd, size, flags = self._file_of(saved), saved.size, saved.flags
+        # The pieces with the manifest, which are all that a small object or a link has.
+        head = memoryview(bytearray(min(size, saved.manifest_size + -saved.manifest_size % PIECE)))
+        for done in range(0, len(head), PIECE):
+            _read(fd, saved, done, head[done : done + PIECE])
+        packed = bytes(head[: saved.manifest_size])
+        if flags & LINK:
+            if saved.data_size:
+                raise InvalidInput("a link has no data of its own")
+            head = memoryview(packed := self._relinked(saved, packed))
+            size, manifest = len(packed), decode_link(packed, 0)
+        else:
+            manifest = decode_manifest(packed, saved.data_size)
+        target = Target(saved.name if named else None, self._replace, link=bool(flags & LINK))
+        target.mutable, target.evictable = bool(flags & MUTABLE), bool(flags & EVICTABLE)
+        facts = saved.name, saved.version, saved.created, saved.expires, self._links[saved.id]
+        request = Reinstate(target, *facts, len(packed), saved.data_size)
+        request.has_columns = format_of([manifest.tree, manifest.tables]) > 1
+        if saved.start + size + 64 <= SMALL and not request.has_columns:
+            request.body = bytes(head)
+            return self._service.call(request)
+        # A base's file needs the name that it had, as links count from the start of the file.
+        place = Target(saved.name or None, self._replace or not named)
+        draft = self._service.call(protocol.Create(NO_TOKEN, place, len(packed), saved.data_size))
+        try:
+            try:
+                write_all(self._service.fd(), head, saved.start)
+                _copy(fd, saved, range(len(head), size, PIECE), self._service.fd(), draft)
+            except LimitExceeded as error:  # this process's limits say nothing of the file
+                raise Busy(str(error)) from None
+            finally:
+                self._service.close_fds()
+            request.draft = draft.id
+            return self._service.call(request)
+        except (Unreadable, InvalidInput, NotFound, Damaged, AlreadyExists):
+            self._service.call(protocol.Abort(draft.id))
+            raise
+
+    def _relinked(self, saved: Saved, packed: bytes) -> bytes:
+        """A link's manifest, with the ids that its bases have now. Its rename is long finished."""
+        needs = unpacked(_decode_needs, packed)
+        if not all(base.id in saved.bases and base.id in self._new_ids for base in needs.bases):
+            raise InvalidInput("it links to an object that is not in the snapshot")
+        bases = [Base(self._new_ids[base.id], base.size) for base in needs.bases]
+        return msgspec.msgpack.encode(msgspec.structs.replace(needs, bases=bases, moved=None))
+
+
+def _read(fd: int, saved: Saved, done: int, piece: memoryview) -> None:
+    with reading():
+        count = os.preadv(fd, [piece], saved.offset + done)
+    if count < len(piece) or crc32(piece) != saved.checksums[done // PIECE]:
+        raise Unreadable("fails its checksum")
+
+
+def _copy(fd: int, saved: Saved, starts: range, out: int, draft: protocol.Created) -> None:
+    """The pieces of a body that begin at `starts`, into a draft."""
+    if not draft.huge:  # where a mapping would cost a fault for each page
+        buffer = memoryview(bytearray(PIECE if starts else 0))
+        for done in starts:
+            _read(fd, saved, done, piece := buffer[: starts.stop - done])
+            write_all(out, piece, saved.start + done)
+        return
+    with mapped_for_writing(out, draft.size) as memory:
+        body = memory[saved.start : saved.start + starts.stop].data
+        tasks = [partial(_read, fd, saved, done, body[done : done + PIECE]) for done in starts]
+        run_all(tasks, thread_count(starts.stop, BYTES_PER_THREAD // 2))
