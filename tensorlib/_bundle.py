@@ -25,6 +25,9 @@ from ._tensor import Tensor, wrap
 if TYPE_CHECKING:
     from ._stored import Stored
 
+# The most members that a dict keeps, or a worker's memory would grow over a dict of samples.
+_KEPT = 1024
+
 
 class Bundle(Sourced, Mapping[Any, Any]):
     """A stored dict, such as a state dict: a read-only mapping, in the order that it was put.
@@ -42,7 +45,7 @@ class Bundle(Sourced, Mapping[Any, Any]):
     """
 
     __slots__ = ("_lists", "_members", "_node", "_path", "_rows")
-    _members: dict[Any, Any]  # the tensors, columns and dicts that have been taken from it
+    _members: dict[Any, Any]  # the tensors, columns and dicts that were last taken from it
     _lists: Lists | None  # shared with its inner dicts
     _rows: Rows | None
     _node: BundleNode | None  # None until the first use of one that was unpickled
@@ -100,8 +103,12 @@ class Bundle(Sourced, Mapping[Any, Any]):
         stored, node = self._outline()
         if key not in node.raw:
             raise NotFound(f"the bundle has no member {quoted(key)}; it has {quoted(list(self))}")
+        if type(key) not in (str, int):  # such as NumPy's, which no handle can hold
+            key = _own_key(node.raw, key)
         member = self._value(stored, node_of(node.manifest, node.raw[key], (*self._path, key)))
         if isinstance(member, Sourced) and stored.memory is not None:
+            if len(self._members) >= _KEPT:
+                self._members.clear()
             self._members[key] = member
         return member
 
@@ -360,6 +367,15 @@ class Bundle(Sourced, Mapping[Any, Any]):
         if self._source.memory is not None:
             facts += [f"keys={quoted(list(self), 120)}", format_size(self.nbytes)]
         return f"Bundle({', '.join(facts)})"
+
+
+def _own_key(members: dict[Any, Any], key: Any) -> Any:
+    """The stored key that equals this one."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if hasattr(key, "__index__"):
+        return int(key)
+    return next(each for each in members if each == key)
 
 
 def make_bundle(source: Source, path: Path, node: BundleNode | None = None) -> Bundle:

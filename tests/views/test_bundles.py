@@ -1,8 +1,10 @@
 """Nested dicts of tensors as one object."""
 
+import enum
 import gc
 import os
 import pickle
+import tracemalloc
 from collections import OrderedDict
 
 import ml_dtypes
@@ -89,6 +91,27 @@ def test_it_is_a_read_only_mapping(store):
         bundle["z"] = 1
     with pytest.raises(tl.UnsupportedType):
         tl.Bundle({})
+
+
+def test_a_key_that_only_equals_the_stored_one_names_the_same_member(store):
+    store.put("b", {"inner": {"w": np.ones(2)}, 1: {"v": np.ones(2)}, "text": tl.column(["a"])})
+    label = enum.Enum("Label", {"INNER": "inner"}, type=str).INNER
+    others = [np.str_("inner"), label, np.str_("text"), np.int64(1), True, 1.0]
+    for other, key in zip(others, ["inner", "inner", "text", 1, 1, 1], strict=True):
+        bundle, expected = store.get("b"), str(store.get("b")[key].handle)
+        assert str(bundle[other].handle) == str(bundle[key].handle) == expected
+
+
+def test_a_pass_over_many_members_does_not_keep_them_all(store):
+    store.put("samples", {i: {"x": np.full(2, i)} for i in range(5000)})
+    samples = store.get("samples")
+    tracemalloc.start()
+    try:
+        assert all(samples[i]["x"].tolist() == [i, i] for i in samples)
+        kept = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert kept < 2 * MIB  # all of them would take nearly 4
 
 
 def test_a_mutable_bundle_is_writable_for_those_who_ask(store):
