@@ -7,7 +7,7 @@ import msgspec
 
 from . import limits
 from .dtype import native, resolve
-from .errors import InvalidInput, LimitExceeded
+from .errors import InvalidInput, LimitExceeded, TensorlibError
 from .layout import Layout, checked_shape
 from .manifest import (
     Entry,
@@ -43,7 +43,10 @@ def _members(shapes: Mapping[Any, Any]) -> dict[Any, Any]:
     members: dict[Any, Any] = {}
     for key, member in shapes.items():
         if isinstance(member, (tuple, list)) and len(member) == 2:
-            members[key] = _region(*member)
+            try:
+                members[key] = _region(*member)
+            except TensorlibError as error:
+                raise type(error)(f"member {quoted(key)}, as (shape, dtype): {error}") from None
         elif isinstance(member, Mapping):
             members[key] = _members(member)
         else:

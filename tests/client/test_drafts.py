@@ -232,7 +232,7 @@ def test_what_is_not_a_dict_of_pairs_is_refused(store):
         ((3,), "a shape and a dtype"),
         (({"x": (3, "u1")}, "u1"), "leave out dtype"),
         (({"x": {"y": 3}},), "member 'y' must be a pair"),
-        (({"x": (2, 3)},), "not a dtype"),
+        (({"x": (2, 3)},), r"member 'x', as \(shape, dtype\): 3 is not a dtype"),
         (({1.5: (3, "u1")},), "keys must be"),
         ((loop,), "contains itself"),
     ):
