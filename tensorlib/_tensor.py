@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ._core.dtype import Array, DType, kind_of
-from ._core.errors import CopyRequired, InvalidInput, LimitExceeded, UnsupportedType
+from ._core.errors import CopyRequired, InvalidInput, UnsupportedType
 from ._core.index import Index, Shape, parse_index, positions
 from ._core.layout import Integers, Layout, span, trusted
 from ._core.memory import address_of, bytes_at
@@ -137,7 +137,7 @@ class Tensor(Exports, Operators):
         source = self._source
         if (memory := self._memory) is not source.memory:
             if source.memory is not None:
-                with suppress(LimitExceeded):  # NumPy 1 has fewer axes than a layout
+                with suppress(ValueError):  # a layout may be past NumPy's limits
                     self._make_array(source.memory)
                     return self[index]
             return self._by_layout(index)
