@@ -135,6 +135,38 @@ def _search(system):
     return _request(system, "/v1/tensors?search=none")
 
 
+def _sorted(system):
+    """Each name is larger and newer than the one before, so that each enters the page in turn."""
+    for i in range(200_000):
+        system.store.put(f"a/{i:06}", np.zeros(i // 100, "u1"))
+    orders = "size", "age&reverse=true", "name&reverse=true"
+    pages = [_request(system, f"/v1/tensors?limit=1000&totals=true&sort={o}") for o in orders]
+    return lambda: ([page() for page in pages], system.store.list(sort="size"))
+
+
+def _inventory(system):
+    """The most owners with the most to say of each, among 200,000 names."""
+    store, held = system.store, []
+    for i in range(200_000):
+        store.put(f"a/{i}", 0)
+    for i in range(100):
+        name, value = f"{i}/" + "n" * 190, np.zeros(4096 * (i + 1), "u1")
+        store.queue(name).put(value)
+        store.put(name, value)
+        for j in range(16):
+            store.link(f"{name}/{j}", store.get(name)[:1])
+        store.delete(name)
+        store.put(name, value)
+        held += store.get(name), store.share(value), store.create(name, len(value), "u1")
+        store.put(name, value)
+        channel = store.channel(name)
+        for j in range(32):
+            channel.subscribe(f"{j}/" + "s" * 190).close()
+    system.callback(held.clear)
+    over_http = _request(system, "/v1/usage?limit=100")
+    return lambda: [(over_http(), store.usage(100), store.channels()) for _ in range(3)]
+
+
 def _holders(system):
     system.store.put("a", 0)
     system.store.put("b", 0)
@@ -206,6 +238,8 @@ CASES = {
     "preview, 512 by 512 by 4": get("/v1/preview/a?side=512", lambda: large().reshape(4096, -1, 4)),
     "listing, 1,000 large headers": _large_headers,
     "search, 200k names": _search,
+    "sort and total 200k names": _sorted,
+    "inventory, 100 owners of each kind among 200k": _inventory,
     "holders, 50k mappings": _holders,
     "draft, 50k members": post("/v1/drafts", _wide_draft),
     "send, 256 MiB": post("/v1/channels/a", encoded(large, "npy")),

@@ -152,10 +152,10 @@ class Operations:
         return p.EventPage(*await self._engine.events(r.prefix, r.cursor, r.timeout))
 
     async def names(self, r: p.List) -> list[str]:
-        return [each.name for each in await self._engine.names(r.prefix, r.after, p.PAGE_ITEMS)]
+        return await self._engine.names(r.prefix, r.after, p.PAGE_ITEMS)
 
     async def sized_names(self, r: p.ListSized) -> list[p.Sized]:
-        return await self._engine.names(r.prefix, r.after, p.PAGE_ITEMS)
+        return await self._engine.sized_names(r.prefix, r.after, p.PAGE_ITEMS)
 
     async def totals(self, r: p.GetTotals) -> Totals | None:
         return (await self._engine.page_of_names(ListingQuery(r.prefix, totals=True))).total

@@ -194,6 +194,8 @@ class Allocator:
             remedy = "delete links, put compact copies in their place, or raise --capacity"
         elif by_state["writing"] > used // 2:
             remedy = "wait for the other writers, abort unwanted drafts, or raise --capacity"
+        elif held > used // 2:
+            remedy = "let go of held tensors, end the processes that hold them, or raise --capacity"
         else:
             more = "let go of held tensors" if self._spill else "set --spill-dir"
             remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"

@@ -135,7 +135,11 @@ class Engine:
 
     # Listing them
 
-    async def names(self, prefix: str, after: str, count: int) -> list[Sized]:
+    async def names(self, prefix: str, after: str, count: int) -> list[str]:
+        await self._catalogue.expire()
+        return [record.name for record in self._catalogue.listing(prefix, after, count)]
+
+    async def sized_names(self, prefix: str, after: str, count: int) -> list[Sized]:
         await self._catalogue.expire()
         records = self._catalogue.listing(prefix, after, count)
         return [Sized(each.name, listings.listed_size(each), each.created) for each in records]
