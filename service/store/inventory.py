@@ -71,18 +71,18 @@ class Inventory:
         ledger, pace = self._ledger, Pacer()
         await self._catalogue.expire()
         for kind in ("retired", "nameless"):  # some were let go since they were last probed
-            for record in ledger.rankings[kind].largest(limit):
+            for record in ledger.rankings()[kind].largest(limit):
                 self._reclaimer.probe(record)
                 await pace()
         self._reclaimer.probe_recent()
 
         used, channels = ledger.used, self._channels.every()
-        totals = {kind: ranking.totals() for kind, ranking in ledger.rankings.items()}
+        totals = {kind: ranking.totals() for kind, ranking in ledger.rankings().items()}
         totals["queues"] = self._queues.ranking.totals()
         totals["channels"] = len(channels), sum(channel.size for channel in channels)
         records = {
             kind: [(record, copy.copy(record)) for record in ranking.largest(limit)]
-            for kind, ranking in ledger.rankings.items()
+            for kind, ranking in ledger.rankings().items()
         }
         owners = {"queues": [_queue(each) for each in self._queues.largest(limit)]}
         sizes = heapq.nlargest(limit, ((each, each.size) for each in channels), itemgetter(1))
@@ -155,7 +155,7 @@ class Inventory:
 
     def largest(self) -> list[str]:
         """The largest owners of all, in words, for a refusal. It is quick, and awaits nothing."""
-        count, rankings = _IN_A_REFUSAL, self._ledger.rankings
+        count, rankings = _IN_A_REFUSAL, self._ledger.rankings()
         found: list[Record | QueueInfo | Channel] = [*self._queues.largest(count)]
         found += self._channels.every()
         for kind in rankings.keys() - {"pool"}:

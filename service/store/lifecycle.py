@@ -65,6 +65,7 @@ _PARTS: dict[State, str] = {
     "retired": "retired",
     "pooled": "pool",
 }
+_RANKED_AT_ONCE = 32
 
 
 class Record(msgspec.Struct, eq=False, gc=False):
@@ -92,6 +93,8 @@ class Record(msgspec.Struct, eq=False, gc=False):
     nbytes: int = 0  # of its data
     created: float = 0.0
     came_from: str = ""  # a queue or another node
+    part: str = ""  # where it was last ranked, and with which size
+    ranked_size: int = 0
 
     @property
     def is_draft(self) -> bool:
@@ -109,10 +112,10 @@ class Ledger:
         self.records: dict[str, Record] = {}
         self.bytes = dict.fromkeys(TRANSITIONS, 0)
         self.used = 0
-        self.rankings = {part: Ranking[Record]() for part in (*_PARTS.values(), "copies")}
         self.links: dict[Record, dict[Record, None]] = {}  # of each base, oldest first
-        self._ranked = {state: self.rankings[part] for state, part in _PARTS.items()}
-        self._ranked_copies = self._ranked | {"stored": self.rankings["copies"]}
+        self._rankings = {part: Ranking[Record]() for part in (*_PARTS.values(), "copies")}
+        # Ranked in batches, as a record often goes through all its states within a few requests.
+        self._unranked: dict[Record, None] = {}
 
     def add(self, record: Record, header: Header | None = None) -> Record:
         """Enter a new file, or with its header one that was found at the start."""
@@ -120,38 +123,45 @@ class Ledger:
             _describe(record, header)
         self.records[record.id] = record
         self.used += record.size
-        self._count(record)
+        self.bytes[record.state] += record.size
+        self._unranked[record] = None
+        if len(self._unranked) > _RANKED_AT_ONCE:
+            self.rankings()
         return record
 
-    def _count(self, record: Record) -> None:
-        self.bytes[record.state] += record.size
-        ranked = self._ranked_copies if record.flags & CACHED else self._ranked
-        if ranking := ranked.get(record.state):
-            ranking.add(record, record.size)
-
-    def _discount(self, record: Record) -> None:
-        self.bytes[record.state] -= record.size
-        ranked = self._ranked_copies if record.flags & CACHED else self._ranked
-        if ranking := ranked.get(record.state):
-            ranking.remove(record, record.size)
+    def rankings(self) -> dict[str, Ranking[Record]]:
+        """By the parts of the inventory. They are right until the next change."""
+        for record in self._unranked:
+            if record.part:
+                self._rankings[record.part].remove(record, record.ranked_size)
+            is_copy = record.flags & CACHED and record.state == "stored"
+            record.part = "copies" if is_copy else _PARTS.get(record.state, "")
+            if record.part:
+                self._rankings[record.part].add(record, record.size)
+                record.ranked_size = record.size
+        self._unranked.clear()
+        return self._rankings
 
     def apply(self, record: Record, event: Event) -> None:
         state = TRANSITIONS[record.state].get(event)
         if state is None:
             raise RuntimeError(f"object {record.id} is {record.state}, and cannot {event}")
-        self._discount(record)
+        self.bytes[record.state] -= record.size
         record.state = state
         if state == "freed":
             self.used -= record.size
             del self.records[record.id]
         else:
-            self._count(record)
+            self.bytes[state] += record.size
+        if len(self._unranked) > _RANKED_AT_ONCE:
+            self.rankings()
+        self._unranked[record] = None
 
     # The transitions that change more than the state.
 
     def seal(self, record: Record, event: Event, header: Header) -> None:
-        _describe(record, header)  # first, as its flags decide where it is ranked
         self.apply(record, event)
+        _describe(record, header)
 
     def spill(self, record: Record, stub_size: int) -> None:
         self.apply(record, "spill")
@@ -205,10 +215,10 @@ class Ledger:
         record.reusable = False
 
     def _resize(self, record: Record, size: int) -> None:
-        self._discount(record)
+        self.bytes[record.state] += size - record.size
         self.used += size - record.size
         record.size = size
-        self._count(record)
+        self._unranked[record] = None
 
 
 def _describe(record: Record, header: Header) -> None:

@@ -18,7 +18,7 @@ from tensorlib._core.text import quoted
 from .lifecycle import Record
 from .pacing import Pacer
 
-_AT_ONCE = 500
+_AT_ONCE = 250
 
 
 class Listable(Protocol):

@@ -42,7 +42,7 @@ def test_the_ledger_counts_the_bytes_of_each_state_and_refuses_other_transitions
         assert ledger.used == sum(record.size for record in live)
         by_state = sum((Counter({r.state: r.size}) for r in live), Counter())
         assert Counter(ledger.bytes) == by_state
-        ranked = [record for each in ledger.rankings.values() for record in each.largest(3)]
+        ranked = [record for each in ledger.rankings().values() for record in each.largest(3)]
         assert Counter(ranked) == Counter(r for r in live if r.state not in ("queued", "channel"))
 
 
