@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-slow test-python test-sanitized test-lowest test-container lint docs soak bench bench-channels bench-data bench-stalls bench-cluster bench-page clean
+.PHONY: run test test-slow test-python test-sanitized test-lowest test-container lint docs soak bench bench-channels bench-data bench-snapshots bench-stalls bench-cluster bench-page clean
 
 run: $(VENV)/.base
 	$(BIN)/tensorlib serve $(ARGS)
@@ -63,6 +63,9 @@ bench-channels: $(VENV)/.bench
 
 bench-data: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.data $(ARGS)
+
+bench-snapshots: $(VENV)/.base
+	$(BIN)/python -m benchmarks.snapshots $(ARGS)
 
 bench-stalls: $(VENV)/.base
 	$(BIN)/python -m benchmarks.stalls $(ARGS)

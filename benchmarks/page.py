@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 
-from . import channels, data, stalls, tables
+from . import channels, data, snapshots, stalls, tables
 from .results import FILE
 from .systems import C
 from .worker import ROOT
@@ -26,7 +26,7 @@ MARKS = {
 
 
 def blocks_of(path):
-    reports = (module.report_of(path) for module in (tables, channels, data, stalls))
+    reports = (module.report_of(path) for module in (tables, channels, data, snapshots, stalls))
     return {name: block for report in reports for name, block in report.blocks.items()}
 
 

@@ -165,6 +165,13 @@ def rename(value):
     return set_up
 
 
+def snapshot(system):
+    disk = system.enter_context(tempfile.TemporaryDirectory())
+    for i in range(OBJECTS):
+        system.store.put(f"n/{i}", 0)
+    return lambda: system.store.snapshot(disk)
+
+
 def large_draft(system):
     def request():
         system.store.create("a", 2 * GIB, "uint8").seal()
@@ -187,6 +194,7 @@ CASES = {
     "put refused by 200k evictables": refused_by_a_cache,
     "put that evicts 200k": evict_a_cache,
     "list 200k names, which then expire at once": expire_and_list,
+    "a snapshot of 200k names": snapshot,
     "delete a queue of 200k": delete_a_queue,
     "wake 2,000 gets": wake(for_a_name),
     "wake 2,000 watchers": wake(lambda cursor: protocol.Events("a", cursor, None)),

@@ -23,7 +23,7 @@ SLOW = (
     "inventory/",
     "native/test_protections.py",
     "plasma/test_plasma.py::test_a_subscriber_that_has_missed",
-    "snapshots/test_snapshots_faults.py",
+    "snapshots/",
     "store/test_crashes.py",
     "store/test_failures.py",
     "store/test_model.py",

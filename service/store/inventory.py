@@ -6,6 +6,7 @@ work does not grow with the store. The details are then looked up at a pace.
 
 import copy
 import heapq
+import math
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -105,13 +106,16 @@ class Inventory:
                 inode = os.stat(then.id, dir_fd=self._files.objects).st_ino
                 held = self._files.is_held(then.id)
         expires = then.expires if state in ("stored", "spilled") else 0.0
+        pinned = self._reclaimer.pinned_until(record)
+        if pinned == math.inf:  # by a snapshot, until that has copied it
+            held, pinned = True, None
         return Owner(
             name=self._name(then),
             size=then.size,
             state=state,
             version=then.version or None,
             created=then.created or None,
-            expires=expires or self._reclaimer.pinned_until(record),
+            expires=expires or pinned,
             held=held,
             links=list(islice(self._link_names(record), SHOWN)),
             link_count=then.links,

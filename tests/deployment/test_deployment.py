@@ -205,7 +205,7 @@ def test_every_variable_that_is_deployed_exists():
     files += ["docker/systemd/tensorlib.service", *ROOT.glob("docs/**/*.md")]
     for file in files:
         found = set(re.findall(r"TENSORLIB_\w+", (ROOT / file).read_text()))
-        assert found - {"TENSORLIB_IMAGE"} <= known, file
+        assert found - {"TENSORLIB_IMAGE", "TENSORLIB_PURE"} <= known, file
 
 
 def test_the_symptoms_are_quoted_from_real_messages():

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 
 sys.path.append(str(ROOT))
-from benchmarks import channels, data, jobs, page, results, tables
+from benchmarks import channels, data, jobs, page, results, snapshots, tables
 from benchmarks.systems import PYTHON, C
 
 
@@ -35,6 +35,7 @@ def test_every_job_has_figures_and_a_row():
     assert set(found["stores"]) == set(jobs.JOBS)
     assert set(found["channels"]) == {"cpu", *channels.ROWS, *channels.USES}
     assert set(found["data"]) == set(data.JOBS)
+    assert set(found["snapshots"]) == set(snapshots.CASES)
     assert {row.job for row in tables.ROWS} | {"writers", *tables.SERVICE} == set(jobs.JOBS)
 
 

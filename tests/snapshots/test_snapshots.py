@@ -205,6 +205,8 @@ def test_a_stalled_snapshot_gives_way_to_a_write(serve, tmp_path, monkeypatch):
     connection.call(protocol.Capture(""))
     store.delete("b")
     assert store.stats().retired > 2 * MIB
+    (kept,) = store.usage().retired.largest
+    assert (kept.name, kept.held, kept.expires) == ("b", True, None)
     connection.close()
     eventually(lambda: store.stats().retired == 0)
 

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from typing import Annotated
-from zlib import crc32
 
 import msgspec
 
@@ -21,6 +20,11 @@ from ..._core.handle import Count, ObjectId
 from ..._core.objectfile import PREFIX_SIZE, NewerFormat, data_start
 from ..._core.protocol import ManifestSize, Moment, Size
 from ..._core.text import quoted
+
+try:  # the same checksum, many times as fast. A worker's installation does not have it.
+    from zlib_ng.zlib_ng import crc32 as crc32
+except ModuleNotFoundError:
+    from zlib import crc32 as crc32
 
 FORMAT = 1
 PIECE = limits.MIB  # each has a checksum of its own, so that threads can share an object

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from functools import partial
 from io import FileIO
-from zlib import crc32
 
 import msgspec
 
@@ -29,9 +28,10 @@ from ..._core.parallel import run_all, thread_count
 from ..._core.protocol import NO_TOKEN, PAGE_ITEMS, Reinstate, Target
 from ..._core.text import quoted
 from . import Restored, Service
-from .folder import PIECE, Folder, Saved, Unreadable, locked, reading
+from .folder import PIECE, Folder, Saved, Unreadable, crc32, locked, reading
 
 _decode_needs = msgspec.msgpack.Decoder(Needs).decode
+_READ_AHEAD = 36 * PIECE  # all of a shared file
 _MOST_TOLD = 20  # files in the error's message, and names for each
 
 
@@ -104,6 +104,8 @@ class _Reader:
         self._new_ids: dict[str, str] = {}
         self._faults: dict[str, tuple[str, str]] = {}  # by the object's id
         self._open: tuple[str, FileIO, int] | None = None  # the last data file, and its size
+        self._buffer = memoryview(bytearray(PIECE))  # a new one would cost a fault for each page
+        self._announced: set[str] = set()  # the files that the kernel was told to read
         stack.callback(self._close)
 
     def _close(self) -> None:
@@ -146,6 +148,12 @@ class _Reader:
             self._close()
             file = self._folder.open(saved.file)
             self._open = saved.file, file, os.fstat(file.fileno()).st_size
+            if saved.file not in self._announced:
+                # The disk works while the service reserves. And a shared file is in the order of
+                # the names, so it would otherwise be read a few pages at a time.
+                self._announced.add(saved.file)
+                for at in range(0, min(self._open[2], _READ_AHEAD), PIECE):
+                    os.posix_fadvise(file.fileno(), at, PIECE, os.POSIX_FADV_WILLNEED)
         if saved.offset + saved.size > self._open[2]:  # before any room is made for it
             raise Unreadable("is shorter than it was")
         if len(saved.checksums) != -(-saved.size // PIECE):
@@ -157,7 +165,8 @@ class _Reader:
             file_name(saved.name)
         fd, size, flags = self._file_of(saved), saved.size, saved.flags
         # The pieces with the manifest, which are all that a small object or a link has.
-        head = memoryview(bytearray(min(size, saved.manifest_size + -saved.manifest_size % PIECE)))
+        length = min(size, saved.manifest_size + -saved.manifest_size % PIECE)
+        head = self._buffer[:length] if length <= PIECE else memoryview(bytearray(length))
         for done in range(0, len(head), PIECE):
             _read(fd, saved, done, head[done : done + PIECE])
         packed = bytes(head[: saved.manifest_size])
@@ -181,8 +190,8 @@ class _Reader:
         draft = self._service.call(protocol.Create(NO_TOKEN, place, len(packed), saved.data_size))
         try:
             try:
-                write_all(self._service.fd(), head, saved.start)
-                _copy(fd, saved, range(len(head), size, PIECE), self._service.fd(), draft)
+                write_all(out := self._service.fd(), head, saved.start)
+                _copy(fd, saved, range(len(head), size, PIECE), out, draft, self._buffer)
             except LimitExceeded as error:  # this process's limits say nothing of the file
                 raise Busy(str(error)) from None
             finally:
@@ -209,10 +218,11 @@ def _read(fd: int, saved: Saved, done: int, piece: memoryview) -> None:
         raise Unreadable("fails its checksum")
 
 
-def _copy(fd: int, saved: Saved, starts: range, out: int, draft: protocol.Created) -> None:
+def _copy(
+    fd: int, saved: Saved, starts: range, out: int, draft: protocol.Created, buffer: memoryview
+) -> None:
     """The pieces of a body that begin at `starts`, into a draft."""
     if not draft.huge:  # where a mapping would cost a fault for each page
-        buffer = memoryview(bytearray(PIECE if starts else 0))
         for done in starts:
             _read(fd, saved, done, piece := buffer[: starts.stop - done])
             write_all(out, piece, saved.start + done)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from io import FileIO
-from zlib import crc32
 
 from msgspec.structs import replace
 
@@ -19,7 +18,7 @@ from ..._core.links import needs_of
 from ..._core.objectfile import EVICTABLE, LINK, MUTABLE, Header, read_header
 from ..._core.text import quoted
 from . import Service, Snapshot
-from .folder import PIECE, Folder, Index, Saved, Unreadable, locked, reading
+from .folder import PIECE, Folder, Index, Saved, Unreadable, crc32, locked, reading
 
 # Smaller objects share files, since each file costs a sync.
 _OWN_FILE = 4 * MIB
