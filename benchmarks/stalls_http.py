@@ -236,6 +236,7 @@ CASES = {
         encoded(lambda: {"a": np.zeros(1)}, "safetensors"), "?" + "&".join(["columns=a"] * 6000)
     ),
     "preview, 512 by 512 by 4": get("/v1/preview/a?side=512", lambda: large().reshape(4096, -1, 4)),
+    "inspection, 10k columns of text": get("/v1/inspections/a", text_columns),
     "listing, 1,000 large headers": _large_headers,
     "search, 200k names": _search,
     "sort and total 200k names": _sorted,

@@ -14,6 +14,7 @@ from tensorlib._core.layout import Layout, Order
 from tensorlib._core.nodes import TensorNode, root
 from tensorlib._core.objectfile import Header, handle_of, read_draft
 from tensorlib._core.payload import Payload
+from tensorlib._core.selection import namer
 from tensorlib._formats import files
 
 from .descriptors import member_of, placement
@@ -70,7 +71,8 @@ def describe(fd: int, oid: str, idle: float, store: str, file: str) -> bytes:
         found.order, found.byte_offset, found.byte_strides = placement(header, node)
     else:
         tensors = (each for each in node.walk() if isinstance(each, TensorNode))
-        found.members = [member_of(header, each, file) for each in tensors]
+        name_of = namer(root(header.decode()))
+        found.members = [member_of(header, each, name_of(each.path), file) for each in tensors]
     return msgspec.json.encode(found)
 
 

@@ -22,7 +22,7 @@ from . import contents, download, messages, queries, schemas, streaming, upload
 from .documents import ChannelChange
 from .exchange import Name, engine_of, json_reply, name_in, while_connected
 from .openapi import VALUES, error, header, json_body, json_request, responses
-from .previews import is_light_preview
+from .previews import plan_preview
 from .relay import Relay
 from .upload import UPLOAD, Body
 
@@ -204,5 +204,5 @@ async def preview_message(
 ) -> Response:
     """The metadata, the members and a bounded picture of a channel's newest message."""
     view = download.view_of(engine_of(request), query.member, query.slice, query.take)
-    job = messages.preview, view, query.side, query.start
-    return await _from_newest(request, query, lambda h: (is_light_preview(h, view), True), *job)
+    job = messages.preview, view, query.drawing
+    return await _from_newest(request, query, lambda h: plan_preview(h, view, query.exact), *job)

@@ -6,14 +6,14 @@ before it returns, as a reply that has begun cannot be refused.
 
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import quote
 
 import msgspec
 
 from tensorlib._core import nodes
 from tensorlib._core.dtype import Array
-from tensorlib._core.errors import InvalidInput, UnsupportedType
+from tensorlib._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from tensorlib._core.manifest import dotted
 from tensorlib._core.mapped import MappedObject
 from tensorlib._core.nodes import BundleNode, ColumnNode, TensorNode
@@ -40,6 +40,15 @@ Producer: TypeAlias = Callable[..., Content]  # takes an `Opened` first, or seve
 
 # These are a header and then the values as they are, so their work does not grow with the data.
 PLAIN = ("npy", "raw", "safetensors")
+
+
+class Drawing(NamedTuple):
+    """How a preview is made. ``queries.Preview`` explains the fields."""
+
+    side: int
+    rows: int | None
+    start: int
+    exact: bool | None
 
 
 def _headers(stored: MappedObject, media_type: str) -> dict[str, str]:
@@ -134,7 +143,8 @@ def descriptor(stored: MappedObject, view: View) -> Content:
     return _headers(stored, "application/json"), chain([next(pieces)], pieces)
 
 
-def preview_of(stored: MappedObject, view: View, side: int, start: int) -> Preview:
+def preview_of(stored: MappedObject, view: View, drawing: Drawing) -> Preview:
+    side, page_rows, start, exact = drawing
     part = choose(stored.header, view, stored.manifest)
     node, rows, _ = part
     facts = stored.name or "", stored.header.version, node.path
@@ -142,17 +152,20 @@ def preview_of(stored: MappedObject, view: View, side: int, start: int) -> Previ
         if start:
             raise InvalidInput("the preview of a tensor has no pages; use slice= and not start=")
         array = values_of(stored, part)
-        found = Preview(*facts, node.entry.dtype, array.shape, *sampling.preview(array, side))
+        if exact and array.nbytes > max(sampling.EXACT_BYTES, stored.memory.size):
+            raise LimitExceeded("this broadcast view is too large to read whole; take a slice")
+        drawn = sampling.preview(array, side, exact)
+        found = Preview(*facts, node.entry.dtype, array.shape, *drawn)
     else:
         count = checked_row_count(node, stored.name, "member=")
-        page = grid(stored, node, range(count) if rows is None else rows, start, side)
+        page = grid(stored, node, range(count) if rows is None else rows, start, page_rows or side)
         dtype = node.dtype if isinstance(node, ColumnNode) else "table"
         found = Preview(*facts, dtype, (page.count,), None, None, page)
     return found
 
 
-def preview(stored: MappedObject, view: View, side: int, start: int) -> Content:
-    return as_json(preview_of(stored, view, side, start))
+def preview(stored: MappedObject, view: View, drawing: Drawing) -> Content:
+    return as_json(preview_of(stored, view, drawing))
 
 
 def as_json(found: msgspec.Struct) -> Content:

@@ -14,7 +14,7 @@ from tensorlib._core.handle import Place, narrow
 from tensorlib._core.info import dtype_and_shape, kept_by
 from tensorlib._core.layout import Order
 from tensorlib._core.linking import place_in_file
-from tensorlib._core.manifest import Entry, Manifest, decode_metadata, dotted
+from tensorlib._core.manifest import Entry, Manifest, decode_metadata
 from tensorlib._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -121,8 +121,8 @@ def placement(header: Header, tensor: TensorNode) -> tuple[Order, int, list[int]
     return layout.order, offset, [stride * entry.itemsize for stride in layout.strides]
 
 
-def member_of(header: Header, tensor: TensorNode, file: str | None = None) -> Member:
-    entry, name = tensor.entry, dotted(tensor.path)
+def member_of(header: Header, tensor: TensorNode, name: str, file: str | None = None) -> Member:
+    entry = tensor.entry
     facts = name, entry.dtype, entry.shape, entry.nbytes
     return Member(*facts, *placement(header, tensor), file or _file(header, entry))
 
@@ -139,8 +139,8 @@ def _storage(header: Header, column: ColumnNode) -> Storage:
     return Storage("arrow", *common, *chunks, None, None, None, file)
 
 
-def _packed_member(header: Header, node: PackedNode, position: int) -> PackedMember:
-    common = dotted(node.path), position, node.spec.type, node.entry.nbytes
+def _packed_member(header: Header, node: PackedNode, name: str, position: int) -> PackedMember:
+    common = name, position, node.spec.type, node.entry.nbytes
     if isinstance(node, ColumnNode):
         return ColumnMember(*common, len(node.rows), _storage(header, node))
     return PackedMember(*common)
@@ -167,12 +167,13 @@ def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
     # The last four nulls mark where a bundle's tensors, columns, pickled objects and values go.
     start, *between, end = text.rsplit(b"null", 4)
     kinds: set[type] = set()  # found in the first pass, which spares most bundles the others
+    name_of = selection.namer(nodes.root(node.manifest))
 
     def tensors() -> Iterator[bytes]:
         for each in node.walk():
             kinds.add(type(each))
             if isinstance(each, TensorNode):
-                yield encode(member_of(header, each))
+                yield encode(member_of(header, each, name_of(each.path)))
 
     yield start
     yield from _joined(tensors())
@@ -180,10 +181,12 @@ def descriptor(header: Header, view: View, node: Selected) -> Iterator[bytes]:
         members = enumerate(node.members() if kind in kinds else ())
         yield key
         yield from _joined(
-            encode(_packed_member(header, each, i)) for i, each in members if isinstance(each, kind)
+            encode(_packed_member(header, each, name_of(each.path), i))
+            for i, each in members
+            if isinstance(each, kind)
         )
     leaves = node.walk() if ValueNode in kinds else ()
-    values = ({dotted(v.path): plain(v.value)} for v in leaves if isinstance(v, ValueNode))
+    values = ({name_of(v.path): plain(v.value)} for v in leaves if isinstance(v, ValueNode))
     yield between[-1]
     yield from _joined((encode(pair)[1:-1] for pair in values), b"{}")
     yield end

@@ -11,9 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorlib._core.dtype import Array
+from tensorlib._core.handle import Path
 from tensorlib._core.manifest import dotted
 from tensorlib._core.mapped import MappedObject
-from tensorlib._core.nodes import BundleNode, ColumnNode, ListNode, Node, PickledNode, ValueNode
+from tensorlib._core.nodes import (
+    BundleNode,
+    ColumnNode,
+    ListNode,
+    Node,
+    PickledNode,
+    ValueNode,
+    root,
+)
+from tensorlib._core.selection import namer
 from tensorlib._core.specs import label
 from tensorlib._formats import rendering
 
@@ -32,21 +42,29 @@ class Shown(NamedTuple):
     cell: Callable[[int, int], str]  # takes a row, and the most characters
 
 
-def columns_of(stored: MappedObject, node: Node, keys: tuple[Any, ...] = ()) -> Iterator[Shown]:
+def columns_of(stored: MappedObject, node: Node) -> Iterator[Shown]:
     """Those of a column or a table. A frame's index comes first."""
+    return _columns(stored, node, (), namer(root(stored.manifest)))
+
+
+def _columns(
+    stored: MappedObject, node: Node, keys: Path, name_of: Callable[[Path], str]
+) -> Iterator[Shown]:
     if isinstance(node, BundleNode):
         if (table := stored.as_table(node.raw, node.path)) is not None:
             for field, data in zip(table.description.fields, table.sources(), strict=True):
                 if field.key is None:
                     yield _shown(dotted((*keys, "(index)")), None, data)
         for key in node.raw:
-            yield from columns_of(stored, node.at(key), (*keys, key))
+            yield from _columns(stored, node.at(key), (*keys, key), name_of)
     elif isinstance(node, ListNode):
         yield Shown(dotted(keys), None, "list", lambda row, most: _item(stored, node.at(row), most))
     else:
         name = dotted(keys or node.path[-1:]) if node.path else stored.name or ""
         kind = node.spec.type if isinstance(node, ColumnNode) else ""  # spares parsing a chunk
-        yield _shown(name, dotted(node.path) if keys else None, stored.numpy(node), kind)
+        if (member := name_of(node.path)) != dotted(node.path):
+            name = member
+        yield _shown(name, member if keys else None, stored.numpy(node), kind)
 
 
 def _shown(name: str, member: str | None, data: Any, kind: str = "") -> Shown:

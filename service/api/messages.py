@@ -7,10 +7,11 @@ from msgspec import Meta, Struct
 
 from tensorlib._core import limits
 from tensorlib._core.errors import Damaged
-from tensorlib._core.manifest import dotted, format_of
+from tensorlib._core.manifest import format_of
 from tensorlib._core.nodes import TensorNode, row_count
 from tensorlib._core.objectfile import Header
 from tensorlib._core.ring import FILE_HEADER_BYTES
+from tensorlib._core.selection import namer
 
 from . import contents
 from .descriptors import View, choose
@@ -49,11 +50,12 @@ def produce(
     return producer(stored, *args)
 
 
-def preview(stored: Opened, view: View, side: int, start: int) -> contents.Content:
+def preview(stored: Opened, view: View, drawing: contents.Drawing) -> contents.Content:
     whole, node = (choose(stored.header, v, stored.manifest).node for v in (View("", None), view))
     members = zip(whole.members(), range(_LISTED_MEMBERS), strict=False)
-    names = [dotted(each.path) for each, _ in members if each.path]
+    name_of = namer(whole)
+    names = [name_of(each.path) for each, _ in members if each.path]
     found = MessagePreview(stored.header.version, stored.metadata, names, None)
     if isinstance(node, TensorNode) or row_count(node) is not None:
-        found.preview = contents.preview_of(stored, view, side, start)
+        found.preview = contents.preview_of(stored, view, drawing)
     return contents.as_json(found)

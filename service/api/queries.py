@@ -15,6 +15,8 @@ from tensorlib._core.inventory import Sort
 from tensorlib._core.limits import USAGE_OWNERS
 from tensorlib._formats.registry import FORMATS
 
+from .contents import Drawing
+
 # Options of the Python client that are headers here.
 _HEADERS = {"if_version": 'If-Match: "VERSION"', "replace": "If-None-Match: *"}
 
@@ -64,7 +66,7 @@ _SLICE = (
     "A basic index, such as `1:10:2, ..., None`. `[0,2]` is one element; for a list of rows, use "
     "`take` on /v1/data"
 )
-_MEMBER = "A part of a bundle: its keys, dotted"
+_MEMBER = "A part of a bundle: its keys, dotted or as a JSON list"
 _TAKE = "Rows by number, such as `7,0,3`, within any slice. For long lists, use /v1/query"
 _TEXT = {"type": "string"}
 # FastAPI makes a list of one, which clients may go on giving as a string.
@@ -133,7 +135,19 @@ class Preview(Rows):
     side: int = Field(
         256, ge=1, le=512, description="The most rows and columns of a picture, or rows of a grid"
     )
+    rows: int | None = Field(None, ge=1, le=100, description="The rows of a grid, if not `side`")
     start: int = Field(0, ge=0, description="How many of the chosen rows a grid passes over")
+    exact: bool | None = Field(
+        None, description="Read every element, or only a sample. By default, all of up to 512 MiB"
+    )
+
+    @property
+    def drawing(self) -> Drawing:
+        return Drawing(self.side, self.rows, self.start, self.exact)
+
+
+class Inspect(Preview):
+    known: str | None = Field(None, description="The `handle` of a `whole` that the client has")
 
 
 class Page(Parameters):

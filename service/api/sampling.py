@@ -1,30 +1,42 @@
-"""A picture and a histogram of an array of any size, from a bounded number of its elements."""
+"""A picture and the figures of an array: from all its elements, or from a bounded sample."""
 
 from typing import Any
 
 import numpy as np
 
 from tensorlib._core.dtype import Array
+from tensorlib._core.limits import MIB
 
-from .schemas import Picture, Statistics
+from . import figures
+from .schemas import Envelope, Picture, Statistics
 
-EXACT_UP_TO = 1 << 18
+EXACT_BYTES = 512 * MIB  # what is read whole unless a request says otherwise
+ALWAYS_EXACT = 1 << 18  # elements
 SAMPLE = 1 << 14  # each may cost a page fault
-BINS = 64
 _LEAST_SIDE = 8  # a smaller plane with three channels is more likely a table, or a kernel
+_SPELLED_OUT = 256  # complex numbers
 
 
-def preview(array: Array, side: int) -> tuple[Picture, Statistics] | tuple[None, None]:
+def reads_all(size: int, nbytes: int, exact: bool | None) -> bool:
+    return size <= ALWAYS_EXACT or (nbytes <= EXACT_BYTES if exact is None else exact)
+
+
+def preview(
+    array: Array, side: int, exact: bool | None = None
+) -> tuple[Picture, Statistics] | tuple[None, None]:
     if not array.size:
         return None, None
+    exact = reads_all(array.size, array.nbytes, exact)
     with np.errstate(all="ignore"):
-        return _picture(array, side), _statistics(array.squeeze())
+        values = np.atleast_1d(array.squeeze())
+        statistics = figures.statistics(values if exact else _sample(values), not exact)
+        return _picture(array, side, exact), statistics
 
 
-def _numbers(array: Array) -> Array:
-    if array.dtype.kind == "c":
-        array = np.abs(array.astype(np.complex128))
-    return np.array(array, np.float64)  # a copy, which a writer cannot change between passes
+def _sample(array: Array) -> Array:
+    """At random, as a stride could fall in step with the data; seeded, so that it holds still."""
+    places = np.sort(np.random.default_rng(0).integers(0, array.size, SAMPLE))
+    return array[np.unravel_index(places, array.shape)]
 
 
 def _axes(shape: tuple[int, ...]) -> tuple[list[int], int | None]:
@@ -40,10 +52,31 @@ def _axes(shape: tuple[int, ...]) -> tuple[list[int], int | None]:
 
 
 def _spread(length: int, most: int) -> Array:
-    return np.linspace(0, length - 1, min(length, most)).round().astype(np.int64)
+    count = min(length, most)
+    return np.array([i * length // count for i in range(count)], np.int64)
 
 
-def _picture(array: Array, side: int) -> Picture:
+def _listed(numbers: Array) -> list[Any]:
+    values: list[Any] = numbers.ravel().tolist()
+    for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
+        values[at] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[str(values[at])]
+    return values
+
+
+def _envelope(plane: Array, rows: Array, columns: Array, exact: bool) -> Envelope | None:
+    if plane.ndim > 2 or plane.size == len(rows) * len(columns):
+        return None
+    if sampled := not (exact or plane.size <= ALWAYS_EXACT):
+        if len(plane) > 1:
+            return None
+        each, ends = SAMPLE // len(columns), np.append(columns[1:], plane.size)
+        places = np.random.default_rng(0).integers(columns, ends, (each, len(columns)))
+        plane, columns = plane[:, places.T.ravel()], each * np.arange(len(columns))
+    low, high, odd = figures.envelope(plane, rows, columns)
+    return Envelope(sampled, _listed(low), _listed(high), np.flatnonzero(odd).tolist())
+
+
+def _picture(array: Array, side: int, exact: bool) -> Picture:
     drawn, colours = _axes(array.shape)
     kept = drawn if colours is None else [*drawn, colours]
     index = [slice(None) if axis in kept else 0 for axis in range(array.ndim)]
@@ -51,11 +84,8 @@ def _picture(array: Array, side: int) -> Picture:
     plane = np.atleast_2d(plane)
     rows = _spread(plane.shape[0], side)
     columns = _spread(plane.shape[1], side if len(drawn) == 2 else 4 * side)
-    numbers = _numbers(plane[rows[:, None], columns]).ravel()
-    whole = array.dtype.kind in "bui" and array.itemsize < 8
-    values: list[Any] = (numbers.astype(np.int64) if whole else numbers).tolist()
-    for at in np.flatnonzero(~np.isfinite(numbers)).tolist():
-        values[at] = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}[str(values[at])]
+    values = plane[rows[:, None], columns]
+    is_spelled = array.dtype.kind == "c" and values.size <= _SPELLED_OUT
     return Picture(
         kind="image" if colours is not None else "line" if len(drawn) == 1 else "heatmap",
         plane=", ".join(":" if axis in kept else "0" for axis in range(array.ndim)),
@@ -63,39 +93,7 @@ def _picture(array: Array, side: int) -> Picture:
         rows=rows.tolist(),
         columns=columns.tolist(),
         channels=1 if colours is None else array.shape[colours],
-        values=values,
-    )
-
-
-def _whole_bins(integers: int) -> int:
-    """Bins that hold unequal numbers of integers would draw a comb that the data does not have."""
-    if integers <= BINS or integers > BINS**2:
-        return min(integers, BINS)
-    return min(range(BINS, BINS // 3, -1), key=lambda bins: integers % bins)
-
-
-def _statistics(array: Array) -> Statistics:
-    if sampled := array.size > EXACT_UP_TO:
-        # At random, as a stride could fall in step with the data; seeded, so that it holds still.
-        places = np.sort(np.random.default_rng(0).integers(0, array.size, SAMPLE))
-        array = array[np.unravel_index(places, array.shape)]
-    numbers = _numbers(array).ravel()
-    finite = numbers[np.isfinite(numbers)]
-    nan = int(np.isnan(numbers).sum())
-    counts = sampled, numbers.size, nan, numbers.size - finite.size - nan
-    if not finite.size:
-        return Statistics(*counts, min=None, max=None, mean=None, std=None, histogram=[])
-    low, high = float(finite.min()), float(finite.max())
-    scale = max(-low, high) or 1.0  # sums and ranges of huge values would overflow
-    unit = finite / scale
-    bins = _whole_bins(int(high - low) + 1) if array.dtype.kind in "bui" else BINS
-    width = float(unit.max() - unit.min())
-    places = ((unit - unit.min()) / (width or 1) * bins).astype(np.int64).clip(0, bins - 1)
-    return Statistics(
-        *counts,
-        min=low,
-        max=high,
-        mean=float(unit.mean()) * scale,
-        std=min(float(unit.std()), 1.0) * scale,
-        histogram=np.bincount(places, minlength=bins if width else 1).tolist(),
+        values=_listed(figures.numbers(values)),
+        envelope=_envelope(plane, rows, columns, exact),
+        complex=[str(each).strip("()") for each in values.flat] if is_spelled else None,
     )

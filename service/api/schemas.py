@@ -10,6 +10,7 @@ from tensorlib._core import limits
 from tensorlib._core.index import Shape
 from tensorlib._core.layout import Order
 
+_MEMBER = "Its keys, joined with dots, or as a JSON list if that is ambiguous; pass as `member`"
 MemberFile = Annotated[str, Meta(description="The file that has it, relative to the store")]
 Next = Annotated[str | None, Meta(description="Pass as `after` for the next page")]
 Total = Annotated[tl.Totals | None, Meta(description="Of all the pages, if `totals` is set")]
@@ -58,7 +59,7 @@ class Listing(Struct):
 
 
 class Member(Struct):
-    name: Annotated[str, Meta(description="Its keys, joined with dots; pass as `member`")]
+    name: Annotated[str, Meta(description=_MEMBER)]
     dtype: str
     shape: Shape
     nbytes: int
@@ -90,7 +91,7 @@ class Storage(Struct):
 class PackedMember(Struct):
     """A column or a pickled object in a bundle."""
 
-    name: Annotated[str, Meta(description="Its keys, joined with dots; pass as `member`")]
+    name: Annotated[str, Meta(description=_MEMBER)]
     position: Annotated[int, Meta(description="Among the tensors, columns and pickled objects")]
     type: str
     nbytes: int
@@ -147,6 +148,18 @@ class Values(Struct):
     ]
 
 
+Numbers = list[int | float | Literal["NaN", "Infinity", "-Infinity"]]
+
+
+class Envelope(Struct):
+    """By row and column, of all the elements from one sampled position up to the next."""
+
+    sampled: Annotated[bool, Meta(description="Whether only some of them were read, at random")]
+    low: Annotated[Numbers, Meta(description="The least finite value; NaN if there is none")]
+    high: Numbers
+    not_finite: Annotated[list[int], Meta(description="The cells that have a NaN or an infinity")]
+
+
 class Picture(Struct):
     kind: Literal["line", "heatmap", "image"]
     plane: Annotated[str, Meta(description="The part of the view that is drawn, as an index")]
@@ -155,9 +168,14 @@ class Picture(Struct):
     columns: list[int]
     channels: int
     values: Annotated[
-        list[float | Literal["NaN", "Infinity", "-Infinity"]],
-        Meta(description="By row, column and channel, as doubles; magnitudes of complex numbers"),
+        Numbers, Meta(description="By row, column and channel; magnitudes of complex numbers")
     ]
+    envelope: Annotated[
+        Envelope | None, Meta(description="Of a line or a heat map whose values leave some out")
+    ] = None
+    complex: Annotated[
+        list[str] | None, Meta(description="Up to 256 complex values themselves, such as `1+2j`")
+    ] = None
 
 
 class Statistics(Struct):
@@ -167,8 +185,8 @@ class Statistics(Struct):
     count: Annotated[int, Meta(description="How many elements were looked at")]
     nan: int
     infinite: int
-    min: float | None
-    max: float | None
+    min: int | float | None
+    max: int | float | None
     mean: float | None
     std: float | None
     histogram: Annotated[list[int], Meta(description="Counts in equal bins from min to max")]
@@ -203,6 +221,29 @@ class Preview(Struct):
     grid: Annotated[Grid | None, Meta(description="Of a column or a table")] = None
 
 
+class Inspection(Struct):
+    """All of it is of one version."""
+
+    whole: Annotated[Descriptor | None, Meta(description="Null if its handle was `known`")]
+    view: Annotated[
+        Descriptor | None, Meta(description="Of the member or the tensor's slice, if there is one")
+    ]
+    member: Annotated[
+        str | None, Meta(description="As asked for, or else the first of a bundle that is no table")
+    ]
+    is_table: Annotated[bool, Meta(description="Whether it has rows, and a column or a vector")]
+    preview: Annotated[Preview | None, Meta(description="Of a tensor, a column or a table")]
+    fault: Annotated[str | None, Meta(description="Why that member, slice or take cannot be shown")]
+
+
+class LinkBase(Struct):
+    name: Annotated[str | None, Meta(description="Its current or former name")]
+    version: int
+    size: Annotated[int, Meta(description="In bytes of whole pages")]
+    current: Annotated[bool, Meta(description="Whether the name still leads to it")]
+    links: Annotated[int, Meta(description="How many links keep it")]
+
+
 class Holders(Struct):
     name: str
     version: int
@@ -210,6 +251,7 @@ class Holders(Struct):
         bool | None, Meta(description="By any process, visible or not; null if unknown")
     ]
     holders: Annotated[list[tl.Holder], Meta(description="Those that the service can see in /proc")]
+    bases: Annotated[list[LinkBase], Meta(description="The objects that a link keeps")] = []
 
 
 class Health(Struct):

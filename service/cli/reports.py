@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 import tensorlib as tl
 from tensorlib._core.index import Shape
 from tensorlib._core.info import dtype_and_shape
-from tensorlib._core.manifest import Manifest, dotted, path_key
+from tensorlib._core.manifest import Manifest, path_key
 from tensorlib._core.nodes import (
     BundleNode,
     ColumnNode,
@@ -24,6 +24,7 @@ from tensorlib._core.nodes import (
     row_count,
     table_columns,
 )
+from tensorlib._core.selection import namer
 from tensorlib._core.text import format_size, quoted
 
 from .output import Cell, count, cut, duration, facts, moment, print_json, shape_text, table
@@ -92,9 +93,10 @@ def listing(found: Iterable[tuple[tl.Info, Manifest]], as_json: bool) -> None:
 
 
 def _members(bundle: Node) -> Iterator[dict[str, Any]]:
+    name_of = namer(bundle)
     for node in bundle.members():
         dtype, shape = dtype_and_shape(node)  # type: ignore[arg-type]
-        name = dotted(node.path[len(bundle.path) :])
+        name = name_of(node.path[len(bundle.path) :])
         yield {"name": name, "dtype": dtype, "shape": shape, "nbytes": node.nbytes}
 
 
@@ -103,8 +105,9 @@ def member_table(bundle: Node) -> None:
         [(m["name"], "cyan"), _shape_cell(m["shape"]), m["dtype"], format_size(m["nbytes"])]
         for m in _members(bundle)
     ]
+    name_of = namer(bundle)
     plain: list[list[Cell]] = [
-        [(dotted(node.path[len(bundle.path) :]), "cyan"), quoted(node.value)]
+        [(name_of(node.path[len(bundle.path) :]), "cyan"), quoted(node.value)]
         for node in bundle.walk()
         if isinstance(node, ValueNode)
     ]

@@ -6,18 +6,19 @@ Choosing needs only the manifest, so the service can do it without loading pyarr
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 
 from . import limits, nodes, tables
 from .columns import ArrowData, NumpyData
 from .dtype import Array, import_pyarrow
 from .errors import BadIndexText, InvalidInput, LimitExceeded, NotFound, TensorlibError
-from .handle import Place
+from .handle import Path, Place
 from .index import parse_index, parse_take, positions
 from .manifest import Manifest, dotted, leaves, path_key
 from .mapped import MappedObject
@@ -124,6 +125,10 @@ def _members(whole: Selected, name: str | None, members: list[str]) -> dict[Any,
 
 def _member(whole: Selected, name: str | None, member: str) -> Selected:
     node = whole.find(member)
+    if node is None:
+        with suppress(msgspec.DecodeError, UnicodeError):
+            keys = msgspec.json.decode(member, type=tuple[str | int, ...])
+            node = nodes.descend(whole.manifest, whole.path + keys) if keys else None
     if isinstance(node, Selected):
         return node
     known = "it is not a bundle"
@@ -132,6 +137,41 @@ def _member(whole: Selected, name: str | None, member: str) -> Selected:
     raise NotFound(
         f"{quoted(name)} has no tensor or dict named {quoted(member)}, and no such column; {known}"
     )
+
+
+def namer(whole: nodes.Node) -> Callable[[Path], str]:
+    """Gives the `member` that chooses a path: dotted, or a JSON list where that fits several."""
+    if not _may_be_ambiguous(whole.raw):
+        return dotted
+    counts = Counter(map(hash, _all_dotted(whole.raw, "")))  # the texts can be long
+
+    def name_of(path: Path) -> str:
+        if counts[hash(text := dotted(path))] > 1:
+            text = msgspec.json.encode(path).decode()
+            while hash(text) in counts:  # a key that looks like a list comes first
+                text += " "
+        return text
+
+    return name_of
+
+
+def _may_be_ambiguous(raw: Any) -> bool:
+    if type(raw) not in (dict, list):
+        return False
+    items = raw.values() if type(raw) is dict else raw
+    branches = [item for item in items if type(item) in (dict, list)]
+    if type(raw) is dict:
+        has_dots = branches and any("." in str(key) for key in raw)
+        if has_dots or any(type(key) is int and str(key) in raw for key in raw):
+            return True
+    return any(map(_may_be_ambiguous, branches))
+
+
+def _all_dotted(raw: Any, prefix: str) -> Iterator[str]:
+    for key, item in raw.items() if type(raw) is dict else enumerate(raw):
+        yield f"{prefix}{key}"
+        if type(item) in (dict, list):
+            yield from _all_dotted(item, f"{prefix}{key}.")
 
 
 def _parsed(index: str, list_hint: str) -> tuple[Any, ...]:

@@ -1,9 +1,11 @@
 """The console, in Chromium."""
 
+import itertools
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -78,17 +80,17 @@ def test_signing_in_by_token_and_out(page, store, shared_service):
     store.put("secret", GRID)
     page.goto(shared_service.url)
     for wrong in ("wrong", "wröng ☃"):
-        page.get_by_label("Token").fill(wrong)
+        page.get_by_label("Token", exact=True).fill(wrong)
         page.get_by_role("button", name="Sign in").click()
         expect(page.locator("#sign-in-error:visible")).to_contain_text("does not accept")
     assert "secret" not in page.content()
-    page.get_by_label("Token").fill(shared_service.token)
+    page.get_by_label("Token", exact=True).fill(shared_service.token)
     page.get_by_role("button", name="Sign in").click()
     expect(names(page)).to_have_text(["secret"])
     page.reload()
     expect(names(page)).to_have_text(["secret"])
     page.get_by_role("button", name="Sign out").click()
-    expect(page.get_by_label("Token")).to_be_visible()
+    expect(page.get_by_label("Token", exact=True)).to_be_visible()
     assert "secret" not in page.content() and page.evaluate("sessionStorage.length") == 0
 
 
@@ -254,6 +256,15 @@ def test_a_link_shows_what_it_keeps(page, store, shared_service):
     names(page).click()
     expect(fact(page, "statistics", "max")).to_have_text("10")
     expect(fact(page, "layout", "keeps in memory")).to_contain_text("1.0")
+    expect(page.locator("#bases li")).to_have_text("NamelessKept for this link alone1.0 MiB")
+    for name in "ab":
+        store.put(name, GRID)
+    store.link("corner", {"a": store.get("a"), "b": store.get("b")})
+    store.delete("a")
+    expect(page.locator("#bases li")).to_contain_text(["aformer version", "bversion"])
+    page.locator("#bases a").click()
+    expect(page.locator("#name")).to_have_text("b")
+    store.delete("b")
     store.rename("corner", "moved")
     expect(names(page)).to_have_text(["moved"])
 
@@ -373,3 +384,278 @@ def test_the_snippets_fit_the_kind(page, store, shared_service, tmp_path):
     assert json.loads(said.stdout)["kind"] == "pickled"
     assert pa.ipc.open_file(tmp_path / "data.arrow").read_all()["n"].to_pylist() == [2, 0]
     assert pa.ipc.open_file(tmp_path / "column.arrow").read_all()[0].to_pylist() == ["c", "b", "a"]
+
+
+def go(page, **place):
+    page.evaluate("to => { location.hash = to }", urlencode(place))
+
+
+def test_numbers_are_exact_or_told_apart(page, store, shared_service):
+    stamp, close = 1766000000123456789, 1001 + np.arange(32).reshape(4, 8) / 997
+    wanted = {
+        "double": (np.array(1234.5678), ["1234.5678"]),
+        "single": (np.array([0.1, 1234.567, -0.0], "f4"), ["0.1", "1234.567", "-0"]),
+        "signed": (stamp + np.arange(8), [str(stamp + i) for i in range(8)]),
+        "unsigned": (np.array([2**64 - 1, 0], "u8"), [str(2**64 - 1), "0"]),
+        "complex": (np.array([3 - 4.5j]), ["3-4.5j"]),
+        "close": (close, [f"{value:.3f}".removesuffix(".000") for value in close.flat]),
+    }
+    values = {key: array for key, (array, _) in wanted.items()} | {"n": -stamp}
+    store.put("x", values, metadata={"time": stamp, "in": [{"a": stamp}, f":{stamp},", 0.1]})
+    visit(page, shared_service)
+    for member, (_, texts) in wanted.items():
+        go(page, name="x", member=member)
+        expect(page.locator(".cells span")).to_have_text(texts)
+    expect(page.locator("#caption")).to_contain_text("rounded")
+    page.locator(".cells span").nth(9).hover()
+    expect(page.locator("#probe")).to_have_text(f"[1, 1] = {close[1, 1]}")
+    expect(fact(page, "statistics", "max")).to_have_text(str(close.max()))
+    expect(fact(page, "metadata", "time")).to_have_text(str(stamp))
+    expect(fact(page, "metadata", "in")).to_have_text(f'[{{"a": {stamp}}}, ":{stamp},", 0.1]')
+    expect(fact(page, "values", "n")).to_have_text(str(-stamp))
+    go(page, name="x", member="signed")
+    expect(fact(page, "statistics", "max")).to_have_text(str(stamp + 7))
+    expect(fact(page, "statistics", "std")).to_have_text(f"{np.arange(8).std():.5f}")
+    colours = page.locator(".cells span").evaluate_all("all => all.map(c => c.style.background)")
+    assert len(set(colours)) == 8
+
+
+def outline(page):
+    """The heights of a line's upper and lower edges, from 0 at the top to 100."""
+    points = np.array(re.findall(r"[\d.]+", page.locator(".trace").get_attribute("d")), float)
+    return np.split(points[1::2], 2)
+
+
+def test_spikes_tones_and_outliers_are_drawn(page, store, shared_service):
+    spikes, matrix = np.zeros(100_000, "f4"), np.zeros((1024, 1024), "f4")
+    spikes[4321::10_000] = 5
+    matrix[5, 7], matrix[601, 903] = np.nan, -1e6
+    tone = np.sin(2 * np.pi * 128 * np.arange(160_000) / 16_000)
+    store.put("x", {"spikes": spikes, "tone": tone, "matrix": matrix})
+    visit(page, shared_service, name="x")
+    expect(page.locator(".down span")).to_have_text(list("012345"))
+    expect(page.locator(".across span").nth(1)).to_have_text("20,000")
+    assert (outline(page)[0] < 5).sum() == 10
+    go(page, name="x", member="tone")
+    expect(fact(page, "layout", "shape")).to_have_text("[160000]")
+    upper, lower = outline(page)
+    assert upper.max() < 5 and lower.min() > 95
+    go(page, name="x", member="matrix")
+    expect(fact(page, "statistics", "min")).to_have_text("-1000000")
+    expect(fact(page, "statistics", "NaN")).to_have_text("1")
+    expect(page.locator(".ring")).to_have_count(1)
+    assert pixel(page, 1, 1) == [244, 63, 140, 255]
+    assert pixel(page, 903 // 4, 601 // 4) != pixel(page, 0, 0)
+
+
+def test_a_huge_tensor_is_read_whole_on_request(page, serve):
+    service = serve("--capacity", "600MiB", http=True)
+    store, huge = service.connect(), np.broadcast_to(np.float64(0), (2, 33 * MIB))
+    store.put("x", huge, mutable=True)
+    store.get("x", writable=True)[1, 12345] = np.nan
+    visit(page, service, name="x")
+    expect(page.locator("#exact")).to_be_visible()
+    expect(page.locator("#sampled")).to_have_text("A sample of 16,384 values")
+    page.locator("#exact").click()
+    expect(fact(page, "statistics", "NaN")).to_have_text("1")
+    expect(page.locator("#sampled")).to_have_text(f"From all {huge.size:,} values")
+    page.get_by_role("button", name="Resume").click()
+    expect(page.locator("#sampled")).to_contain_text("A sample")
+
+
+def test_a_pale_image_stays_pale(page, store, shared_service):
+    colours = {"bytes": [250, 235, 240], "unit": [1.02, 0.92, 0.94], "wide": [5000, 4700, 4800]}
+    store.put("x", {key: np.full((16, 16, 3), rgb, "f4") for key, rgb in colours.items()})
+    visit(page, shared_service)
+    for member, white in {"bytes": 255, "unit": 1, "wide": 5000}.items():
+        go(page, name="x", member=member)
+        expect(page.locator("#caption")).to_have_text(f"Image, black at 0 and white at {white}")
+        wanted = np.minimum(np.array(colours[member]) / white, 1) * 255
+        assert pixel(page, 3, 3)[:3] == pytest.approx(wanted, abs=1)
+
+
+def test_all_that_is_shown_is_of_one_version(page, store, shared_service):
+    sizes = itertools.count(3)
+
+    def put():
+        size = next(sizes)
+        store.put("x", {f"m{size}": np.full((size, 2), size)}, metadata={"size": size})
+
+    put()
+    page.route(
+        re.compile(r"/v1/\w+/x"), lambda route: (put(), route.continue_())
+    )  # before each request
+    visit(page, shared_service, name="x")
+    read = "all => all.map(node => node.innerText)"
+    parts, seen = page.locator("#members, #layout, #statistics, #metadata"), set()
+    while len(seen) < 3:
+        expect(fact(page, "metadata", "size")).not_to_have_text(str(max(seen, default=0)))
+        members, statistics, layout, metadata = parts.evaluate_all(read)
+        seen.add(size := int(metadata.split()[1]))
+        assert members.split()[0] == f"m{size}" and layout.startswith(f"shape\n[{size}, 2]")
+        assert statistics.startswith(f"min\n{size}\n")
+    page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_suspended_service_is_not_live_and_a_failed_restore_is_told(page, serve, tmp_path):
+    service = serve("--capacity", "8MiB", "--spill-dir", tmp_path, http=True)
+    store = service.connect()
+    store.put("old", np.ones(5 * MIB, "uint8"))
+    store.put("new", np.ones(5 * MIB, "uint8"))
+    held = store.get("new")
+    visit(page, service, name="old")
+    page.get_by_role("button", name="Bring it into memory").click()
+    expect(page.locator("#trouble")).to_contain_text("Could not bring it into memory")
+    os.kill(service.pid, signal.SIGSTOP)
+    try:
+        expect(page.locator("#status")).to_have_text("Reconnecting")
+        expect(page.locator("#stale")).to_contain_text("as it was at")
+    finally:
+        os.kill(service.pid, signal.SIGCONT)
+    expect(page.locator("#status")).to_have_text("Live")
+    expect(page.locator("#stale")).to_be_hidden()
+    expect(page.locator("#trouble")).to_contain_text("Could not bring it into memory")
+    del held
+    page.get_by_role("button", name="Bring it into memory").click()
+    expect(fact(page, "statistics", "mean")).to_have_text("1")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+
+def test_names_and_members_can_be_told_apart(page, store, shared_service):
+    long = [f"{'run/' * 20}{i}{'/weights' * 10}" for i in range(2)]
+    for name in (*long, "b", "b "):
+        store.put(name, np.array(len(name)))
+    store.put("x", {"a.b": np.array(1), "a": {"b": np.array(2)}, long[0]: np.array(3)})
+    visit(page, shared_service, name="x")
+    expect(names(page)).to_have_text(["b", "b␣", *long, "x"])
+    for at, member in enumerate(['["a.b"]', '["a","b"]', long[0]]):
+        page.locator("#members a").nth(at).click()
+        expect(page.locator("#member-name")).to_have_text(member)
+        expect(page.locator(".cells span")).to_have_text([str(at + 1)])
+    is_cut = "all => all.some(cell => cell.scrollWidth > cell.clientWidth)"
+    assert not page.locator("td.name").evaluate_all(is_cut)
+    go(page, queue="a/../b")  # which a browser would take for "b"
+    expect(page.locator("#absent")).to_contain_text("'..' part")
+
+
+def test_sorting_totals_a_reload_and_the_keyboard(page, store, shared_service):
+    every = [f"item/{i:02}" for i in range(45)]
+    for i, name in enumerate(every):
+        store.put(name, np.zeros((i + 1, 4096), "u1"))
+    store.put("other", GRID)
+    visit(page, shared_service)
+    page.get_by_role("button", name="Sort by age").click()
+    page.get_by_role("button", name="Sort by age").click()
+    expect(names(page).first).to_have_text("other")
+    page.keyboard.type("/item")
+    page.get_by_role("button", name="Sort by size").click()
+    largest = every[::-1]
+    for first in (0, 20):
+        expect(names(page)).to_have_text(largest[first : first + 20])
+        page.get_by_role("button", name="Next").click()
+    names(page).get_by_text("item/02").click()
+    page.reload()
+    expect(names(page)).to_have_text(largest[40:])
+    expect(page.locator("#name")).to_have_text("item/02")
+    expect(page.get_by_label("Search names")).to_have_value("item")
+    expect(page.locator("#range")).to_have_text("41\N{EN DASH}45")
+    expect(page.locator("#totals")).to_have_text("of 45 names · 4.2 MiB in memory")
+    page.get_by_role("button", name="Previous").click()
+    expect(names(page)).to_have_text(largest[20:40])
+
+    for key in ("/", "ArrowDown", "ArrowDown", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("#name")).to_have_text(largest[21])
+    expect(page.get_by_label("Slice")).to_be_focused()
+    page.keyboard.press("Escape")
+    expect(names(page).get_by_text(largest[21])).to_be_focused()
+    for _ in ("Previous", "Next", "Delete", "Close", "Slice"):
+        page.keyboard.press("Tab")
+    expect(page.get_by_label("Slice")).to_be_focused()
+
+
+def test_a_channel_is_watched_without_taking_from_it(page, store, shared_service):
+    camera = store.channel(MARKUP, depth=4)
+    with camera.subscribe() as recorder:
+        visit(page, shared_service)
+        page.get_by_role("button", name="Channels", exact=True).click()
+        names(page).click()
+        expect(page.locator("#waiting")).to_contain_text("Waiting for the next message")
+        for shade in (10, 20, 30):
+            frame = np.full((90, 160, 3), shade, "u1")
+            camera.send({"frame": frame, "pose": np.full(3, shade + 1)}, metadata={"n": shade})
+            expect(fact(page, "metadata", "n")).to_have_text(str(shade))
+            assert pixel(page, 5, 5) == [shade] * 3 + [255]
+        page.locator("#members").get_by_text("pose").click()
+        expect(page.locator(".cells span")).to_have_text(["31"] * 3)
+        lag = page.locator("#subscriptions td").nth(1)
+        expect(lag).to_have_text("3")
+        assert [recorder.receive(timeout=0).metadata["n"] for _ in range(3)] == [10, 20, 30]
+        expect(lag).to_have_text("0")
+        camera.send({"text": tl.column(["a", "b"])})
+        expect(page.locator("#slice-error")).to_contain_text("pose")
+        go(page, channel=MARKUP)
+        expect(cells(page, 0)).to_have_text(["a", "b"])
+    assert page.locator("main img").count() == 0
+    camera.delete()
+    expect(page.locator("#absent")).to_contain_text("No channel has this name")
+
+
+def test_the_inventory_shows_each_owner_and_deletes(page, serve):
+    service = serve(http=True)
+    store = service.connect()
+    store.put(MARKUP, np.ones(4 * MIB, "u1"))
+    held = store.get(MARKUP)
+    store.delete(MARKUP)
+    store.queue("jobs").put(np.ones(2 * MIB, "u1"))
+    camera = store.channel("camera")
+    camera.subscribe("archive").close()
+    camera.send(GRID)
+    link = subprocess.check_output([*COMMAND, "console", "--store", store.path], text=True)
+    page.goto(link.strip())
+    expect(page.locator("#no-rows")).to_contain_text("The inventory shows who has the")
+    page.locator("#gauge").press("Enter")
+    retired = page.locator("[data-part=retired]")
+    expect(retired).to_contain_text(f"{MARKUP}version 1deleted")
+    expect(retired).to_contain_text(f"held by {os.getpid()}")
+    expect(page.locator("#parts h3 b").first).to_have_text("4.0 MiB")
+    expect(page.locator("[data-part=channels]")).to_contain_text("archive: lag 1, missed 0")
+    assert page.locator("main img").count() == 0
+    page.set_viewport_size({"width": 380, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+    def confirm(token):
+        page.get_by_label("Full token").fill(token)
+        page.locator("#confirmed").click()
+
+    page.get_by_label("Delete the queue").click()
+    page.locator("#confirmed").click()
+    expect(page.locator("#confirm-error")).to_contain_text("takes the full token")
+    confirm("wrong")
+    expect(page.locator("#confirm-error")).to_contain_text("does not accept")
+    assert store.queue("jobs").qsize() == 1
+    confirm(service.token)
+    expect(page.locator("[data-part=queues]")).to_have_count(0)
+    assert store.queue("jobs").qsize() == 0
+    assert service.token not in page.evaluate("JSON.stringify(sessionStorage)")
+    page.locator("#parts").get_by_role("link", name="camera").click()
+    page.get_by_label("Delete the subscription").click()
+    confirm(service.token)
+    expect(page.locator("#subscriptions")).to_have_text("Nobody subscribes.")
+    page.locator("#delete").click()
+    confirm(service.token)
+    expect(page.locator("#absent")).to_contain_text("No channel has this name")
+
+    store.put("x", GRID)
+    go(page, name="x")
+    expect(fact(page, "statistics", "max")).to_have_text("11")
+    page.locator("#delete").click()
+    store.put("x", GRID + 1)
+    confirm(service.token)
+    expect(page.locator("#confirm-error")).to_contain_text("replaced meanwhile")
+    page.get_by_role("button", name="Cancel").click()
+    expect(fact(page, "statistics", "max")).to_have_text("12")
+    page.locator("#delete").click()
+    confirm(service.token)
+    expect(page.locator("#absent")).to_contain_text("Nothing has this name")
+    del held

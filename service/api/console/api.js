@@ -2,7 +2,7 @@
 
 const KEY = "tensorlib-token";
 
-export const session = new EventTarget(); // "refused", "lost" and "answered"
+export const session = new EventTarget(); // "refused", and "changed" after a delete
 export const token = () => sessionStorage.getItem(KEY);
 export const setToken = (text) => sessionStorage.setItem(KEY, text);
 export const dropToken = () => sessionStorage.removeItem(KEY);
@@ -15,34 +15,62 @@ export class Problem extends Error {
 }
 
 export function address(route, name, query = {}) {
-  const path = name === null ? "" : `/${name.split("/").map(encodeURIComponent).join("/")}`;
-  const url = new URL(`v1/${route}${path}`, document.baseURI);
+  const parts = name === null ? [] : name.split("/").map(encodeURIComponent);
+  // A browser resolves "." and ".." in a path, which would lead to another name.
+  const slash = parts.some((part) => /^\.\.?$/.test(part)) ? "%2F" : "/";
+  const url = new URL(`v1/${[route, ...parts].join(slash)}`, document.baseURI);
   url.search = new URLSearchParams(Object.entries(query).filter(([, value]) => value !== null));
   return url;
 }
 
-const headers = () => (token() ? { Authorization: `Bearer ${token()}` } : {});
+const headers = (bearer = token()) => (bearer ? { Authorization: `Bearer ${bearer}` } : {});
 
-export async function get(route, name = null, query = {}) {
-  const offered = token();
+// An integer that a double would round becomes a BigInt. A reviver is slow, so few texts get one.
+function parse(text) {
+  if (!/[:,[]-?\d{16,}[,\]}]/.test(text)) return JSON.parse(text);
+  return JSON.parse(text, (_, value, context) =>
+    Math.abs(typeof value === "number" && value) >= 2 ** 53 && /^-?\d+$/.test(context?.source)
+      ? BigInt(context.source)
+      : value,
+  );
+}
+
+// Gives null for a reply that has no body.
+async function request(url, options) {
   let response, body;
   try {
-    response = await fetch(address(route, name, query), { headers: headers(), cache: "no-store" });
-    body = await response.json();
+    response = await fetch(url, { cache: "no-store", ...options });
+    body = response.status === 204 ? null : parse(await response.text());
   } catch {
-    session.dispatchEvent(new Event("lost"));
     throw new Problem(0, "the service does not answer");
   }
-  if (offered !== token()) throw new Problem(401, "signed out meanwhile");
-  session.dispatchEvent(new Event(response.status === 401 ? "refused" : "answered"));
   if (!response.ok) throw new Problem(response.status, body.detail);
   return body;
 }
 
-// For work that the next refresh repeats anyway.
-export function ignoreProblem(error) {
-  if (!(error instanceof Problem)) throw error;
+export async function get(route, name = null, query = {}, signal = null) {
+  const offered = token();
+  try {
+    return await request(address(route, name, query), { headers: headers(), signal });
+  } catch (error) {
+    if (error.status === 401 && offered === token()) session.dispatchEvent(new Event("refused"));
+    throw error;
+  } finally {
+    if (offered !== token()) throw new Problem(401, "signed out meanwhile");
+  }
 }
+
+export function remove({ route, name, query, version }, bearer) {
+  const condition = version ? { "If-Match": `"${version}"` } : {};
+  return request(address(route, name, query), {
+    method: "DELETE",
+    headers: { ...headers(bearer), ...condition },
+    signal: AbortSignal.timeout(30_000),
+  });
+}
+
+// Anything else cannot be a token, and fetch would refuse it as a header.
+export const asToken = (text) => (/^[!-~]+$/.test(text) ? text : "-");
 
 // EventSource cannot send a header. Which names changed does not matter: the page asks again.
 export async function follow(signal, changed) {

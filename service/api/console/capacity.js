@@ -1,7 +1,6 @@
 // The capacity bar.
 
-import { get, ignoreProblem } from "./api.js";
-import { $, count, el, oneAtATime, setText, size } from "./dom.js";
+import { $, count, el, setText, size } from "./dom.js";
 
 // The label of each state, and whether it is listed while empty.
 const STATES = [
@@ -18,7 +17,7 @@ const STATES = [
 
 const parts = STATES.map(([state, label, always]) => {
   const amount = el("b", "");
-  const item = el("li", state, el("i", ""), `${label} `, amount);
+  const item = el("span", state, el("i", ""), `${label} `, amount);
   return { state, always, amount, item, segment: el("span", state) };
 });
 const room = el("span", "room");
@@ -26,9 +25,10 @@ $("bar").append(...parts.map((part) => part.segment));
 $("bar").lastChild.before(room); // what is spilled lies beyond the capacity
 $("legend").append(...parts.map((part) => part.item));
 
-export const refreshCapacity = oneAtATime(() => get("stats").then(draw, ignoreProblem));
+export let used = 0;
 
-function draw(stats) {
+export function drawCapacity(stats) {
+  used = stats.used;
   setText($("store-path"), stats.store);
   setText($("used"), size(stats.used));
   setText($("of"), `of ${size(stats.capacity)} in use`);

@@ -1,4 +1,4 @@
-// Building elements and formatting numbers. Strings only ever become text nodes.
+// Building elements and formatting sizes and times. Strings only ever become text nodes.
 
 export const $ = (id) => document.getElementById(id);
 
@@ -16,10 +16,11 @@ export function setText(node, text) {
 
 export function setFacts(list, pairs) {
   const fresh = el("dl", "", ...pairs.flatMap(([k, v]) => [el("dt", "", k), el("dd", "", v)]));
-  if (fresh.textContent !== list.textContent) list.replaceChildren(...fresh.children);
+  setChildren(list, [...fresh.children]);
 }
 
-export function size(bytes) {
+export function size(amount) {
+  const bytes = Number(amount);
   if (bytes < 1024) return `${bytes} B`;
   const power = Math.min(Math.floor(Math.log2(bytes) / 10), 6);
   return `${(bytes / 1024 ** power).toFixed(1)} ${"KMGTPE"[power - 1]}iB`;
@@ -36,34 +37,49 @@ export function duration(seconds) {
   return `${Math.max(0, Math.floor(seconds))}s`;
 }
 
-export function number(value, digits = 4) {
-  if (!Number.isFinite(value) || (Number.isInteger(value) && Math.abs(value) < 1e9)) {
-    return String(value);
-  }
-  const plain = Math.abs(value) >= 1e-4 && Math.abs(value) < 1e6;
-  return plain ? String(Number(value.toPrecision(digits))) : value.toExponential(digits - 2);
-}
-
 export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
 export const shape = (lengths) => `[${lengths.join(", ")}]`;
-export const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
+export const age = (time) => (time === null ? "" : duration(Date.now() / 1000 - time));
+export const when = (time) =>
+  new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
-// Calls that come during a run are served by one more run, so a busy store cannot pile them up.
-export function oneAtATime(work, pause = 0) {
-  let running = false;
-  let wanted = false;
-  return async () => {
-    wanted = true;
-    if (running) return;
-    running = true;
-    try {
-      while (wanted) {
-        wanted = false;
-        await work();
-        if (pause) await sleep(pause);
-      }
-    } finally {
-      running = false;
-    }
-  };
+// Characters that take no room, or turn the text around, would make two names look alike.
+export const visible = (text) =>
+  text.replace(/[\p{Cc}\p{Bidi_Control}\u00ad\u200b\u2060\ufeff]|^ | $/gu, (c) =>
+    c === " " ? "␣" : `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`,
+  );
+
+// A long name wraps, by choice after a slash or a dot.
+export function link(text, href) {
+  const parts = text.length > 400 ? [visible(text)] : visible(text).split(/(?<=[/.])/);
+  const node = el("a", "", ...parts.flatMap((part) => [el("wbr", ""), part]).slice(1));
+  return Object.assign(node, { href });
+}
+
+const attributesOf = (node) =>
+  [...(node.attributes ?? [])].flatMap(({ name, value }) =>
+    name === "tabindex" ? [] : [name, value],
+  );
+
+function update(node, fresh) {
+  const signature = (one) => JSON.stringify([one.nodeName, attributesOf(one)]);
+  if (signature(node) !== signature(fresh)) node.replaceWith(fresh);
+  else if (node.nodeType === Node.TEXT_NODE) setText(node, fresh.data);
+  else updateAll(node, [...fresh.childNodes]);
+}
+
+function updateAll(node, children) {
+  const old = [...node.childNodes];
+  children.forEach((fresh, i) => (old[i] ? update(old[i], fresh) : node.append(fresh)));
+  for (const extra of old.slice(children.length)) extra.remove();
+}
+
+// Only what differs is replaced, so that a refresh takes away no selection, focus or click.
+export function setChildren(node, children) {
+  const key = (one) => one.href ?? one.ariaLabel;
+  const focused = node.contains(document.activeElement) && key(document.activeElement);
+  updateAll(node, children);
+  if (!focused || node.contains(document.activeElement)) return;
+  const again = [...node.querySelectorAll("a, button")].find((one) => key(one) === focused);
+  again?.focus({ preventScroll: true });
 }

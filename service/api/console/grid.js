@@ -1,7 +1,8 @@
 // Drawing a page of a table's or a column's rows. The service has cut each cell short.
 
-import { $, count, el, setText } from "./dom.js";
-import { linkTo } from "./place.js";
+import { $, count, el, setChildren, setText, visible } from "./dom.js";
+import { oneStop } from "./keys.js";
+import { linkTo, subject } from "./place.js";
 
 export const PAGE_ROWS = 15;
 
@@ -35,8 +36,8 @@ function cell(text, className, oneLine) {
 
 function heading(column, at) {
   const isLink = column.member !== null;
-  const name = el(isLink ? "a" : "span", "", el("bdi", "", column.name));
-  if (isLink) name.href = linkTo({ name: at.name, member: column.member });
+  const name = el(isLink ? "a" : "span", "", el("bdi", "", visible(column.name)));
+  if (isLink) name.href = linkTo({ ...subject(at), member: column.member });
   const node = el("th", "", name, el("small", "", column.type));
   node.title = `${column.name}: ${column.type}`;
   return node;
@@ -48,7 +49,7 @@ function manyRows({ rows, columns }, at) {
   heads.forEach((head, i) => (head.className = classes[i]));
   const lines = rows.map((row, r) => {
     const link = el("a", "", String(row));
-    link.href = linkTo({ name: at.name, member: at.member, slice: row });
+    link.href = linkTo({ ...subject(at), member: at.member, slice: row });
     const cells = columns.map(({ cells }, i) => cell(cells[r], classes[i], true));
     return el("tr", "", el("td", "row number", link), ...cells);
   });
@@ -72,20 +73,24 @@ function setTurns(now, last, placeOf) {
   }
 }
 
-// `at` is the place that is drawn, and `view` the descriptor of its whole table or column.
-export function drawGrid(grid, at, view) {
+// `at` is the place that is drawn, and `length` the rows of its whole table or column.
+export function drawGrid(grid, at, length) {
   const isOne = grid.count === 1 && grid.rows.length === 1;
   const table = (isOne ? oneRow : manyRows)(grid, at);
-  // A mutable table is drawn again and again, which must not take away a selection.
-  if (!table.isEqualNode($("cells").firstChild)) $("cells").replaceChildren(table);
+  setChildren($("cells"), [table]);
+  oneStop($("cells"));
 
   const facts = [];
   if (isOne) {
     facts.push(`Row ${grid.rows[0]}`);
-    setTurns(grid.rows[0], view.rows - 1, (slice) => ({ name: at.name, member: at.member, slice }));
+    setTurns(Number(grid.rows[0]), Number(length) - 1, (slice) => ({
+      ...subject(at),
+      member: at.member,
+      slice,
+    }));
   } else {
     const page = Math.ceil(Number(at.start) / PAGE_ROWS);
-    const pages = Math.max(Math.ceil(grid.count / PAGE_ROWS), 1);
+    const pages = Math.max(Math.ceil(Number(grid.count) / PAGE_ROWS), 1);
     facts.push(count(grid.count, "row"));
     if (pages > 1 || page) facts.push(`page ${page + 1} of ${pages.toLocaleString("en")}`);
     setTurns(page, pages - 1, (to) => ({ ...at, start: to * PAGE_ROWS || null }));

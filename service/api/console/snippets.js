@@ -2,8 +2,8 @@
 
 import { address, token } from "./api.js";
 import { $, setText } from "./dom.js";
+import { literal as python } from "./numbers.js";
 
-const python = JSON.stringify;
 const shell = (text) => (/^[\w/.:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 let snippets = { python: "", curl: "" };
@@ -46,12 +46,19 @@ function forBundle(at, view, isTable) {
     return ["data", "", use, format];
   }
   const isPlain = format === "safetensors";
-  const use = isPlain ? "arrays = bundle.numpy()  # no copy; or .torch(), .jax()" : "keys = list(bundle)";
+  const use = isPlain
+    ? "arrays = bundle.numpy()  # no copy; or .torch(), .jax()"
+    : "keys = list(bundle)";
   return ["bundle", "", use, format];
 }
 
 function forPickled() {
-  return ["pickled", "", "value = pickled.unpickle()  # runs code chosen by whoever stored it", null];
+  return [
+    "pickled",
+    "",
+    "value = pickled.unpickle()  # runs code chosen by whoever stored it",
+    null,
+  ];
 }
 
 export function setSnippets(at, view, isTable) {
@@ -63,20 +70,23 @@ export function setSnippets(at, view, isTable) {
   const url = format
     ? address("data", name, { member, slice, take, format })
     : address("tensors", name, { member });
-  const header = `-H "Authorization: Bearer $(tensorlib token --store ${shell(view.store)})"`;
+  const lines = [`${variable} = store.get(${python(name)})${keys}${steps}`, use];
+  compose(view.store, lines, url, format && `${variable}.${format}`);
+}
+
+function compose(store, lines, url, file) {
+  const header = `-H "Authorization: Bearer $(tensorlib token --store ${shell(store)})"`;
   snippets = {
-    python: [
-      "import tensorlib",
-      `store = tensorlib.connect(${python(view.store)})`,
-      `${variable} = store.get(${python(name)})${keys}${steps}`,
-      use,
-    ].join("\n"),
+    python: ["import tensorlib", `store = tensorlib.connect(${python(store)})`, ...lines].join(
+      "\n",
+    ),
     curl: [
-      format ? `curl --fail -o ${variable}.${format}` : "curl --fail",
+      file ? `curl --fail -o ${file}` : "curl --fail",
       ...(token() ? [header] : []),
       shell(url.href),
     ].join(" \\\n  "),
   };
+  $("snippets").hidden = false;
   show(language);
 }
 
