@@ -112,7 +112,10 @@ class Guard:
         if scheme.lower() != b"bearer" or not (full or read_only):
             detail = "send the header 'Authorization: Bearer TOKEN'; `tensorlib token` prints it"
             return problem(401, detail, "AccessDenied", {"WWW-Authenticate": "Bearer"})
-        if not full and scope["method"] != "GET" and (scope["method"], scope["path"]) != _QUERY:
+        method, path = scope["method"], scope["path"]
+        # Even a GET changes a draft, by starting its idle time again.
+        reads = (method == "GET" and not path.startswith("/v1/drafts/")) or (method, path) == _QUERY
+        if not full and not reads:
             detail = "this token is read-only; `tensorlib token` prints the one that can write"
             return problem(403, detail, "AccessDenied")
         return None

@@ -184,6 +184,7 @@ def test_the_read_only_token_may_only_look(http, store, camera, shared_service):
     for path, methods in paths.items():
         for method in set(methods) - {"get"} if path != "/v1/query" else ():
             problem(http.request(method, path.format(name="x", id=url[-32:]), headers=headers), 403)
-    for path in (PATH, NEWEST, PREVIEW, url):
+    problem(http.get(url, headers=headers), 403)  # which would keep the draft from expiring
+    for path in (PATH, NEWEST, PREVIEW):
         assert http.get(path, headers=headers).status_code == 200
     http.delete(url).raise_for_status()
