@@ -1,4 +1,4 @@
-/* A camera in C that captures each frame straight into a channel's memory.
+/* A camera in C, which is C++ too, that captures each frame straight into a channel's memory.
  *
  * c_camera.py builds it, runs it and receives the frames.
  */
@@ -9,20 +9,21 @@
 enum { FRAMES = 200, HEIGHT = 1080, WIDTH = 1920 };
 
 /* Stands in for a driver. A bright row moves down the picture. */
-static void capture(uint8_t (*pixels)[WIDTH * 3], int number) {
-    memset(pixels, 0, HEIGHT * sizeof *pixels); /* the memory may hold an earlier frame */
-    memset(pixels[number], 255, sizeof *pixels);
+static void capture(uint8_t *pixels, int number) {
+    memset(pixels, 0, HEIGHT * WIDTH * 3); /* the memory may hold an earlier frame */
+    memset(pixels + number * WIDTH * 3, 255, WIDTH * 3);
 }
 
 static tl_status send_frame(tl_channel *camera, int number) {
-    const tl_tensor like = {.dtype = TL_UINT8, .ndim = 3, .shape = (int64_t[]){HEIGHT, WIDTH, 3}};
+    const int64_t shape[] = {HEIGHT, WIDTH, 3};
+    const tl_tensor like = {NULL, TL_UINT8, 3, shape, NULL, NULL}; /* no data, strides or key */
     char metadata[32];
     snprintf(metadata, sizeof metadata, "{\"number\": %d}", number);
 
     tl_value *frame;
     tl_status status = tl_loan(camera, &like, 1, 60, &frame); /* waits for a slow subscriber */
     if (status) return status;
-    capture(frame->tensor.data, number);
+    capture((uint8_t *)frame->tensor.data, number);
     status = tl_send_loan(camera, frame, metadata, 60);
     tl_release(frame);
     return status;

@@ -65,6 +65,15 @@ def test_units_in_both_languages_share_values_and_errors(store, tmp_path):
     assert printed.startswith("float64\nno tensor is named 'missing'")
 
 
+def test_the_examples_are_cpp_too(tmp_path):
+    guide = re.findall(r"```c\n(.*?)```", (ROOT / "docs/guides/c.md").read_text(), re.S)
+    assert guide
+    for text in (*guide, (ROOT / "examples/c_camera.c").read_text()):
+        (tmp_path / "source").write_text(text)
+        lenient = "-Wno-pedantic", "-Wno-missing-field-initializers"  # for fields that are named
+        build(*LANGUAGES["c++"], *lenient, "-fsyntax-only", tmp_path / "source")
+
+
 def test_the_reference_has_every_public_name_and_the_header_has_no_others():
     def names(text):
         return set(re.findall(r"\b(?:tl|TL)_\w+", text))
