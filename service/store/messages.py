@@ -143,14 +143,13 @@ class Messages:
         return number
 
     async def _file(self, channel: str, size: int, held: ExitStack) -> tuple[int, int]:
-        size += FILE_HEADER_BYTES
-        size += -size % (1 << max(size.bit_length() - 5, 0))  # so that like sizes share files
+        size = ring.rounded(FILE_HEADER_BYTES + size)
         fds: list[int] = []
         while True:
             try:
                 number = await self._channels.message_file(channel, size, fds)
             except StoreFull:
-                if not await self._locked(channel, _drop_oldest):
+                if not await self._locked(channel, Ring.drop_oldest):
                     raise
             else:
                 return number, held.enter_context(FileIO(fds[0])).fileno()
@@ -259,15 +258,3 @@ def _fill(fd: int, source: int, spans: list[tuple[int, int]]) -> None:
             if not (sent := os.sendfile(fd, source, start, end - start)):
                 raise Damaged("the upload's file was cut short; send it again")
             start += sent
-
-
-def _drop_oldest(found: Ring) -> bool:
-    """Free the file of a message that only lossy subscribers can want, if there is one."""
-    words, head = found.words, found.words[HEAD]
-    for slot in map(found.slot_of, range(max(head - found.depth, 0), found.oldest_unread())):
-        if words[slot + ring.FILE]:
-            words[slot] = 0
-            ring.fence()
-            words[slot + ring.FILE] = 0
-            return True
-    return False

@@ -73,6 +73,11 @@ class Kind(IntEnum):
     LEFT = 6  # its entry is not free yet, as a process may still write to it
 
 
+def rounded(size: int) -> int:
+    """The size of a message file to ask for, so that like sizes share files."""
+    return size + -size % (1 << max(size.bit_length() - 5, 0))
+
+
 def file_name(channel: str, what: str, number: int = 0) -> str:
     """``what`` is ring, bell, claims or message."""
     return f"{channel}.{what}.{number:x}"
@@ -216,6 +221,18 @@ class Ring(Area):
         if not IS_ORDERED:
             fence()
         return oldest
+
+    def drop_oldest(self, ended: Container[int] = ()) -> bool:
+        """With the senders' lock: free the file of a message that only lossy subscribers want."""
+        words, head = self.words, self.words[HEAD]
+        numbers = range(max(head - self.depth, 0), min(self.oldest_unread(ended), head))
+        for slot in map(self.slot_of, numbers):
+            if words[slot + FILE]:
+                words[slot] = 0
+                fence()
+                words[slot + FILE] = 0
+                return True
+        return False
 
     def needed_files(self) -> set[int]:
         """The message files that an unread slot or a claim names.

@@ -240,7 +240,7 @@ class Sender(Member):
         """It waits for room first, as the message that makes room may free a file too."""
         if not self.has_room():
             yield from self.succeed(self.has_room, deadline)
-        size += -size % (1 << max(size.bit_length() - 5, 0))  # so that like sizes share files
+        size = ring.rounded(size)
         give_up = min(deadline, time.monotonic() + self.link.timeout)
         while (file := self._reuse(size)) is None:
             try:
@@ -251,7 +251,7 @@ class Sender(Member):
                     raise
                 yield partial(time.sleep, 0.005)
             except StoreFull:
-                drop = partial(self.locked, self._drop_oldest)
+                drop = partial(self.locked, lambda _: self.ring.drop_oldest(self._ended))
                 if not (yield from self.until(drop, deadline)):
                     raise
         os.pwrite(file.fd, int(time.time()).to_bytes(8, "little"), 0)
@@ -302,19 +302,6 @@ class Sender(Member):
             ring.try_lock(file.fd, ring.UNLOCK)
             self._files.append(file)
             del self._files[: -min(self.ring.depth + _SPARE_FILES, _MOST_FILES)]
-
-    def _drop_oldest(self, is_last: bool) -> bool:
-        """Free the file of a message that only lossy subscribers can want, if there is one."""
-        table, words = self.ring, self.words
-        head = words[HEAD]
-        numbers = range(max(head - table.depth, 0), min(table.oldest_unread(self._ended), head))
-        for slot in map(table.slot_of, numbers):
-            if words[slot + ring.FILE]:
-                words[slot] = 0
-                ring.fence()
-                words[slot + ring.FILE] = 0
-                return True
-        return False
 
 
 if native:
