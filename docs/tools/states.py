@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tensorlib_service.store.lifecycle import TRANSITIONS
 
-IN_USE = ("stored", "spilled", "linked", "queued", "shared", "channel")
+IN_USE = ("stored", "spilled", "linked", "shelved", "queued", "shared", "channel")
 UNUSED = ("pooled", "freed")
 
 lines = [

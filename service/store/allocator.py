@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable
+from itertools import chain
 
 from tensorlib._core.errors import StoreFull
 from tensorlib._core.mapping import PAGE
-from tensorlib._core.objectfile import MUTABLE, SMALL
+from tensorlib._core.objectfile import LINK, MUTABLE, SMALL
 from tensorlib._core.text import format_size, quoted
 
 from ..failures import NO_ROOM, TRANSIENT
@@ -108,10 +109,8 @@ class Allocator:
             while chosen:
                 # One at a time, as freeing all the records at the end would be one long step.
                 record = chosen.popleft()
-                is_free = not pace.has_yielded or (
-                    record in catalogue.evictable and not self._space.files.is_held(record.id)
-                )
-                if is_free and not record.links:
+                is_due = record in catalogue.evictable and not record.links
+                if is_due and not (pace.has_yielded and self._space.files.is_held(record.id)):
                     catalogue.remove(record, "evict")
                     self._reclaimer.probe(record)
                     self.evictions += 1
@@ -130,38 +129,55 @@ class Allocator:
     async def _choose(
         self, candidates: Candidates, missing: int, kept: int, pace: Pacer
     ) -> tuple[deque[Record], int]:
-        """The least recently used that free ``missing`` bytes, and what is then still missing."""
-        chosen, files = deque[Record](), self._space.files
-        leaving = Counter[Record]()  # for each base, how many of its links are chosen
-        for record in candidates:
+        """The least recently used that free ``missing`` bytes, and what is then still missing.
+
+        ``kept`` is what stays of each that is spilled. A base comes after all of its links.
+        """
+        chosen, passed = deque[Record](), set[Record]()
+        leaving = defaultdict[Record, list[Record]](list)  # for each base, its links that can go
+        for record in chain(list(self._space.ledger.idle) if kept else (), candidates):
             if missing <= 0:
                 break
-            # Without leases, nothing tells whether a mutable tensor is being written.
-            may_change = kept and record.flags & MUTABLE and not files.leases
-            if record.size <= kept or may_change or record.links or files.is_held(record.id):
+            can_go = self._can_go(record, kept)
+            if not can_go or record.links:
                 candidates.touch(record)  # so that the next request need not pass it again
-            else:
-                chosen.append(record)
-                missing -= record.size - kept
+            if can_go:
+                passed.add(record)
                 for base in record.bases:
-                    leaving[base] += 1
-                    goes = base.state == "linked" or base in candidates
-                    if goes and leaving[base] == base.links and not files.is_held(base.id):
-                        chosen += [base] if base in candidates else []
-                        missing -= base.size
+                    leaving[base].append(record)
+                for each in dict.fromkeys((record, *record.bases)):
+                    links = leaving.get(each, [])
+                    if len(links) != (each.links_in_memory if kept else each.links):
+                        continue
+                    if kept and each.flags & LINK:  # only a header, which goes to let a base go
+                        continue
+                    if each in passed or (each.state == "linked" and self._can_go(each, kept)):
+                        chosen += [*links, each] if kept else [each]
+                        missing -= each.size - kept
             await pace()
         return chosen, missing
 
+    def _can_go(self, record: Record, kept: int) -> bool:
+        files = self._space.files
+        if kept:
+            # Without leases, nothing tells whether a mutable tensor is being written.
+            may_change = record.flags & MUTABLE and not files.leases
+            is_pinned = record.state == "linked" and self._reclaimer.pinned_until(record)
+            if may_change or is_pinned or (record.size <= kept and not record.bases):
+                return False
+        return record.state in ("stored", "linked") and not files.is_held(record.id)
+
     async def _spill_some(self, size: int, missing: int) -> None:
-        durable = self._catalogue.durable
-        if self._spill is None or missing > durable.nbytes:
+        durable, ledger = self._catalogue.durable, self._space.ledger
+        if self._spill is None or missing > durable.nbytes + ledger.bytes["linked"]:
             raise self.refusal(size)
         chosen, missing = await self._choose(durable, missing, PAGE, Pacer())
         if missing > 0:
             raise self.refusal(size)
         for record in chosen:
             try:
-                if record in durable and await self._spill.write(record):
+                is_there = record in durable or record in ledger.idle
+                if is_there and await self._spill.write(record):
                     durable.discard(record)
                     self.spills += 1
             except OSError as error:
@@ -201,7 +217,7 @@ class Allocator:
             remedy = f"delete tensors, put them as evictable, {more}, or raise --capacity"
         uses = {
             "named tensors": by_state["stored"] + by_state["spilled"],
-            "the bases of links": by_state["linked"],
+            "the bases of links": by_state["linked"] + by_state["shelved"],
             "queues": by_state["queued"],
             "channels": by_state["channel"],
             "unsealed writes": by_state["writing"],

@@ -9,7 +9,7 @@ import asyncio
 import math
 import os
 import time
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from itertools import islice
 
 from tensorlib._core import limits
@@ -36,7 +36,7 @@ class Capture:
         self.token = os.urandom(16)  # of its pins
         self.passed = ""  # the names up to this one have been handed out
         self.page: dict[str, Record] = {}  # what the client is reading now, by id
-        self.kept = OrderedDict[Record, None]()
+        self.kept = OrderedDict[Record, Record | None]()  # with a stand-in, if it was spilled
         self.in_memory = 0  # how many of those take room
         self.advanced = asyncio.Event()
 
@@ -60,13 +60,13 @@ class Captures:
         stall_timeout: float,
     ) -> None:
         self._files = space.files
+        self._ledger = space.ledger
         self._journal = journal
         self._catalogue = catalogue
         self._reclaimer = reclaimer
         self._spill = spill
         self._stall_timeout = stall_timeout
         self._open: set[Capture] = set()
-        self._on_disk = Counter[Record]()  # spilled ones that are kept, and by how many
 
     def begin(self, prefix: str) -> Capture:
         if len(self._open) >= limits.SNAPSHOTS:
@@ -74,29 +74,24 @@ class Captures:
         self._open.add(capture := Capture(prefix, self._journal.version))
         return capture
 
-    def keep(self, record: Record) -> bool:
-        """A record is losing its name. Says whether its files must stay."""
-        is_kept = False
+    def keep(self, record: Record) -> None:
+        """A record is losing its name."""
         for capture in self._open:
             if capture.needs(record):
-                capture.kept[record], is_kept = None, True
                 if record.spilled:
-                    self._on_disk[record] += 1
+                    capture.kept[record] = self._ledger.stand_in((record,), "spilled")
                 else:
+                    capture.kept[record] = None
                     capture.in_memory += 1
                     self._reclaimer.pin(record, capture.token, math.inf)
-        return is_kept
 
-    def _release(self, capture: Capture, record: Record) -> None:
-        if record not in self._on_disk:
+    def _release(self, capture: Capture, record: Record, stand_in: Record | None) -> None:
+        if stand_in is None:
             capture.in_memory -= 1
             self._reclaimer.unpin(record, capture.token)
             self._reclaimer.probe(record)
-        elif self._on_disk[record] > 1:
-            self._on_disk[record] -= 1
         else:
-            del self._on_disk[record]
-            self._catalogue.discard_spilled(record)
+            self._reclaimer.let_go(stand_in)
 
     def _check(self, capture: Capture | None) -> Capture:
         if capture is None:
@@ -114,8 +109,7 @@ class Captures:
         capture = self._check(capture)
         for record in capture.page.values():
             if record in capture.kept:
-                del capture.kept[record]
-                self._release(capture, record)
+                self._release(capture, record, capture.kept.pop(record))
         capture.advanced.set()
         capture.advanced, capture.page, size = asyncio.Event(), {}, 0
         # Fewer of the kept ones, as releasing each may free a file.
@@ -135,12 +129,12 @@ class Captures:
         return list(capture.page.values())
 
     def open(self, capture: Capture | None, oid: str) -> tuple[int, int | None]:
-        """A descriptor of an object on the page, and its file's checksum if that is on disk."""
-        files, record = self._files, self._check(capture).page.get(oid)
-        if record is None:  # a base, which is never spilled
+        """A descriptor of an object on the page or a base, and its checksum if it is on disk."""
+        files, page, record = self._files, self._check(capture).page, self._ledger.records.get(oid)
+        if record is None or not (oid in page or record.links):
             raise Damaged(f"the file of object {oid} is missing")
         try:
-            if not (record.spilled or record in self._on_disk):
+            if not record.spilled:
                 return files.open_read(oid), None
             if self._spill is None:
                 raise Damaged("it is spilled, and the service has no --spill-dir")
@@ -156,7 +150,7 @@ class Captures:
         self._open.discard(capture)
         capture.advanced.set()
         kept, capture.kept, capture.page = capture.kept, OrderedDict(), {}
-        in_slices(lambda record: self._release(capture, record), kept)
+        in_slices(lambda record: self._release(capture, record, kept[record]), kept)
 
     async def give_way(self) -> bool:
         """For a write that needs room: wait until a capture has let some go. False if none can."""

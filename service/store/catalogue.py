@@ -8,7 +8,7 @@ from sortedcontainers import SortedDict, SortedList
 
 from tensorlib._core.directory import Directory, file_name
 from tensorlib._core.errors import AlreadyExists, NotFound, VersionConflict
-from tensorlib._core.objectfile import CACHED, EVICTABLE, LINK, Header
+from tensorlib._core.objectfile import CACHED, EVICTABLE, Header
 from tensorlib._core.protocol import NO_TOKEN, Event
 from tensorlib._core.text import quoted
 
@@ -44,7 +44,7 @@ class Catalogue:
         # What pressure may drop, and what it may spill.
         self.evictable = Candidates()
         self.durable = Candidates()
-        self.keep: Callable[[Record], bool] = lambda _: False  # see ``Captures.keep``
+        self.keep: Callable[[Record], None] = lambda _: None  # see ``Captures.keep``
         self._spill = spill
         self._reads = Reads(space.files)
         self._space = space
@@ -123,8 +123,7 @@ class Catalogue:
         return self.evictable if record.flags & EVICTABLE else self.durable
 
     def add_candidate(self, record: Record) -> None:
-        # A link is only a header, which spilling would leave in memory.
-        if record.flags & EVICTABLE or (self._spill and not record.flags & LINK):
+        if record.flags & EVICTABLE or self._spill:
             self._reads.watch(by_id=bool(record.flags & CACHED))
             self._candidates(record).add(record)
 
@@ -178,19 +177,12 @@ class Catalogue:
         if record.expires:
             self._expiries.discard((record.expires, record.name))
         self._candidates(record).discard(record)
-        is_kept = not record.flags & CACHED and self.keep(record)
-        if not record.spilled:
+        if not record.flags & CACHED:
+            self.keep(record)
+        if record.spilled:
+            self._reclaimer.drop_spilled(record)
+        else:
             self._reclaimer.retire(record, "remove")
-            return
-        if not is_kept:
-            self.discard_spilled(record)
-        self._space.ledger.apply(record, "remove")
-        self._reclaimer.forget(record)
-
-    def discard_spilled(self, record: Record) -> None:
-        self._files.discard(record.id, self._files.stubs)
-        if self._spill:
-            self._spill.discard(record)
 
     def expire_one(self) -> Record | None:
         if not self._expiries or self._expiries[0][0] > time.time():

@@ -67,20 +67,20 @@ class Engine:
 
         huge = settings.huge_pages and pages.can_collapse(files.objects)
         self._space = space = Space(files, ledger, budget, huge)
-        spilled = [record for record in found.stored if record.spilled]
+        spilled = [record for record in ledger.records.values() if record.spilled]
         spill_dir = settings.spill_dir or (files.description.spill_dir if spilled else None)
         files.description.spill_dir = spill_dir
         self._spill = spill = Spill(space, spill_dir, spilled) if spill_dir else None
         self.spill_path = spill.path if spill else None  # where temporary files go too
 
         waiters = Waiters()
-        self._reclaimer = reclaimer = Reclaimer(space, settings.grace)
+        self._reclaimer = reclaimer = Reclaimer(space, spill, settings.grace)
         self._catalogue = catalogue = Catalogue(space, journal, waiters, reclaimer, spill)
         self._queues = queues = Queues(space, journal, waiters, reclaimer)
         captures = Captures(space, journal, catalogue, reclaimer, spill, settings.stall_timeout)
         catalogue.keep = captures.keep
         self._allocator = allocator = Allocator(space, reclaimer, catalogue, captures, spill)
-        self._restorer = Restorer(space, allocator, catalogue, spill, waiters)
+        self._restorer = Restorer(space, allocator, catalogue, reclaimer, spill, waiters)
         self._writes = writes = Writes(space, journal, allocator, reclaimer, catalogue, queues)
         self.channels = channels = Channels(space, allocator)
         self.messages = Messages(channels)
@@ -176,7 +176,9 @@ class Engine:
         return self._files.open_sealed_for_writing(record.id)
 
     def open_base_for_writing(self, oid: str) -> int:
-        """A base of a mutable link that the caller holds. It is never spilled, so nothing waits."""
+        """A base of a mutable link that the caller holds. It is in memory, so nothing waits."""
+        if self._spill:
+            self._spill.interrupt(self.find(oid))
         return self._files.open_sealed_for_writing(oid)
 
     def open_as_is(self, record: Record) -> int:
@@ -284,7 +286,7 @@ class Engine:
             leases=self._files.leases,
             pid=os.getpid(),
             channels=by_state["channel"],
-            linked=by_state["linked"],
+            linked=by_state["linked"] + by_state["shelved"],
         )
 
     def check_intact(self) -> None:
@@ -318,7 +320,8 @@ class Engine:
     def drain(self) -> int:
         """Free the pool, and say how many bytes stay in use once the service has stopped."""
         self._space.drain()
-        kept: tuple[State, ...] = "stored", "spilled", "linked", "queued", "shared", "channel"
+        named: tuple[State, ...] = "stored", "spilled", "queued", "channel"
+        kept: tuple[State, ...] = *named, "linked", "shelved", "shared"
         return sum(self._ledger.bytes[state] for state in kept) + self.drafts.nbytes
 
     def __len__(self) -> int:

@@ -105,7 +105,7 @@ class Inventory:
             with suppress(OSError):  # freed meanwhile, or out of descriptors
                 inode = os.stat(then.id, dir_fd=self._files.objects).st_ino
                 held = self._files.is_held(then.id)
-        expires = then.expires if state in ("stored", "spilled") else 0.0
+        expires = then.expires if then.state in ("stored", "spilled") else 0.0
         pinned = self._reclaimer.pinned_until(record)
         if pinned == math.inf:  # by a snapshot, until that has copied it
             held, pinned = True, None
@@ -132,7 +132,7 @@ class Inventory:
         if then.state == "shared":
             return "shared" if then.flags & SHARED else "taken"
         if then.state != "retired":
-            return then.state
+            return "spilled" if then.spilled else then.state
         if not then.version:
             return "abandoned" if self._reclaimer.is_watching(record) else "freeing"
         if not then.name:  # a restart cannot tell where it came from
@@ -155,7 +155,7 @@ class Inventory:
     def _link_names(self, base: Record) -> Iterator[str]:
         """The newest come first, as the oldest are the likeliest to have lost their names."""
         links = islice(reversed(self._ledger.links.get(base, {})), 16 * SHOWN)
-        return (link.name for link in links if link.state == "stored")
+        return (link.name for link in links if link.name and link.state in ("stored", "spilled"))
 
     def largest(self) -> list[str]:
         """The largest owners of all, in words, for a refusal. It is quick, and awaits nothing."""

@@ -20,6 +20,7 @@ State: TypeAlias = Literal[
     "queued",  # waiting in a queue
     "shared",  # without a name, and in use: from Store.share, or taken from a queue
     "linked",  # without a name, and kept for the links that point into it
+    "shelved",  # likewise, with only its header in memory, as all of those links are spilled
     "channel",  # not an object, but one of a channel's files
     "retired",  # no longer wanted, and freed once nobody holds it
     "pooled",  # free, and kept briefly for reuse
@@ -43,10 +44,11 @@ TRANSITIONS: dict[State, dict[Event, State]] = {
     },
     "abandoned": {"reconnect": "writing", "abort": "retired", "pool": "pooled", "free": "freed"},
     "stored": {"remove": "retired", "spill": "spilled"},
-    "spilled": {"remove": "freed", "restore": "stored"},
+    "spilled": {"remove": "freed", "restore": "stored", "keep": "shelved"},
     "queued": {"take": "shared"},
     "shared": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
-    "linked": {"put back": "queued", "share": "shared", "remove": "retired"},
+    "linked": {"put back": "queued", "share": "shared", "remove": "retired", "spill": "shelved"},
+    "shelved": {"remove": "freed", "restore": "linked"},
     "channel": {"free": "freed"},
     "retired": {"put back": "queued", "keep": "linked", "pool": "pooled", "free": "freed"},
     "pooled": {"reuse": "writing", "free": "freed"},
@@ -62,6 +64,7 @@ _PARTS: dict[State, str] = {
     "spilled": "names",
     "shared": "nameless",
     "linked": "bases",
+    "shelved": "bases",
     "retired": "retired",
     "pooled": "pool",
 }
@@ -89,6 +92,7 @@ class Record(msgspec.Struct, eq=False, gc=False):
     reuses: int = 0  # how many other objects its file has held
     bases: tuple["Record", ...] = ()  # of a link
     links: int = 0  # how many links that are not freed yet have it as a base
+    links_in_memory: int = 0  # how many of those are not spilled, and so keep it in memory
     # For listings and the inventory.
     nbytes: int = 0  # of its data
     created: float = 0.0
@@ -102,7 +106,7 @@ class Record(msgspec.Struct, eq=False, gc=False):
 
     @property
     def spilled(self) -> bool:
-        return self.state == "spilled"
+        return self.state in ("spilled", "shelved")
 
 
 class Ledger:
@@ -113,6 +117,7 @@ class Ledger:
         self.bytes = dict.fromkeys(TRANSITIONS, 0)
         self.used = 0
         self.links: dict[Record, dict[Record, None]] = {}  # of each base, oldest first
+        self.idle: dict[Record, None] = {}  # nameless bases in memory whose links are all spilled
         self._rankings = {part: Ranking[Record]() for part in (*_PARTS.values(), "copies")}
         # Ranked in batches, as a record often goes through all its states within a few requests.
         self._unranked: dict[Record, None] = {}
@@ -156,6 +161,19 @@ class Ledger:
         if len(self._unranked) > _RANKED_AT_ONCE:
             self.rankings()
         self._unranked[record] = None
+        if record.links:
+            self._note(record)
+
+    def _note(self, base: Record) -> None:
+        if base.state == "linked" and base.links and not base.links_in_memory:
+            self.idle[base] = None
+        else:
+            self.idle.pop(base, None)
+
+    def _need_bases(self, link: Record, change: int) -> None:
+        for base in link.bases:
+            base.links_in_memory += change
+            self._note(base)
 
     # The transitions that change more than the state.
 
@@ -166,12 +184,14 @@ class Ledger:
     def spill(self, record: Record, stub_size: int) -> None:
         self.apply(record, "spill")
         self._resize(record, stub_size)
+        self._need_bases(record, -1)
 
     def restore(self, record: Record, copy: Record) -> None:
         """The file of ``copy``, which was filled from the disk, becomes the record's own."""
         self.apply(copy, "free")
         self.apply(record, "restore")
         self._resize(record, copy.size)
+        self._need_bases(record, 1)
         record.huge, record.reusable = copy.huge, record.reusable and copy.reusable
 
     def pool(self, record: Record, new_id: str) -> Record:
@@ -195,10 +215,17 @@ class Ledger:
             self.links[base].pop(link, None)
             if not base.links:
                 del self.links[base]
+        self._need_bases(link, 0 if link.spilled else -1)
         link.bases = bases
         for base in bases:
             base.links += 1
             self.links.setdefault(base, {})[link] = None
+        self._need_bases(link, 0 if link.spilled else 1)
+
+    def stand_in(self, bases: tuple[Record, ...], state: State = "stored") -> Record:
+        """A link with no file, which keeps some objects until ``Reclaimer.let_go``."""
+        self.bind(link := Record("", 0, 0, state), bases)
+        return link
 
     def rename(self, record: Record, new_id: str) -> None:
         del self.records[record.id]

@@ -100,9 +100,10 @@ class _Sums:
             if item.state == "spilled":
                 self.spilled += item.nbytes
             for base in item.bases:
-                if base.state == "linked" and base not in self._bases:
+                if base.state in ("linked", "shelved") and base not in self._bases:
                     self._bases.add(base)
                     self.size += base.size
+                    self.spilled += base.nbytes if base.spilled else 0
 
 
 async def page(

@@ -10,14 +10,16 @@ from .lifecycle import Event, Record
 from .linux.leases import lease
 from .pacing import SLICE, Pacer
 from .space import Space
+from .spill import Spill
 
 _FIRST_DELAY = 0.002
 _PROBES_A_SECOND = 200  # at rest, however many files are held
 
 
 class Reclaimer:
-    def __init__(self, space: Space, grace: float) -> None:
+    def __init__(self, space: Space, spill: Spill | None, grace: float) -> None:
         self.grace = grace
+        self._spill = spill
         self._space = space
         self._files = space.files
         self._loop = asyncio.get_running_loop()
@@ -115,6 +117,20 @@ class Reclaimer:
             if base.state == "linked" and not base.links:
                 self.retire(base, "remove" if base.name else "share")
                 self.probe(base)
+            elif base.state == "shelved" and not base.links:
+                self.drop_spilled(base)
+
+    def drop_spilled(self, record: Record) -> None:
+        """It has no name. Nobody can hold it, so only links keep it."""
+        if record.links:
+            self._space.ledger.apply(record, "keep")
+            return
+        self.let_go(record)
+        self._files.discard(record.id, self._files.stubs)
+        if self._spill:
+            self._spill.discard(record)
+        self._space.ledger.apply(record, "remove")
+        self.forget(record)
 
     def probe_recent(self, size: int | None = None) -> None:
         """Look among the latest to retire, which are the likeliest to have been let go."""

@@ -122,8 +122,12 @@ class Recovery:
         headers = (found.header for found in self._by_inode.values())
         own = (header for header in headers if header and not header.flags & CACHED)
         journal.settle(max((header.version for header in own), default=0), landed)
-        for oid in self._stubs:
-            if oid not in live or not live[oid].spilled:
+        needed = {base.id for found in self._names.values() for base in found.needs or ()}
+        for oid, stub in self._stubs.items():
+            if oid in needed and oid not in live and oid not in self._objects and stub.header:
+                os.chmod(oid, files.sealed_mode, dir_fd=files.stubs)
+                self._record(oid, stub, "shelved")
+            elif oid not in live or not live[oid].spilled:
                 files.remove(oid, files.stubs)
         for oid, found in self._objects.items():
             if oid not in live:
@@ -135,15 +139,17 @@ class Recovery:
         for link in self._by_inode.values():
             if link.header and link.needs and (record := records.get(link.header.id)):
                 bases = (records.get(base.id) for base in link.needs)
-                self._ledger.bind(record, tuple(b for b in bases if b and not b.spilled))
+                usable = (base for base in bases if base and (record.spilled or not base.spilled))
+                self._ledger.bind(record, tuple(usable))
 
     def _check_links(self) -> None:
         """Set aside the links that lack a base, and finish a rename that was cut."""
         headers = (found.header for found in self._by_inode.values())
         present = {header.id for header in headers if header and not header.flags & SPILLED}
-        moved = set()
+        stubs, moved = {oid for oid, found in self._stubs.items() if found.header}, set()
         for entry, found in list(self._names.items()):
-            if all(base.id in present for base in found.needs or ()):
+            on_disk = stubs if found.header and found.header.flags & SPILLED else ()
+            if all(base.id in present or base.id in on_disk for base in found.needs or ()):
                 moved.add(found.moved)
             else:
                 self._set_aside(entry, self._files.names, "it links to an object that is missing")

@@ -9,6 +9,7 @@ from tensorlib._core.text import quoted
 from .allocator import Allocator
 from .catalogue import Catalogue
 from .lifecycle import Record
+from .reclaim import Reclaimer
 from .space import Space
 from .spill import Spill
 from .waiters import Locks, Waiters
@@ -20,6 +21,7 @@ class Restorer:
         space: Space,
         allocator: Allocator,
         catalogue: Catalogue,
+        reclaimer: Reclaimer,
         spill: Spill | None,
         waiters: Waiters,
     ) -> None:
@@ -27,16 +29,22 @@ class Restorer:
         self._space = space
         self._allocator = allocator
         self._catalogue = catalogue
+        self._reclaimer = reclaimer
         self._spill = spill
         self._locks = Locks(waiters)
 
     async def restore(self, record: Record) -> None:
         """Of the requests for one object, the first does the work and the others wait for it."""
         await self._locks.acquire(record, None)
+        # So that making room for one base does not spill another.
+        stand_in = self._space.ledger.stand_in(record.bases)
         try:
+            for base in stand_in.bases:
+                await self.restore(base)
             if record.spilled:
                 await self._read_back(record)
         finally:
+            self._reclaimer.let_go(stand_in)
             self._locks.release(record)
 
     async def _read_back(self, record: Record) -> None:
@@ -47,14 +55,15 @@ class Restorer:
         files = self._space.files
         copy, fd = await self._allocator.allocate(record.end)
         try:
-            _check_named(record)
+            _check_kept(record)
             try:
                 await self._spill.read(record, fd)
             finally:
-                _check_named(record)  # if it was deleted meanwhile, that is the error
+                _check_kept(record)  # if it was deleted meanwhile, that is the error
             os.fchmod(fd, files.sealed_mode)
             files.link(copy.id, files.objects, record.id, files.objects)
-            files.link_over(copy.id, files.objects, file_name(record.name), files.names)
+            if record.state == "spilled":
+                files.link_over(copy.id, files.objects, file_name(record.name), files.names)
         except BaseException:
             files.discard(record.id, files.objects)
             self._space.free(copy, fd)
@@ -64,10 +73,11 @@ class Restorer:
         self._space.ledger.restore(record, copy)
         files.discard(record.id, files.stubs)
         self._spill.discard(record)
-        self._catalogue.add_candidate(record)
+        if record.state == "stored":
+            self._catalogue.add_candidate(record)
         self.count += 1
 
 
-def _check_named(record: Record) -> None:
+def _check_kept(record: Record) -> None:
     if not record.spilled:
         raise NotFound("that version is gone: it was deleted or replaced, and nothing held it")

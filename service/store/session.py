@@ -257,8 +257,7 @@ class Session:
         else:
             record = await parts.writes.put(target, r.manifest_size, r.data_size, r.body, NO_TOKEN)
         if r.links:
-            parts.ledger.bind(stand_in := Record("", 0, 0), (record,))
-            self._bases[record] = stand_in, r.links
+            self._bases[record] = parts.ledger.stand_in((record,)), r.links
         for base in [base for base in set(record.bases) if base in self._bases]:
             stand_in, links = self._bases.pop(base)
             if links > 1:

@@ -1,4 +1,7 @@
-"""Moving named objects to disk and back. A stub, the header alone, keeps the name meanwhile."""
+"""Moving objects to disk and back. A stub, the header alone, keeps the name meanwhile.
+
+A link goes before its bases and comes back after them, so one that is in memory has them all.
+"""
 
 import logging
 import mmap
@@ -21,6 +24,8 @@ from .linux.leases import lease
 from .space import Space
 
 log = logging.getLogger("tensorlib")
+
+_SPILLABLE = "stored", "linked"
 
 
 class Spill:
@@ -80,14 +85,14 @@ class Spill:
     async def write(self, record: Record) -> bool:
         """Spill an object, unless it is taken or changed meanwhile. A failure changes nothing."""
         files, size = self._files, record.size
-        if record.links or files.is_held(record.id):  # taken since it was chosen
+        if record.links_in_memory or files.is_held(record.id):  # taken since it was chosen
             return False
         fd = files.open_read(record.id)
         self._under_way.add(record)
         try:
             out = files.create(self._file(record.id), 0o600, files.root)
             checksum = await background.in_thread(_to_disk, fd, out, record.end)
-            if record.state == "stored":
+            if record.state in _SPILLABLE:
                 stub_size = await self._stub(record, fd, checksum)
                 if self._switch(record, fd):
                     self._space.ledger.spill(record, pages.file_size(stub_size, False))
@@ -111,12 +116,13 @@ class Spill:
             os.close(stub)
 
     def _switch(self, record: Record, fd: int) -> bool:
-        """Give the name to the stub, if nobody has taken or changed the object."""
+        """Give its place to the stub, if nobody has taken or changed the object."""
         files = self._files
-        unchanged = record.state == "stored" and record in self._under_way and not record.links
-        if not unchanged or (files.leases and not lease(fd)):
+        unchanged = record.state in _SPILLABLE and record in self._under_way
+        if not unchanged or record.links_in_memory or (files.leases and not lease(fd)):
             return False
-        files.link_over(record.id, files.stubs, file_name(record.name), files.names)
+        if record.state == "stored":
+            files.link_over(record.id, files.stubs, file_name(record.name), files.names)
         files.discard(record.id, files.objects)
         return True
 

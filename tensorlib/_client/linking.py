@@ -57,9 +57,9 @@ class _Links(_Reader):
         and views of them. All else is copied, and that includes NumPy arrays and torch tensors
         that were made from stored ones. If nothing is left to point to, this is a plain `put`.
 
-        A link keeps the whole of each object that it points into, in memory, even after that
-        object's own name is gone. A link to a link points to the same objects, and not to the
-        link. Clients of the first release cannot read links, so upgrade readers first.
+        A link keeps the whole of each object that it points into, even after that object's own
+        name is gone. A link to a link points to the same objects, and not to the link.
+        Clients of the first release cannot read links, so upgrade readers first.
 
         Args:
             name: The name, under the same rules as for `put`.

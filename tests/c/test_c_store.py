@@ -166,10 +166,13 @@ def test_waiting_outlasts_a_restart_and_a_spilled_object_comes_back(driver, serv
         c.seal(draft), c.release(draft)
         assert same(store.get("draft"), GRID)
 
+        store.link("view", store.share(pattern(400_000))[5:])
         handles = [store.put(f"s{n}", pattern(400_000, n)) for n in range(4)]
+        assert store.info("view").spilled
         assert store.info("s0").spilled and store.info("s1").spilled
         assert same(c.read("s0"), pattern(400_000, 0))
         assert same(c.take(c.attach(handles[1])).value, pattern(400_000, 1))
+        assert same(c.read("view"), pattern(400_000)[5:])
         with pytest.raises(tl.StoreFull):
             c.put("huge", pattern(2 * MIB))
 

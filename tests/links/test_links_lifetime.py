@@ -5,7 +5,9 @@ import pickle
 
 import numpy as np
 import pytest
-from support import KIB, MIB, Service, eventually, pattern
+from support import KIB, MIB, Service, comparable, eventually, pattern
+from support.inventory import checked
+from support.snapshots import during, state
 
 import tensorlib as tl
 from tensorlib._core import protocol
@@ -26,7 +28,7 @@ def store(service):
     yield (store := service.connect())
     for name in store.list():
         store.delete(name)
-    eventually(lambda: (stats := store.stats()).used == stats.pooled)
+    eventually(lambda: (stats := store.stats()).used == stats.pooled and not stats.spilled)
     assert "Traceback" not in service.log
 
 
@@ -34,22 +36,88 @@ def press(store, nbytes):
     store.create("room", nbytes, "uint8").abort()
 
 
-def test_a_base_is_neither_evicted_nor_spilled_nor_reused(store):
+def test_the_bases_of_a_held_link_are_neither_evicted_nor_spilled_nor_reused(store):
     store.put("cached", ARRAY, evictable=True)
     store.put("kept", ARRAY + 1)
     store.link("link", {"a": store.get("cached")[:9], "b": store.get("kept")[:9]})
-    with pytest.raises(tl.StoreFull):
-        press(store, MIB)
-    assert [store.info(name).spilled for name in ("cached", "kept", "link")] == [False] * 3
-    store.delete("cached")
-    store.delete("kept")
-    with pytest.raises(tl.StoreFull, match=r"bases of links take 1\.2 MiB.*compact copies"):
-        press(store, MIB)
-    store.put("same size", ARRAY + 2)
+    # Only the link's own file, as a reader has it just before it opens the bases.
+    with open(f"{store.path}/names/link", "rb"):
+        with pytest.raises(tl.StoreFull):
+            press(store, MIB)
+        assert [store.info(name).spilled for name in ("cached", "kept", "link")] == [False] * 3
+        store.delete("cached")
+        store.delete("kept")
+        with pytest.raises(tl.StoreFull, match=r"bases of links take 1\.2 MiB.*compact copies"):
+            press(store, MIB)
+        store.put("same size", ARRAY + 2)
     assert store.get("link").numpy()["a"].tolist() == ARRAY[:9].tolist()
     assert store.get("link").numpy()["b"].tolist() == (ARRAY[:9] + 1).tolist()
     store.put("link", store.get("link"))  # the remedy
-    press(store, MIB)
+    assert not store.stats().linked
+
+
+def test_a_store_takes_more_renamed_and_updated_values_than_its_memory_holds(service, store):
+    for i in range(8):
+        store.put("staging", ARRAY + i)
+        store.rename("staging", f"live/{i}")
+        store.update(f"live/{i}", metadata={"i": i})
+    assert store.info("live/0").spilled and store.totals("live/").spilled >= 5 * ARRAY.nbytes
+    assert "spilled" in {base.state for base in checked(store.usage()).bases.largest}
+    service.restart()
+    for i in range(8):
+        assert np.array_equal(store.get(f"live/{i}"), ARRAY + i)
+        assert store.info(f"live/{i}").metadata == {"i": i}
+
+
+def test_a_base_is_on_disk_only_while_all_of_its_links_are(store):
+    old = store.put("x", ARRAY)
+    store.link("a", {"old": store.get("x")[::2], "new": ARRAY + 1})
+    store.link("b", store.get("x")[5:])
+    held = store.get("b")
+    press(store, MIB)  # for which the base that only "a" has is enough
+    assert [store.info(name).spilled for name in "abx"] == [True, False, False]
+    del held
+    press(store, 1900 * KIB)
+    assert [store.info(name).spilled for name in "abx"] == [True] * 3
+    store.delete("x")
+    assert np.array_equal(store.attach(old), ARRAY) and store.info("b").spilled
+    press(store, 1900 * KIB)  # the base goes again, though no link goes with it
+    assert np.array_equal(store.get("b"), ARRAY[5:]) and store.info("a").spilled
+    store.delete("b")
+    assert comparable(store.get("a")) == comparable({"old": ARRAY[::2], "new": ARRAY + 1})
+
+
+def test_a_spilled_link_that_cannot_come_back_loses_nothing(store):
+    store.link("x", {"a": store.share(ARRAY), "b": ARRAY + 1})
+    press(store, 1900 * KIB)
+    store.put("room", np.zeros(MIB, "uint8"))
+    held = store.get("room")
+    with pytest.raises(tl.StoreFull):
+        store.get("x")
+    del held
+    assert comparable(store.get("x")) == comparable({"a": ARRAY, "b": ARRAY + 1})
+
+
+def test_a_spilled_mutable_link_takes_writes(store):
+    store.put("x", ARRAY, mutable=True)
+    store.link("view", store.get("x")[5:], mutable=True)
+    press(store, 1900 * KIB)
+    assert store.info("view").spilled
+    store.get("view", writable=True)[:] = 7
+    press(store, 1900 * KIB)
+    assert store.info("x").spilled and store.get("x")[4:6].tolist() == [ARRAY[4], 7]
+
+
+def test_a_snapshot_reads_spilled_links_that_lose_their_names(store, tmp_path, monkeypatch):
+    store.put("x", ARRAY)
+    store.link("y", {"old": store.get("x")[5:], "new": ARRAY + 1})
+    before = state(store, versions=False)
+    press(store, 1900 * KIB)
+    during(monkeypatch, lambda n: n or [store.delete(name) for name in "xy"])
+    store.snapshot(tmp_path / "snapshot")
+    eventually(lambda: not store.stats().spilled)
+    store.restore(tmp_path / "snapshot")
+    assert state(store, versions=False) == before
 
 
 def test_evictable_links_go_with_their_bases_but_only_for_a_put_that_then_fits(store):
@@ -100,9 +168,9 @@ def test_a_restart_keeps_the_bases_of_named_links_and_of_held_ones(service, stor
         assert np.array_equal(store.get("named"), ARRAY[5:])
         service.start()
         with pytest.raises(tl.StoreFull):
-            press(store, MIB)
+            press(store, 1500 * KIB)
         assert np.array_equal(pickle.loads(pickle.dumps(store.attach(handle))), ARRAY[5:])
-    press(store, MIB)
+    press(store, 1500 * KIB)
     assert np.array_equal(store.get("named"), ARRAY[5:])
 
 

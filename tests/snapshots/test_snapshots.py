@@ -164,6 +164,7 @@ def test_spilled_names_into_a_store_that_is_smaller(serve, tmp_path, monkeypatch
             store.delete("n/0")
             store.put("n/1", pattern(MIB, 98))
             store.put("new", pattern(MIB, 99))
+            store.put("newer", pattern(MIB, 97))
             assert store.info("n/7").spilled
 
     during(monkeypatch, change)

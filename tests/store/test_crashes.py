@@ -62,13 +62,6 @@ def share(store):
     assert np.array_equal(store.share(NEW[:9]), NEW[:9])
 
 
-def spill_and_restore(store):
-    store.put("new", np.tile(NEW, 2), replace=False)
-    assert store.info("old").spilled
-    store.delete("new")
-    assert np.array_equal(array_in(store.get("old")), OLD)
-
-
 # The guards turn a request that took effect twice into an error.
 SCENARIOS = {
     "put": (lambda store: store.put("new", NEW[:9], replace=False), {"old": OLD, "new": NEW[:9]}),
@@ -78,7 +71,6 @@ SCENARIOS = {
     "reuse for a draft": (reuse_for_a_draft, {"old": OLD, "new": NEW}),
     "queue": (hand_over, {"old": OLD}),
     "share": (share, {"old": OLD}),
-    "spill": (spill_and_restore, {"old": OLD}),
 }
 
 
@@ -225,6 +217,37 @@ def test_a_crash_at_every_step_of_link_update_and_rename_shows_no_gap_and_no_par
         (None, "updated"),
     }
     print(f"links: {crashes} crash points")
+
+
+def test_a_crash_at_every_step_of_spilling_loses_and_leaks_nothing(serve, tmp_path):
+    """Of a link, a base that has a name, and one that has none."""
+    service = serve("--capacity", "500KiB", "--spill-dir", tmp_path, "--grace", 0, command=CRASHING)
+    store = service.connect(timeout=60)
+
+    def before():
+        store.put("old", OLD)
+        store.link("link", {"a": store.get("old"), "b": NEW})
+
+    def action():
+        store.put("new", np.tile(NEW, 2), replace=False)
+        assert store.info("old").spilled and store.info("link").spilled
+        store.delete("new")
+        assert comparable(store.get("link")) == comparable({"a": OLD, "b": NEW})
+
+    def is_empty():
+        stats = store.stats()
+        return stats.used == stats.pooled == service.object_bytes() and not stats.spilled
+
+    def after():
+        assert np.array_equal(store.get("old"), OLD) and not store.stats().damaged
+        store.delete("old")
+        store.delete("link")
+        eventually(is_empty)
+        assert not list(tmp_path.glob("*/*"))
+
+    crashes = sweep(service, action, after, before)
+    assert crashes >= 30
+    print(f"spilling: {crashes} crash points")
 
 
 def dying_in(module, function):

@@ -207,6 +207,15 @@ def spill(store, attempt, origin):
 
 
 @scenario
+def spill_a_link(store, attempt, origin):
+    attempt(lambda: store.rename("old", "moved"))
+    attempt(lambda: store.put("new", np.resize(NEW, CAPACITY - 400 * KIB)))
+    assert attempt(lambda: store.info("moved")).spilled
+    attempt(lambda: store.delete("new"))
+    same(attempt(lambda: store.get("moved")), OLD)
+
+
+@scenario
 def expire(store, attempt, origin):
     attempt(lambda: store.put("new", SMALL, ttl=1e-6), may_land=True)
     assert attempt(store.list) == ["old"]
