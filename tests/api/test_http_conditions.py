@@ -71,5 +71,5 @@ def test_a_transfer_coding_is_not_taken_for_the_values(shared_service, store):
 
 
 def test_405_lists_every_method_of_the_resource(http):
-    assert http.post("/v1/tensors/a").headers["allow"] == "DELETE, GET, HEAD, PUT"
+    assert http.post("/v1/tensors/a").headers["allow"] == "DELETE, GET, HEAD, PATCH, PUT"
     assert http.post("/v1/data/a").headers["allow"] == "GET, HEAD, PUT"
