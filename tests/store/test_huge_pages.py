@@ -77,7 +77,10 @@ def test_a_merged_file_has_all_its_pages_and_no_more(folder, monkeypatch, how, w
     with open(fd, "rb") as file, open(reader), open(writer, "w"):
         pages.reserve(fd, size, False)
         monkeypatch.setattr(mapping, "advise", advise)
+        sizes, truncate = [], os.ftruncate
+        monkeypatch.setattr(os, "ftruncate", lambda fd, to: sizes.append(to) or truncate(fd, to))
         pages.merge_tail(fd, size)
+        assert min(sizes) == size  # a late reader would take a shorter file for a damaged one
         assert os.fstat(fd).st_blocks * 512 == size and file.read() == bytes(size)
 
 

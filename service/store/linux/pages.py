@@ -48,8 +48,18 @@ def merge_tail(fd: int, size: int) -> None:
     _collapse(fd, start + HUGE_PAGE, start)
     os.ftruncate(fd, size)
     if os.fstat(fd).st_blocks * 512 > size:  # the kernel cannot split a page that is in use
-        os.ftruncate(fd, start)
+        _drop_page(fd, start)
         os.posix_fallocate(fd, start, size - start)
+
+
+def _drop_page(fd: int, start: int) -> None:
+    """Free a huge page but keep the file's size, by which a late reader knows a pooled file."""
+    address = mapping.map_file(fd, start + HUGE_PAGE, mapping.SHARED)
+    try:
+        if code := mapping.advise(address + start, HUGE_PAGE, mmap.MADV_REMOVE):
+            raise OSError(code, os.strerror(code))
+    finally:
+        mapping.unmap(address, start + HUGE_PAGE)
 
 
 def wipe(fd: int, end: int, start: int = 0) -> None:
