@@ -94,7 +94,7 @@ $(VENV)-lowest/.ready: pyproject.toml constraints-lowest.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
 	awk -F== '!seen[$$1]++' constraints-lowest.txt constraints.txt >$(@D)/constraints.txt
 	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt \
-		--editable '.[dask,test]'
+		--editable '.[dask,test,urls]'
 	touch $@
 
 $(VENV)/.lint: $(VENV)/.base

@@ -1,7 +1,7 @@
-"""Two nodes on one machine, with a Dask cluster over them. Needs root, iproute2 and util-linux.
+"""Nodes on one machine, with a Dask cluster over them. Needs root, iproute2 and util-linux.
 
-Each node has its own network, processes and /dev/shm. One cable joins them, and neither has a
-route to anywhere else.
+Each node has its own network, processes and /dev/shm. A cable joins two of them, and a switch
+joins more. None has a route to anywhere else.
 """
 
 import os
@@ -9,14 +9,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 NETWORK = "10.244.0.0/24"
 HOSTS = ("10.244.0.1", "10.244.0.2")
 SCHEDULER = f"tcp://{HOSTS[0]}:8786"
 CABLE = "cable"
-PROGRAMS = ("ip", "nsenter", "unshare")
+PROGRAMS = ("ip", "nsenter", "tc", "unshare")
 
 _FIRST_PROCESS = "mount -t tmpfs tmpfs /dev/shm && ip link set lo up && echo ready && exec cat"
 
@@ -49,8 +49,14 @@ class Node:
     def start(self, *command: str, **options: object) -> None:
         self._started.append(subprocess.Popen(self.command(*command), **options))
 
+    def sent(self) -> int:
+        """The bytes that have left by its cable, packet headers included."""
+        lines = Path(f"/proc/{self.pid}/net/dev").read_text().replace(":", " ").splitlines()
+        return next(int(words[9]) for words in map(str.split, lines) if words[0] == CABLE)
+
     def close(self) -> None:
-        self._first.communicate()
+        if self._first.returncode is None:
+            self._first.communicate()
         for process in self._started:
             process.wait()
 
@@ -71,7 +77,24 @@ def two_nodes() -> Iterator[list[Node]]:
 
 
 @contextmanager
-def dask_cluster(workers: int) -> Iterator[list[Node]]:
+def many_nodes(count: int) -> Iterator[list[Node]]:
+    """The switch has a namespace of its own, so each node's cable carries only its own traffic."""
+    with ExitStack() as stack:
+        switch, nodes = stack.enter_context(closing(Node(""))), []
+        switch.run("ip", "link", "add", "name", "switch", "up", "type", "bridge")
+        for number in range(1, count + 1):
+            nodes.append(node := stack.enter_context(closing(Node(f"10.244.0.{number}"))))
+            near = ("name", CABLE, "netns", str(node.pid))
+            far = ("name", f"port{number}", "netns", str(switch.pid))
+            subprocess.run(["ip", "link", "add", *near, "type", "veth", "peer", *far], check=True)
+            switch.run("ip", "link", "set", f"port{number}", "master", "switch", "up")
+            node.run("ip", "address", "add", f"{node.host}/24", "dev", CABLE)
+            node.run("ip", "link", "set", CABLE, "up")
+        yield nodes
+
+
+@contextmanager
+def dask_cluster(workers: int, count: int = 2) -> Iterator[list[Node]]:
     """A scheduler on the first node, and so many workers on each. They may still be starting."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         settings = {key: os.environ[key] for key in os.environ if not key.startswith("TENSORLIB_")}
@@ -84,7 +107,7 @@ def dask_cluster(workers: int) -> Iterator[list[Node]]:
             node.start(*command, env=settings, stdout=log, stderr=log)
 
         try:
-            with two_nodes() as nodes:
+            with two_nodes() if count == 2 else many_nodes(count) as nodes:
                 start(nodes[0], "scheduler", "--port", "8786")
                 for node in nodes * workers:
                     start(

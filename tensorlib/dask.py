@@ -1,34 +1,45 @@
-"""Dask: a store on each node, and stored tensors as Dask arrays. Needs the ``dask`` extra."""
+"""Dask: a store on each node, broadcasts, and tensors as Dask arrays. Needs the ``dask`` extra."""
 
 import asyncio
 import os
+import time
 from collections.abc import Iterable
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ._client import relays
+from ._client.attach import as_handle
 from ._client.launch import connect, start_service
 from ._client.store import Store
+from ._core.arguments import deadline_after
 from ._core.control import is_served
 from ._core.directory import Directory, check_default_owner, resolve_path
-from ._core.errors import InvalidInput, UnsupportedType
+from ._core.errors import Busy, InvalidInput, NotFound, ServiceUnavailable, UnsupportedType
+from ._core.handle import Handle, Place, narrow, place_of
 from ._core.objectfile import MUTABLE
-from ._core.text import parse_size, quoted
+from ._core.text import parse_size, quoted, warn
+from ._source import Sourced
 from ._stored import Stored
 from ._tensor import Tensor
+from ._value import Value
 
 try:
     import dask.array
     from dask.base import tokenize
-    from distributed import WorkerPlugin
+    from distributed import WorkerPlugin, wait
+    from distributed.comm import get_address_host
 except ImportError as error:
     raise ImportError(
         f"tensorlib.dask needs Dask ({error}); install tensorlib with its 'dask' extra"
     ) from error
 
-__all__ = ["NodeStore", "from_tensor"]
+__all__ = ["NodeStore", "broadcast", "from_tensor"]
 
 _TOKEN = "TENSORLIB_READ_TOKEN"
+_ROLL_CALL = 0.5  # seconds between looks at which workers are left
 
 
 class NodeStore(WorkerPlugin):  # type: ignore[misc]
@@ -106,6 +117,138 @@ class NodeStore(WorkerPlugin):  # type: ignore[misc]
         """
         with await asyncio.to_thread(self.connect, worker.ip) as store:
             os.environ["TENSORLIB_STORE"] = store.path
+
+
+def broadcast(
+    client: Any,
+    tensor: Value | Handle | str,
+    *,
+    workers: Iterable[str] | None = None,
+    timeout: float | None = None,
+) -> dict[str, BaseException]:
+    """Copy a stored value to every node of a cluster, so that its handle attaches locally there.
+
+    Each node that has the value passes it on, so the copies double in each round, and of `n` nodes
+    the origin serves about log2(n). A node gets one copy, however many workers it has. The copies
+    are evictable: each stays until its store needs the room and no process holds it.
+
+    Args:
+        client: A `distributed.Client` that is not asynchronous.
+        tensor: A tensor, a view, a bundle, a column or a pickled object, or the handle of one.
+        workers: The addresses of the workers whose nodes get it. The default is all present.
+        timeout: How many seconds the rounds may take, or `None` for no limit.
+
+    Returns:
+        The error of each worker whose node did not get a copy, by its address. If there are any,
+            it also gives a `RuntimeWarning`. A node that fails does not fail the others.
+
+    Raises:
+        InvalidInput: The value is mutable, a draft or in no store, or its service has no
+            `--advertise` and other nodes need it.
+        NotFound: The version is gone, and no node has a copy.
+        UnsupportedType: The value is not of a kind that has a handle.
+    """
+    if not isinstance(tensor, Sourced | Handle | str):
+        raise UnsupportedType(
+            f"broadcast takes a stored value or its handle, not {type(tensor).__name__}; put or "
+            "share it first, and for a table's rows give the table or a slice of a column"
+        )
+    if client.asynchronous:
+        raise InvalidInput("broadcast blocks, so it needs a Client without asynchronous=True")
+    deadline = None if timeout is None else deadline_after(timeout)
+    workers = [workers] if isinstance(workers, str) else workers
+    chosen = [*(client.nthreads() if workers is None else workers)]
+    failed: dict[str, BaseException] = {}
+    for handle in _handles_of(tensor):
+        failed |= _spread(client, handle, [each for each in chosen if each not in failed], deadline)
+    if failed:
+        worker, error = next(iter(failed.items()))
+        warn(f"the broadcast did not reach {len(failed)} of the workers, such as {worker}: {error}")
+    return failed
+
+
+def _handles_of(value: Sourced | Handle | str) -> list[Handle]:
+    if not isinstance(value, Sourced):
+        return [as_handle(value)]
+    handle, (source, place) = value.handle, value.__tensorlib_part__()
+    # A pickle names a link's strides, which the compact copy of the whole link does not have.
+    if isinstance(source, Stored) and place.member is not None and place_of(handle) == Place():
+        is_strided = source.manifest.entries[place.member].is_strided
+        return [handle, narrow(handle, place)] if is_strided else [handle]
+    return [handle]
+
+
+def _spread(
+    client: Any, handle: Handle, workers: list[str], deadline: float | None
+) -> dict[str, BaseException]:
+    present = client.nthreads()
+    failed: dict[str, BaseException] = {each: _left() for each in workers if each not in present}
+    if not (workers := [each for each in workers if each in present]):
+        return failed
+    found = client.run(relays.survey, str(handle), workers=workers, on_error="return")
+    nodes: dict[relays.Node, list[str]] = {}
+    holders = set()
+    for worker, reply in sorted(found.items()):
+        if isinstance(reply, BaseException):
+            failed[worker] = reply
+            continue
+        url, path, has_it = reply
+        # Pods that share their machine's store each have an address of their own.
+        node = relays.Node(url, "" if url else f"{get_address_host(worker)}:{path}")
+        nodes.setdefault(node, []).append(worker)
+        if has_it:
+            holders.add(node)
+    rounds = relays.Rounds(handle.origin or "", [*nodes], holders)
+    _run_rounds(client, str(handle), rounds, nodes, deadline)
+    failed |= {worker: error for node, error in rounds.failed.items() for worker in nodes[node]}
+    for error in failed.values():
+        if isinstance(error, InvalidInput) or (isinstance(error, NotFound) and not rounds.holders):
+            raise error
+    return failed
+
+
+def _left() -> ServiceUnavailable:
+    return ServiceUnavailable("the worker is not in the cluster, or has left it")
+
+
+def _run_rounds(
+    client: Any,
+    handle: str,
+    rounds: relays.Rounds,
+    nodes: dict[relays.Node, list[str]],
+    deadline: float | None,
+) -> None:
+    """Each task is submitted when its source is ready.
+
+    As one graph, the tasks would wait for ever behind one that is tied to a dead node.
+    """
+    tasks: dict[relays.Node, Any] = {}
+    try:
+        while True:
+            for node, source in rounds.start():
+                key = f"tensorlib-broadcast-{os.urandom(16).hex()}"
+                how = {"key": key, "workers": nodes[node], "priority": 1000, "retries": 0}
+                tasks[node] = client.submit(relays.receive, handle, source, **how)
+            if not tasks:
+                return
+            if deadline is not None and time.monotonic() >= deadline:
+                rounds.give_up(Busy("the timeout ended before its node had a copy; wait longer"))
+                return
+            with suppress(TimeoutError, CancelledError, asyncio.CancelledError):
+                wait([*tasks.values()], _ROLL_CALL, "FIRST_COMPLETED")
+            present = client.nthreads()
+            for node, task in [*tasks.items()]:
+                if task.status == "finished":
+                    rounds.finish(node)
+                elif task.status == "error":  # the scheduler keeps errors, so no worker is asked
+                    rounds.fail(node, task.exception())
+                elif task.status == "cancelled" or not present.keys() & nodes[node]:
+                    rounds.fail(node, _left())
+                else:
+                    continue
+                tasks.pop(node).cancel()
+    finally:
+        client.cancel([*tasks.values()])
 
 
 def from_tensor(tensor: Tensor, chunks: Any = "auto") -> Any:

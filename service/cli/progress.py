@@ -12,7 +12,8 @@ _QUIET = 0.3  # seconds; a quick transfer shows nothing
 
 @contextmanager
 def progress(label: str, counted: bool = True) -> Iterator[Callable[[int, int], None]]:
-    """Show a bar on a terminal. It gives a callback that takes the bytes moved and their total.
+    """Show a bar on a terminal. It gives a callback that takes the bytes moved and their total,
+    which is 0 while it is not known.
 
     A transfer that is not ``counted``, as the service makes it, shows only the time.
     """
@@ -31,7 +32,9 @@ def progress(label: str, counted: bool = True) -> Iterator[Callable[[int, int], 
     start = threading.Timer(_QUIET, bar.start)
     start.start()
     try:
-        yield lambda done, total: bar.update(task, completed=min(done, total), total=total)
+        yield lambda done, total: bar.update(
+            task, completed=min(done, total or done), total=total or None
+        )
     finally:
         start.cancel()
         start.join()

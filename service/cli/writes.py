@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import warnings
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -47,27 +48,14 @@ def _report_removed(names: list[str], as_json: bool, noun: str = "name") -> None
         print(f"removed {count(len(names), noun)}")
 
 
-def _seekable(file: str) -> str:
-    """The path of a file; for -, of a copy of standard input, as most formats need to seek."""
-    import shutil
-    import tempfile
-
-    if file != "-":
-        return file
-    with open(0, "rb", closefd=False) as given, tempfile.TemporaryFile() as copy:
-        shutil.copyfileobj(given, copy)
-        os.dup2(copy.fileno(), 0)
-    return "/dev/stdin"
-
-
 def put(
     name: Name,
     file: Annotated[
         str,
         typer.Argument(
             metavar="FILE",
-            help="npy, npz, safetensors, Arrow, Parquet or JSON, or a folder of shards; "
-            "- for standard input.",
+            help="The path or URL of an npy, npz, safetensors, Arrow, Parquet or JSON file, or of "
+            "a folder of shards; - for standard input.",
         ),
     ],
     column: Annotated[
@@ -90,8 +78,10 @@ def put(
     from .progress import progress
 
     opened, notes = connect(store), decode_metadata(os.fsencode(metadata))
-    path = _seekable(file)
-    with progress(name) as report:
+    with (
+        open(0, "rb", closefd=False) if file == "-" else nullcontext(file) as path,
+        progress(name) as report,
+    ):
         handle = opened.load(
             name,
             path,

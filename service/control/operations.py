@@ -227,7 +227,7 @@ class Operations:
 
     async def fetch(self, r: p.Fetch) -> None:
         wanted = Wanted(parse_handle(r.handle), r.rows, r.outline)
-        await self._attach(await _peers_of(self._engine).fetch(wanted))
+        await self._attach(await _peers_of(self._engine).fetch(wanted, r.via))
 
     async def pull(self, r: p.Pull) -> p.Sealed:
         pull = _peers_of(self._engine).pull

@@ -59,18 +59,19 @@ class Peers:
             shared = bool(os.environ.get("TENSORLIB_READ_TOKEN", "").strip())
             self._token = find_token(engine.path, read_only=shared)
 
-    async def fetch(self, wanted: Wanted) -> Record:
+    async def fetch(self, wanted: Wanted, via: str | None = None) -> Record:
         """The local copy of an object, or of a part of it. It stays until the caller awaits."""
         handle = wanted.handle
         if handle.origin is None:
             raise InvalidInput("the handle has no origin; start its service with --advertise")
         if not handle.version:
             raise InvalidInput("a draft cannot be used from another machine; seal it first")
-        origin = self._allowed.check(handle.origin)
+        home = self._allowed.check(handle.origin)
+        origin = self._allowed.check(via) if via else home
         while (record := self._copy_of(wanted)) is None:
             fetch = self._fetches.get(handle.id)
             if fetch is None or fetch.task.done():
-                task = asyncio.get_running_loop().create_task(self._fetch(origin, wanted))
+                task = asyncio.get_running_loop().create_task(self._fetch(origin, home, wanted))
                 fetch = self._fetches[handle.id] = _Fetch(origin, wanted, task)
             await self._join(fetch)
             error = None if fetch.task.cancelled() else fetch.task.exception()
@@ -94,8 +95,11 @@ class Peers:
                 fetch.task.cancel()
                 fetch.task.add_done_callback(_close_result)
 
-    async def _fetch(self, origin: Origin, wanted: Wanted) -> int:
+    async def _fetch(self, origin: Origin, home: Origin, wanted: Wanted) -> int:
         handle = wanted.handle
+        if origin != home:  # it may have only this part, as an object of its own
+            with suppress(NotFound):
+                return await self._fetch_part(origin, home, wanted)
         path = f"/v1/objects/{handle.id}"
         if wanted.rows or place_of(handle) != Place():
             path += f"?view={handle}"
@@ -113,9 +117,23 @@ class Peers:
                 raise transfer.damaged("it is not what the handle names")
             oid = wanted.outline_id if head.is_outline else handle.id
             oid = wanted.part_id if head.is_view else oid
-            came_from = str(origin) if oid == handle.id else None
+            came_from = str(home) if oid == handle.id else None
             draft = await self._receive(session, transfer, head, head.name, came_from, wanted)
-            self._engine.note_origin(draft, str(origin))
+            self._engine.note_origin(draft, str(home))
+            await session.seal_copy(draft, oid, head.version)
+            return self._engine.open_as_is(self._engine.find(oid))
+
+    async def _fetch_part(self, node: Origin, home: Origin, wanted: Wanted) -> int:
+        oid, place = wanted.part_id, place_of(wanted.handle)
+        with self._engine.session() as session, closing(self._transfer(node)) as transfer:
+            head = await transfer.begin(f"/v1/objects/{oid}")
+            if (head.id, head.version) != (oid, wanted.handle.version):
+                raise transfer.damaged("it is not what the handle names")
+            # It is checked as it was when it came from the origin.
+            is_link = place.member is None and place.view is None and not wanted.rows
+            head = head._replace(is_view=True, is_link=is_link)
+            draft = await self._receive(session, transfer, head, head.name, None, wanted)
+            self._engine.note_origin(draft, str(home))
             await session.seal_copy(draft, oid, head.version)
             return self._engine.open_as_is(self._engine.find(oid))
 

@@ -124,7 +124,7 @@ def _gone(handle: Handle) -> NotFound:
     )
 
 
-def _open_copy(here: Link, oid: str) -> Attached | None:
+def open_copy(here: Link, oid: str) -> Attached | None:
     return open_id(here, Handle("", oid, None, 1), False)
 
 
@@ -135,23 +135,23 @@ def _in_part(source: Attached, handle: Handle) -> Any:
 
 def copy_in(here: Link, handle: Handle) -> Any:
     """What a handle names, if a store has a copy of that part or of its member; else None."""
-    if source := _open_copy(here, Wanted(handle).part_id):
+    if source := open_copy(here, Wanted(handle).part_id):
         return _in_part(source, handle)
     place = place_of(handle)
     member = Wanted(narrow(handle, place._replace(view=None)))
-    if place.view is not None and (source := _open_copy(here, member.part_id)):
+    if place.view is not None and (source := open_copy(here, member.part_id)):
         return source.load(Place((), None if place.member is None else 0, place.view))
     return None
 
 
-def fetch(here: Link, wanted: Wanted) -> Attached:
+def fetch(here: Link, wanted: Wanted, via: str | None = None) -> Attached:
     """A copy that answers a request. The store's service fetches one if it has none."""
 
     def exchange(connection: Connection) -> Attached:
-        connection.call(protocol.Fetch(str(wanted.handle), wanted.rows, wanted.outline))
+        connection.call(protocol.Fetch(str(wanted.handle), wanted.rows, wanted.outline, via))
         return from_reply(here, connection)
 
-    return _open_copy(here, wanted.ids()[-1]) or here.run(exchange)
+    return open_copy(here, wanted.ids()[-1]) or here.run(exchange)
 
 
 def part_of(source: Attached, wanted: Wanted) -> Any:

@@ -12,6 +12,7 @@ from .._bundle import Bundle
 from .._core import protocol
 from .._core.arguments import (
     PutOptions,
+    Readable,
     count,
     deadline_after,
     make_target,
@@ -353,11 +354,12 @@ class Store(_Snapshots, _Inventory):
     def load(
         self,
         name: str,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | Readable,
         *,
         columns: Iterable[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
         progress: Callable[[int, int], object] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[PutOptions],
     ) -> Handle:
         """Stream a file into the store. It returns and raises as `put` does.
@@ -365,17 +367,25 @@ class Store(_Snapshots, _Inventory):
         Args:
             name: The name to store it under.
             path: An npy, npz, safetensors, Arrow, Parquet or JSON file, or a folder of
-                safetensors, Parquet or Arrow shards. Its content tells its format.
+                safetensors, Parquet or Arrow shards. Its content tells its format. Give a path, an
+                fsspec URL, which needs the `urls` extra, or a file that is open in binary mode,
+                which is read from its position to its end and is left open.
             columns: Keep only these columns or members, of a file that loads as a bundle.
             metadata: JSON values to keep with it. They override the file's own.
             progress: Called with the bytes copied so far and the total, from any thread, after
                 each piece. A file that is small enough to go in one message gives no call. A table
-                of numbers that turns out to have nulls or ragged lists begins again once.
+                of numbers that turns out to have nulls or ragged lists begins again once. Where
+                a temporary copy is made first, that is counted first, with a total of 0 if the
+                size is not known.
+            storage_options: For a URL, the arguments of its fsspec file system, such as
+                `{"anon": True}` for S3 or `{"headers": {...}}` for HTTP.
             **options: The options of `put`.
 
         Raises:
             InvalidInput: The file is malformed.
-            OSError: The file cannot be read.
+            OSError: The file cannot be read. For a URL that is `FileNotFoundError`, `AccessDenied`,
+                or `ServiceUnavailable` if the transfer fails.
+            UnsupportedType: The file is open as text, or the URL needs a package that is missing.
 
         Example:
             >>> handle = store.put("model", {"weight": np.ones((2, 2)), "bias": np.zeros(2)})
@@ -387,9 +397,11 @@ class Store(_Snapshots, _Inventory):
         from .._formats.files import load_file, payload_of
 
         target, notes = make_target(name, **options), {**(metadata or {})}
-        return load_file(
-            path, columns, lambda loaded: self._put(payload_of(loaded, notes), target, progress)
-        )
+
+        def copy(loaded: Any) -> Handle:
+            return self._put(payload_of(loaded, notes), target, progress)
+
+        return load_file(path, columns, copy, progress, storage_options)
 
     def pull(
         self, url: str, name: str, *, to: str | None = None, **options: Unpack[PutOptions]

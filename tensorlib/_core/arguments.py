@@ -3,7 +3,7 @@
 import math
 import numbers
 import time
-from typing import TypedDict
+from typing import Protocol, TypedDict
 
 from .directory import file_name
 from .errors import InvalidInput, LimitExceeded, UnsupportedType
@@ -53,6 +53,12 @@ def deadline_after(timeout: float | None) -> float:
 def time_left(deadline: float) -> float:
     """What is left of a timeout. It stays above 0, which would stand for the client's timeout."""
     return max(deadline - time.monotonic(), 1e-9)
+
+
+class Readable(Protocol):
+    """A file that is open in binary mode."""
+
+    def read(self, size: int, /) -> bytes: ...
 
 
 class PutOptions(TypedDict, total=False):

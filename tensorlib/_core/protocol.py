@@ -319,6 +319,7 @@ class Fetch(Request[None], tag=21):
     handle: str
     rows: Annotated[tuple[Count, ...], msgspec.Meta(max_length=MOST_ROWS)] = ()
     outline: bool = False
+    via: str | None = None  # the URL of a node that has a copy, to ask in place of the origin
 
 
 class Pull(Request[Sealed], tag=22):

@@ -13,10 +13,9 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from .._core import limits
-from .._core.columns import bytes_of, is_column_dtype
 from .._core.dtype import Array
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
-from .._core.packing import Packed, pack_array
+from .._core.packing import Packed
 from .._core.payload import Region, Stream
 from .._core.text import quoted
 from . import jsontext, npy, safetensors, shards
@@ -91,11 +90,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> Stream | Packed | Unsupported
             )
     except UnsupportedType as error:
         return Unsupported(str(error))
-    member = _Member(archive, name)
-    if not is_column_dtype(region.dtype):
-        return _stream(member, region)
-    data: Any = _stream(member, bytes_of(region))
-    return pack_array(region.dtype, region.shape, data, region.column_major)
+    return npy.streamed(region, partial(_stream, _Member(archive, name)))
 
 
 def _open(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
@@ -124,7 +119,10 @@ def _model(archive: zipfile.ZipFile, found: list[str]) -> _Members:
             head = _head(archive, name, safetensors.header_size)
             regions, texts = safetensors.describe(head, archive.getinfo(name).file_size)
         member = _Member(archive, name)
-        return {key: _stream(member, region) for key, region in regions.items()}, texts
+        return {
+            key: region if isinstance(region, Unsupported) else _stream(member, region)
+            for key, region in regions.items()
+        }, texts
 
     if not first.endswith(shards.SUFFIX):
         return read_shard(first)
@@ -159,9 +157,7 @@ class _Member:
                 self._file = file
 
 
-def _stream(member: _Member, region: Region | Unsupported) -> Stream | Unsupported:
-    if isinstance(region, Unsupported):
-        return region
+def _stream(member: _Member, region: Region) -> Stream:
     # A step backwards would inflate the member again from its start.
     order = (member.position << 64) + region.position
     chunks = partial(member.chunks, region)

@@ -1,4 +1,7 @@
-"""A folder of Parquet or Arrow shards as one table, and the folders of `save_to_disk`."""
+"""A folder of Parquet or Arrow shards as one table, and the folders of `save_to_disk`.
+
+A folder at a URL is a `urls.Remote`, so use no more of `Path` here than that has.
+"""
 
 import os
 import re
@@ -109,7 +112,7 @@ def _in_numeric_order(name: str) -> tuple[list[Any], str]:
 
 def _shards_in(folder: Path) -> list[str]:
     paths = _visible(folder)
-    for inner in sorted(filter(Path.is_dir, paths)):
+    for inner in sorted((path for path in paths if path.is_dir()), key=lambda path: path.name):
         if "=" in inner.name:
             raise UnsupportedType(
                 f"it is partitioned into folders such as {quoted(inner.name)}, whose names hold "

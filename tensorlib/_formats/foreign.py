@@ -13,6 +13,10 @@ _HDF5 = re.compile(r"\.(h5|hdf5|he5)(\.gz)?\Z", re.IGNORECASE)
 _JSON = re.compile(rb'[^\[{]*[\[{][\s\[]*([-0-9"\]}]|true|false|NaN|Infinity|\Z)')
 _BY_MAGIC = {
     rb"version https://git-lfs": "a Git LFS pointer; fetch the real file with `git lfs pull`",
+    rb"(?i)\s*<(!doctype html|html)": (
+        "a web page, such as a folder's listing or a login form; name the data's own file, or "
+        "the index of its shards"
+    ),
     rb"FEA1": "Feather version 1; write it again as version 2",
     rb"\x80[\x02-\x05]": f"a pickle; {PICKLE_ADVICE}",
 }
@@ -24,7 +28,7 @@ def only_resembles_json(head: bytes, path: str | None) -> bool:
     return bool(is_named) and not _JSON.match(head.replace(b"\0", b""))
 
 
-def explain(head: bytes, path: str | None) -> str:
+def explain(head: bytes, path: str | None, is_local: bool = True) -> str:
     for magic, what in _BY_MAGIC.items():
         if re.match(magic, head):
             return f"the file is {what}"
@@ -57,7 +61,8 @@ def explain(head: bytes, path: str | None) -> str:
             "pyarrow.csv.read_csv, and put the result, or send raw bytes over HTTP with a dtype "
             "and a shape"
         )
-    return f"the file is {what}. In Python, this loads it: {line}"
+    where = "In Python" if is_local or path is None else "Once it is saved as a local file"
+    return f"the file is {what}. {where}, this loads it: {line}"
 
 
 def _csv_options(head: bytes, has_tabs: bool) -> str:

@@ -6,16 +6,18 @@ import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
-from .._core.columns import ArrowData, ColumnData, is_column_dtype
+from .._core.columns import ArrowData, ColumnData, bytes_of, is_column_dtype
 from .._core.descr import dtype_of
 from .._core.dtype import KINDS, Array, DType, kind_of
 from .._core.errors import InvalidInput, LimitExceeded, UnsupportedType
 from .._core.layout import checked_shape
-from .._core.payload import Region
+from .._core.packing import Packed, pack_array
+from .._core.payload import Region, Stream
 from .._core.text import quoted
 from .structure import (
     PICKLE_ADVICE,
@@ -90,6 +92,13 @@ def _parse(text: bytes, is_utf8: bool) -> tuple[tuple[int, ...], bool, DType]:
             f"the .npy header names no known dtype: {shown}; use one of {', '.join(KINDS)}, or "
             "NumPy's strings, times or records"
         ) from None
+
+
+def streamed(region: Region, stream: Callable[[Region], Stream]) -> Stream | Packed:
+    """The array of a file that can only be read forwards."""
+    if not is_column_dtype(region.dtype):
+        return stream(region)
+    return pack_array(region.dtype, region.shape, stream(bytes_of(region)), region.column_major)
 
 
 def read(file: IO[bytes], options: ReadOptions) -> Loaded:

@@ -73,7 +73,7 @@ def format_of(path: str) -> str:
     return _SUFFIXES[suffix]
 
 
-def detect(head: bytes, path: str | None = None) -> str:
+def detect(head: bytes, path: str | None = None, is_local: bool = True) -> str:
     """The name of the format of a file that begins with these ``HEAD_BYTES`` bytes.
 
     Its path serves only to explain a refusal.
@@ -82,5 +82,5 @@ def detect(head: bytes, path: str | None = None) -> str:
         raise InvalidInput("the file is empty")
     found = next((row.name for row in _ROWS if row.magic and re.match(row.magic, head)), None)
     if found is None or (found == "json" and foreign.only_resembles_json(head, path)):
-        raise UnsupportedType(foreign.explain(head, path))
+        raise UnsupportedType(foreign.explain(head, path, is_local))
     return found

@@ -22,7 +22,7 @@ ARRAY = np.arange(600 * 500, dtype=np.float64).reshape(600, 500)
 
 
 def test_the_module_is_small_and_optional():
-    assert tensorlib.dask.__all__ == ["NodeStore", "from_tensor"]
+    assert tensorlib.dask.__all__ == ["NodeStore", "broadcast", "from_tensor"]
     code = """
         assert not {"dask", "tensorlib.dask"} & set(sys.modules)
         sys.modules["dask"] = None

@@ -128,12 +128,16 @@ def test_what_is_imported_is_declared_and_nothing_else():
     modules -= {"jax", "pandas", "tensorflow", "torch"}
     modules -= {"distributed"}  # an extra of dask
     modules -= {"typing_extensions"}  # only for type checkers, which bring their own
-    assert set(map(canonicalize_name, modules)) == {*requirements(), *requirements("dask")}
+    assert set(map(canonicalize_name, modules)) == {
+        *requirements(),
+        *requirements("dask"),
+        *requirements("urls"),
+    }
 
 
 def test_the_lowest_constraints_are_the_declared_floors():
     floors = {}
-    for name, (floor,) in (requirements() | requirements("dask")).items():
+    for name, (floor,) in (requirements() | requirements("dask") | requirements("urls")).items():
         assert floor.operator == ">=", name
         floors[name] = Version(floor.version)
     lines = (ROOT / "constraints-lowest.txt").read_text().partition("\n\n")[0].splitlines()

@@ -11,6 +11,7 @@ import pytest
 
 import tensorlib as tl
 from support import comparable
+from tensorlib._formats import files
 
 INDEX = "model.safetensors.index.json"
 
@@ -21,10 +22,10 @@ def npy(array, **options):
     return file.getvalue()
 
 
-def zipped(files, method=zipfile.ZIP_DEFLATED):
+def zipped(members, method=zipfile.ZIP_DEFLATED):
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", method) as archive:
-        for name, data in files.items():
+        for name, data in members.items():
             archive.writestr(name, data)
     return file.getvalue()
 
@@ -53,6 +54,35 @@ NESTED = {
     "layers": [{"w": np.arange(6.0).reshape(3, 2)}, "relu"],
     "a.b": np.array([True, False, True]),
     7: {"step": 2**70, "none": None, "empty": {}},
+}
+
+
+def written(value, format, metadata=None):
+    return b"".join(files.encode(value, metadata or {}, format).chunks)
+
+
+_WIDE = {
+    "a": np.arange(900.0),
+    "none": np.zeros(0),
+    "b": np.arange(900, dtype="i2"),
+    "c": np.eye(3),
+}
+_TABLE = {"x": np.arange(900.0), "y": np.arange(900)}
+# A file of each kind, with the columns to take from it.
+SAMPLES = {
+    "npy": (npy(np.arange(999, dtype=">i4").reshape(3, -1).T), None),
+    "npy scalar": (npy(np.array(1.5)), None),
+    "npy empty": (npy(np.zeros((0, 3))), None),
+    "npy of text": (npy(np.array(["a", "bcd"] * 50)), None),
+    "safetensors": (written(NESTED, "safetensors", {"step": 1}), None),
+    "safetensors, some": (written(_WIDE, "safetensors"), ["c", "a"]),
+    "safetensors, an empty one": (written(_WIDE, "safetensors"), ["none"]),
+    "safetensors, tiny": (safetensors({"a": ONE}, b"x"), None),
+    "npz": (written(NESTED, "npz", {"step": 1}), None),
+    "arrow": (written(_TABLE, "arrow"), ["y"]),
+    "arrows": (written(_TABLE, "arrows"), None),
+    "parquet": (written(_TABLE, "parquet"), None),
+    "json": (json.dumps({"data": [[1, 2]] * 99, "dtype": "int8"}).encode(), None),
 }
 
 
