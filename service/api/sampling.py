@@ -64,7 +64,8 @@ def _listed(numbers: Array) -> list[Any]:
 
 
 def _envelope(plane: Array, rows: Array, columns: Array, exact: bool) -> Envelope | None:
-    if plane.ndim > 2 or plane.size == len(rows) * len(columns):
+    # An image of bytes has nothing to hide: every value is finite, and between black and white.
+    if plane.shape[:2] == (len(rows), len(columns)) or (plane.ndim > 2 and plane.dtype == "u1"):
         return None
     if sampled := not (exact or plane.size <= ALWAYS_EXACT):
         if len(plane) > 1:
@@ -72,7 +73,11 @@ def _envelope(plane: Array, rows: Array, columns: Array, exact: bool) -> Envelop
         each, ends = SAMPLE // len(columns), np.append(columns[1:], plane.size)
         places = np.random.default_rng(0).integers(columns, ends, (each, len(columns)))
         plane, columns = plane[:, places.T.ravel()], each * np.arange(len(columns))
-    low, high, odd = figures.envelope(plane, rows, columns)
+    if plane.ndim > 2 and plane.strides[1] == plane.shape[2] * plane.strides[2]:  # in one pass
+        plane, columns = plane.reshape(len(plane), -1), columns * plane.shape[2]
+    channels = np.moveaxis(np.atleast_3d(plane), 2, 0)
+    lows, highs, odds = zip(*(figures.envelope(c, rows, columns) for c in channels), strict=True)
+    low, high, odd = np.fmin.reduce(lows), np.fmax.reduce(highs), np.any(odds, 0)
     return Envelope(sampled, _listed(low), _listed(high), np.flatnonzero(odd).tolist())
 
 

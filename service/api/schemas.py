@@ -171,7 +171,7 @@ class Picture(Struct):
         Numbers, Meta(description="By row, column and channel; magnitudes of complex numbers")
     ]
     envelope: Annotated[
-        Envelope | None, Meta(description="Of a line or a heat map whose values leave some out")
+        Envelope | None, Meta(description="If the values leave some out, but for an image of bytes")
     ] = None
     complex: Annotated[
         list[str] | None, Meta(description="Up to 256 complex values themselves, such as `1+2j`")

@@ -213,6 +213,17 @@ def test_the_envelope_bounds_every_element_exactly(array, side, block, transpose
         assert (at in envelope["not_finite"]) == (len(finite) < cell.size)
 
 
+@pytest.mark.parametrize("axis", [0, 2], ids=["channels first", "channels last"])
+def test_an_images_envelope_covers_every_channel(axis):
+    image = np.random.default_rng(0).random((12, 20, 3))
+    image[4, 6, 2] = np.nan
+    envelope = sampled(np.moveaxis(image, 2, axis).copy(), 4)["picture"]["envelope"]
+    cells = image.reshape(4, 3, 4, 15)
+    assert envelope["low"] == np.nanmin(cells, (1, 3)).ravel().tolist()
+    assert envelope["high"] == np.nanmax(cells, (1, 3)).ravel().tolist()
+    assert envelope["not_finite"] == [5]
+
+
 def test_exact_figures_by_default_and_a_sample_on_request(store, http):
     array = np.zeros(MIB, "f4")
     array[777], array[999] = np.nan, 5

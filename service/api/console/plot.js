@@ -29,7 +29,7 @@ function colour(part) {
 
 // The picture with its numbers read. With no envelope, each cell is its own least and greatest.
 function prepare({ picture, statistics, shape, dtype }) {
-  const { envelope, axes } = picture;
+  const { envelope, axes, channels } = picture;
   const values = picture.values.map(read);
   const [low, high] = envelope
     ? [envelope.low.map(read), envelope.high.map(read)]
@@ -40,10 +40,13 @@ function prepare({ picture, statistics, shape, dtype }) {
     if (isFinite(high[i]) && high[i] > range[1]) range[1] = high[i];
   }
   const odd = new Set(envelope?.not_finite);
-  if (!envelope) values.forEach((value, i) => isFinite(value) || odd.add(i));
+  if (!envelope)
+    values.forEach((value, i) => isFinite(value) || odd.add(Math.floor(i / channels)));
   const [height, width] = [1, 1, ...axes.map((axis) => Number(shape[axis]))].slice(-2);
   const [rows, columns] = [picture.rows.map(Number), picture.columns.map(Number)];
-  return { ...picture, rows, columns, values, low, high, range, odd, height, width, dtype };
+  const outliers = []; // an image's cells that hide a value far beyond black or white
+  const figures = { values, low, high, range, odd, outliers };
+  return { ...picture, ...figures, rows, columns, height, width, dtype };
 }
 
 const textAt = ({ complex, values, dtype }, i) => complex?.[i] ?? exact(values[i], dtype);
@@ -76,6 +79,17 @@ function raster({ rows, columns }, pixelAt) {
   return canvas;
 }
 
+// One cell among thousands is too small to notice.
+function rings({ rows, columns }, marked) {
+  if (marked.length > MOST_RINGS || rows.length * columns.length <= 10_000) return [];
+  return marked.map((i) => {
+    const ring = el("span", "ring");
+    ring.style.left = `${(100 * ((i % columns.length) + 0.5)) / columns.length}%`;
+    ring.style.top = `${(100 * (Math.floor(i / columns.length) + 0.5)) / rows.length}%`;
+    return ring;
+  });
+}
+
 function heatMap(plot, { mean }) {
   const { low, high, range, odd, rows, columns, height, width } = plot;
   // Each cell shows the value that is farthest from the mean, so that no outlier is lost.
@@ -85,24 +99,22 @@ function heatMap(plot, { mean }) {
     const [least, most] = [share(low[i], range), share(high[i], range)];
     return colour(middle - least > most - middle ? least : most);
   });
-  // One cell among thousands is too small to notice.
-  const rings = [...(odd.size <= MOST_RINGS && low.length > 10_000 ? odd : [])].map((i) => {
-    const ring = el("span", "ring");
-    ring.style.left = `${(100 * ((i % columns.length) + 0.5)) / columns.length}%`;
-    ring.style.top = `${(100 * (Math.floor(i / columns.length) + 0.5)) / rows.length}%`;
-    return ring;
-  });
   const note = plot.envelope
     ? `the most extreme in each of ${rows.length} × ${columns.length} cells`
     : "";
-  return [framed([canvas, ...rings], indexTicks(height), indexTicks(width)), note];
+  return [framed([canvas, ...rings(plot, [...odd])], indexTicks(height), indexTicks(width)), note];
 }
+
+const isNear = (low, high, [black, white]) =>
+  low >= black - (white - black) / 5 && high <= white + (white - black) / 5;
 
 // The values that are black and white. An image's own extremes would change its colours, so they
 // serve only where it fits none of the usual scales.
-function levelsOf({ dtype, range }) {
-  const [low, high] = range.map(Number);
-  const near = (black, white) => low >= black - (white - black) / 5 && high <= white * 1.2;
+function levelsOf({ dtype, values }) {
+  let [low, high] = [Infinity, -Infinity];
+  for (const value of values.filter(isFinite).map(Number))
+    [low, high] = [Math.min(low, value), Math.max(high, value)];
+  const near = (...levels) => isNear(low, high, levels);
   if (dtype === "uint8" || (high > 16 && near(0, 255))) return [0, 255];
   if (near(0, 1)) return [0, 1];
   if (near(-1, 1)) return [-1, 1];
@@ -110,16 +122,19 @@ function levelsOf({ dtype, range }) {
 }
 
 function image(plot) {
-  const { values, channels, height, width, dtype } = plot;
+  const { values, low, high, odd, outliers, channels, height, width, dtype, envelope } = plot;
   const levels = levelsOf(plot);
   const canvas = raster(plot, (i) => {
+    if (odd.has(i)) return NOT_FINITE;
+    if (envelope && !isNear(low[i], high[i], levels)) outliers.push(i);
     const own = values.slice(i * channels, (i + 1) * channels);
-    return own.every(isFinite) ? own.map((one) => 255 * share(Number(one), levels)) : NOT_FINITE;
+    return own.map((one) => 255 * share(Number(one), levels));
   });
-  canvas.className = "image";
-  canvas.style.setProperty("--ratio", Math.min(Math.max(width / height, 0.1), 10));
+  const node = el("div", "image", canvas, ...rings(plot, [...odd]), ...rings(plot, outliers));
+  node.style.setProperty("--ratio", Math.min(Math.max(width / height, 0.1), 10));
   const [black, white] = apart(levels, dtype);
-  return [canvas, dtype === "uint8" ? "" : `black at ${black} and white at ${white}`];
+  const beyond = outliers.length ? `, with outliers in ${count(outliers.length, "cell")}` : "";
+  return [node, dtype === "uint8" ? "" : `black at ${black} and white at ${white}${beyond}`];
 }
 
 function line({ low, high, range, odd, width, dtype, envelope }) {
@@ -156,7 +171,7 @@ function line({ low, high, range, odd, width, dtype, envelope }) {
 function probe({ target, clientX, clientY }) {
   const node = target.closest("canvas, svg, .cells:has(span:hover)");
   if (!node) return setText($("probe"), "");
-  const { rows, columns, channels, axes, plane, envelope, height, width, dtype } = drawn;
+  const { rows, columns, channels, axes, plane, height, width, dtype } = drawn;
   const box = node.getBoundingClientRect();
   const pick = (part, { length }) => Math.min(Math.max(Math.floor(part * length), 0), length - 1);
   const [down, across] = [(clientY - box.top) / box.height, (clientX - box.left) / box.width];
@@ -164,6 +179,9 @@ function probe({ target, clientX, clientY }) {
     ? [...node.children].indexOf(target) // these differ in width
     : pick(down, rows) * columns.length + pick(across, columns);
   const [row, column] = [Math.floor(at / columns.length), at % columns.length];
+  // A pixel of an image reads as its colour, unless it stands for something that is marked.
+  const isMarked = drawn.odd.has(at) || drawn.outliers.includes(at);
+  const envelope = (channels === 1 || isMarked) && drawn.envelope;
   const span = (starts, i, end) => {
     const stop = starts[i + 1] ?? end;
     return envelope && stop > starts[i] + 1 ? `${starts[i]}:${stop}` : starts[i];
@@ -183,7 +201,8 @@ function probe({ target, clientX, clientY }) {
 function caption({ kind, plane, rows, columns, height, width, envelope, dtype }, shape, note) {
   const whole = shape.every((length, axis) => length === 1 || plane.split(", ")[axis] === ":");
   const title = { line: "Values", heatmap: shape.length ? "Heat map" : "Value", image: "Image" };
-  const thinned = !envelope && (rows.length < height || columns.length < width);
+  const thinned =
+    (kind === "image" || !envelope) && (rows.length < height || columns.length < width);
   return [
     title[kind] + (whole ? "" : ` of [${plane}]`),
     dtype.startsWith("complex") && "by magnitude",
