@@ -189,22 +189,23 @@ def test_an_image_keeps_its_colours_and_a_mutable_one_is_followed(page, store, s
 def test_text_stays_text_and_the_snippets_run(page, store, shared_service, tmp_path):
     if not shutil.which("curl"):
         unavailable("curl is not installed")
-    name = f"a/{MARKUP}"
-    bundle = {"first": GRID[0], "layers": [{MARKUP: GRID}], "note": MARKUP}
-    store.put(name, bundle, metadata={MARKUP: MARKUP})
+    name, turning, shown = f"a/\u202e{MARKUP}", f"\u202e{MARKUP}", f"\\u202e{MARKUP}"
+    bundle = {"first": GRID[0], "layers": [{MARKUP: GRID}], "note": turning}
+    store.put(name, bundle, metadata={turning: turning})
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     visit(page, shared_service)
-    expect(names(page)).to_have_text([name])
+    expect(names(page)).to_have_text([f"a/{shown}"])
     names(page).click()
     expect(page.locator("#members .name")).to_have_text(["first", f"layers.0.{MARKUP}"])
-    expect(page.locator("#metadata > *")).to_have_text([MARKUP, MARKUP])
-    expect(fact(page, "values", "note")).to_have_text(MARKUP)
+    expect(page.locator("#metadata > *")).to_have_text([shown, shown])
+    expect(fact(page, "values", "note")).to_have_text(shown)
     page.get_by_label("Search members").fill("IMG")
     page.locator("#members .name").click()
     expect(fact(page, "layout", "shape")).to_have_text("[3, 4]")
     show_slice(page, "1:, ::2")
     expect(fact(page, "layout", "shape")).to_have_text("[2, 2]")
     assert page.locator("main img").count() == 0
+    assert "\u202e" not in page.title() + page.locator("body").text_content()
 
     page.get_by_role("button", name="Copy").click()
     code = eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
@@ -297,7 +298,7 @@ def test_a_table_is_a_grid_with_pages_and_a_box_for_rows(page, store, shared_ser
         "null",
         "",
         MARKUP,
-        "a\nb",
+        "a\nb\u202e",
         "long " * MIB,
         "x" + '"' * 999,
         *map(str, range(7, 40)),
@@ -309,7 +310,7 @@ def test_a_table_is_a_grid_with_pages_and_a_box_for_rows(page, store, shared_ser
     expect(page.locator("#cells th a")).to_have_text(["id", MARKUP, "x"])
     expect(cells(page, 0)).to_have_text([str(each) for each in ids[:15]])
     shown = cells(page, 1).all_text_contents()
-    assert shown[:5] == ["null", "null", '""', MARKUP, "a↵b"]
+    assert shown[:5] == ["null", "null", '""', MARKUP, "a↵b\\u202e"]
     assert shown[5:7] == [texts[5][:196] + "...", "x" + '"' * 97 + "..."]
     assert page.locator("#cells .null").count() == 1 and page.locator("main img").count() == 0
 
@@ -431,7 +432,9 @@ def test_spikes_tones_and_outliers_are_drawn(page, store, shared_service):
     spikes[4321::10_000] = 5
     matrix[5, 7], matrix[601, 903] = np.nan, -1e6
     tone = np.sin(2 * np.pi * 128 * np.arange(160_000) / 16_000)
-    store.put("x", {"spikes": spikes, "tone": tone, "matrix": matrix})
+    image = np.full((512, 512, 3), 0.5, "f4")
+    image[3, 5, 1], image[301, 401, 2] = np.nan, 900
+    store.put("x", {"spikes": spikes, "tone": tone, "matrix": matrix, "image": image})
     visit(page, shared_service, name="x")
     expect(page.locator(".down span")).to_have_text(list("012345"))
     expect(page.locator(".across span").nth(1)).to_have_text("20,000")
@@ -446,6 +449,11 @@ def test_spikes_tones_and_outliers_are_drawn(page, store, shared_service):
     expect(page.locator(".ring")).to_have_count(1)
     assert pixel(page, 1, 1) == [244, 63, 140, 255]
     assert pixel(page, 903 // 4, 601 // 4) != pixel(page, 0, 0)
+    go(page, name="x", member="image")
+    expect(page.locator("#caption")).to_contain_text("white at 1, with outliers in 1 cell")
+    expect(page.locator(".ring")).to_have_count(2)
+    assert pixel(page, 2, 1) == [244, 63, 140, 255]
+    assert pixel(page, 0, 0) == [128, 128, 128, 255]
 
 
 def test_a_huge_tensor_is_read_whole_on_request(page, serve):
@@ -611,6 +619,9 @@ def test_the_inventory_shows_each_owner_and_deletes(page, serve):
     camera = store.channel("camera")
     camera.subscribe("archive").close()
     camera.send(GRID)
+    bearer = {"Authorization": f"Bearer {service.token}"}
+    draft = {"name": "upload", "shape": [3], "dtype": "uint8"}
+    assert page.request.post(f"{service.url}/v1/drafts", data=draft, headers=bearer).ok
     link = subprocess.check_output([*COMMAND, "console", "--store", store.path], text=True)
     page.goto(link.strip())
     expect(page.locator("#no-rows")).to_contain_text("The inventory shows who has the")
@@ -637,6 +648,10 @@ def test_the_inventory_shows_each_owner_and_deletes(page, serve):
     confirm(service.token)
     expect(page.locator("[data-part=queues]")).to_have_count(0)
     assert store.queue("jobs").qsize() == 0
+    page.get_by_label("Delete the draft “upload”").click()
+    confirm(service.token)
+    expect(page.locator("[data-part=drafts]")).to_have_count(0)
+    assert store.stats().drafts == 0
     assert service.token not in page.evaluate("JSON.stringify(sessionStorage)")
     page.locator("#parts").get_by_role("link", name="camera").click()
     page.get_by_label("Delete the subscription").click()

@@ -7,8 +7,8 @@ import { $, el, setText, visible } from "./dom.js";
 let pending = null;
 
 // What a target is called, and what deleting it costs.
-function describe({ route, name, query, version }) {
-  const quoted = `“${visible(name)}”`;
+function describe({ route, name, title, query, version }) {
+  const quoted = `“${visible(title ?? name)}”`;
   if (query) {
     const what = `the subscription “${visible(query.subscription)}” of ${quoted}`;
     return [what, "It loses its place and its unread messages, and senders no longer wait for it."];
@@ -24,7 +24,7 @@ function describe({ route, name, query, version }) {
   }[route];
 }
 
-// A target has a `route` and a `name`, and perhaps a `query` or a `version`.
+// A target has a `route` and a `name`, and perhaps a `query`, a `version` or a `title` to show.
 export function askToDelete(target) {
   pending = target;
   const [what, cost] = describe(target);

@@ -67,7 +67,7 @@ export function openDetail() {
   const name = at.name ?? at.channel ?? at.queue;
   $("heading").hidden = name === null;
   $("slice").value = at.take ?? at.slice ?? "";
-  document.title = name === null ? "tensorlib" : `${name} · tensorlib`;
+  document.title = name === null ? "tensorlib" : `${visible(name)} · tensorlib`;
   setText($("name"), visible(name ?? ""));
   if (name === null) {
     say("Choose a tensor to see its values, layout and holders.");

@@ -15,8 +15,11 @@ export function setText(node, text) {
 }
 
 export function setFacts(list, pairs) {
-  const fresh = el("dl", "", ...pairs.flatMap(([k, v]) => [el("dt", "", k), el("dd", "", v)]));
-  setChildren(list, [...fresh.children]);
+  const pair = ([key, value]) => [
+    el("dt", "", visible(key)),
+    el("dd", "", typeof value === "string" ? escaped(value) : value),
+  ];
+  setChildren(list, pairs.flatMap(pair));
 }
 
 export function size(amount) {
@@ -44,10 +47,12 @@ export const when = (time) =>
   new Date(1000 * time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
 
 // Characters that take no room, or turn the text around, would make two names look alike.
-export const visible = (text) =>
-  text.replace(/[\p{Cc}\p{Bidi_Control}\u00ad\u200b\u2060\ufeff]|^ | $/gu, (c) =>
-    c === " " ? "␣" : `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`,
+const UNSEEN = /[\p{Cc}\p{Bidi_Control}\u00ad\u200b\u2060\ufeff]/gu;
+export const escaped = (text, kept = "\n\t") =>
+  text.replace(UNSEEN, (c) =>
+    kept.includes(c) ? c : `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`,
   );
+export const visible = (text) => escaped(text, "").replace(/^ | $/g, "␣");
 
 // A long name wraps, by choice after a slash or a dot.
 export function link(text, href) {

@@ -1,6 +1,6 @@
 // Drawing a page of a table's or a column's rows. The service has cut each cell short.
 
-import { $, count, el, setChildren, setText, visible } from "./dom.js";
+import { $, count, el, escaped, setChildren, setText, visible } from "./dom.js";
 import { oneStop } from "./keys.js";
 import { linkTo, subject } from "./place.js";
 
@@ -29,8 +29,8 @@ function cell(text, className, oneLine) {
   const shown = full.replace(/[\0-\x1f]/g, (c) =>
     c === "\n" ? (oneLine ? "↵" : c) : String.fromCharCode(0x2400 + c.charCodeAt(0)),
   );
-  const node = el("td", className, el("bdi", "", shown));
-  if (oneLine && full.length > 20) node.title = full;
+  const node = el("td", className, el("bdi", "", escaped(shown)));
+  if (oneLine && full.length > 20) node.title = escaped(full);
   return node;
 }
 
@@ -38,8 +38,8 @@ function heading(column, at) {
   const isLink = column.member !== null;
   const name = el(isLink ? "a" : "span", "", el("bdi", "", visible(column.name)));
   if (isLink) name.href = linkTo({ ...subject(at), member: column.member });
-  const node = el("th", "", name, el("small", "", column.type));
-  node.title = `${column.name}: ${column.type}`;
+  const node = el("th", "", name, el("small", "", visible(column.type)));
+  node.title = visible(`${column.name}: ${column.type}`);
   return node;
 }
 

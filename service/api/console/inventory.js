@@ -65,7 +65,10 @@ function facts({ queue, channel, ...owner }) {
   }
   if (owner.keeps) found.push(`a link that keeps ${size(owner.keeps)}`);
   if (owner.source !== null) found.push(`from ${visible(owner.source)}`);
-  if (owner.expires) found.push(`expires in ${duration(owner.expires - Date.now() / 1000)}`);
+  if (owner.expires) {
+    const why = /stored|spilled/.test(owner.state) ? "expires in" : "kept for a pickle for";
+    found.push(`${why} ${duration(owner.expires - Date.now() / 1000)}`);
+  }
   if (owner.held && !owner.holder_count)
     found.push("held by a process that the service cannot see");
   return found.filter(Boolean).join(" · ");
@@ -99,7 +102,7 @@ function ownerLine(part, owner) {
   if (noun) title = link(name, linkTo({ [noun]: name }));
   const tags = [name !== null && version && `version ${version}`, !USUAL.includes(state) && state];
   let target = noun && { route: noun === "name" ? "tensors" : part, name, version };
-  if (part === "drafts" && id) target = { route: part, name: id };
+  if (part === "drafts" && id) target = { route: part, name: id, title: name };
   return el(
     "li",
     "",

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { used } from "./capacity.js";
-import { $, age, count, el, link, setChildren, setText, shape, size } from "./dom.js";
+import { $, age, count, el, link, setChildren, setText, shape, size, visible } from "./dom.js";
 import { clickRows, oneStop } from "./keys.js";
 import { changeSettings, linkTo, place, setting, subject } from "./place.js";
 import { refresher } from "./refresher.js";
@@ -34,7 +34,7 @@ const KINDS = {
         "shape less",
         (t) => (t.rows === null ? t.shape && shape(t.shape) : count(t.rows, "row")),
       ],
-      ["Dtype", "dtype less", (t) => t.dtype ?? "bundle"],
+      ["Dtype", "dtype less", (t) => visible(t.dtype ?? "bundle")],
       ["Size", "number", sizeOf, "size"],
       ["Version", "number least", (t) => String(t.version)],
       AGE,

@@ -55,7 +55,7 @@ export function drawValue(at, { preview = null, fault = null, length = null, pic
   if (preview?.grid) drawGrid(preview.grid, at, length);
   else if (preview) drawPreview(preview);
   $("unopened").hidden = !pickled;
-  setText($("pickled-type"), pickled?.type ?? "");
+  setText($("pickled-type"), visible(pickled?.type ?? ""));
   setText($("pickled-size"), pickled ? size(pickled.nbytes) : "");
 }
 
@@ -96,7 +96,7 @@ function drawMembers() {
     const cells = [
       ["name", link(one.name, linkTo({ ...whole, member: one.name }))],
       ["shape", one.shape ? shape(one.shape) : ""],
-      ["dtype", one.dtype ?? ""],
+      ["dtype", visible(one.dtype ?? "")],
       ["number", one.dtype ? size(one.nbytes) : ""],
     ];
     return el("tr", one.name === member ? "chosen" : "", ...cells.map((cell) => el("td", ...cell)));

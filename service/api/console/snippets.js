@@ -1,9 +1,10 @@
 // Code that gets the open view. Every name in it is quoted for its language.
 
 import { address, token } from "./api.js";
-import { $, setText } from "./dom.js";
-import { literal as python } from "./numbers.js";
+import { $, escaped, setText } from "./dom.js";
+import { literal } from "./numbers.js";
 
+const python = (value) => escaped(literal(value));
 const shell = (text) => (/^[\w/.:-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`);
 
 let snippets = { python: "", curl: "" };

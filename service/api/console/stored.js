@@ -181,7 +181,7 @@ function drawHolders({ name, version, held, holders, bases }) {
   $("holders-part").hidden = false;
   $("holders").dataset.name = name;
   $("holders").classList.toggle("none", !holders.length);
-  const pairs = holders.map(({ pid, command }) => [String(pid), command]);
+  const pairs = holders.map(({ pid, command }) => [String(pid), visible(command)]);
   setFacts($("holders"), pairs.length ? pairs : [[none[held], ""]]);
   $("bases-part").hidden = !isSame || !bases.length;
   const lines = bases.slice(0, MOST_LISTED).map(baseLine);
