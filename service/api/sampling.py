@@ -74,7 +74,7 @@ def _envelope(plane: Array, rows: Array, columns: Array, exact: bool) -> Envelop
         places = np.random.default_rng(0).integers(columns, ends, (each, len(columns)))
         plane, columns = plane[:, places.T.ravel()], each * np.arange(len(columns))
     if plane.ndim > 2 and plane.strides[1] == plane.shape[2] * plane.strides[2]:  # in one pass
-        plane, columns = plane.reshape(len(plane), -1), columns * plane.shape[2]
+        plane, columns = plane.reshape(len(plane), -1), columns * plane.shape[-1]
     channels = np.moveaxis(np.atleast_3d(plane), 2, 0)
     lows, highs, odds = zip(*(figures.envelope(c, rows, columns) for c in channels), strict=True)
     low, high, odd = np.fmin.reduce(lows), np.fmax.reduce(highs), np.any(odds, 0)
