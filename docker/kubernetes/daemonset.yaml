@@ -20,7 +20,6 @@ spec:
       automountServiceAccountToken: false
       # A Service named tensorlib would otherwise set TENSORLIB_PORT, to a URL.
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 300 # for the snapshot
       # Nodes with accelerators are usually tainted, and their pods need a store most.
       tolerations:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -30,11 +29,11 @@ spec:
       securityContext:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
-        # The kubelet makes the directories for root, and the service must write in them.
+        # The kubelet makes the directory for root, and the service must make its store in it.
         - name: own-directory
           image: tensorlib # push the image to your registry, and name it here and below
           imagePullPolicy: IfNotPresent
-          command: [chown, "10001:10001", /dev/shm/tensorlib, /snapshot]
+          command: [chown, "10001:10001", /dev/shm/tensorlib]
           securityContext:
             runAsUser: 0
             readOnlyRootFilesystem: true
@@ -42,7 +41,6 @@ spec:
             capabilities: {drop: [ALL], add: [CHOWN]}
           volumeMounts:
             - {name: tensors, mountPath: /dev/shm/tensorlib}
-            - {name: snapshot, mountPath: /snapshot}
       containers:
         - name: tensorlib
           image: tensorlib
@@ -57,7 +55,6 @@ spec:
             - {name: TENSORLIB_PEER, value: 10.244.0.0/16} # your cluster's pod network
             - {name: TENSORLIB_STORE, value: /dev/shm/tensorlib/store}
             - {name: TENSORLIB_CAPACITY, value: 8GiB}
-            - {name: TENSORLIB_RESTORE, value: /snapshot/names} # only if the store is new
             - {name: TENSORLIB_WRITE_GROUP, value: "10001"}
             - {name: TENSORLIB_LOG_FORMAT, value: json}
             - name: TENSORLIB_TOKEN
@@ -69,13 +66,10 @@ spec:
                 secretKeyRef: {name: tensorlib-node, key: read-token}
           ports:
             - {name: tensorlib, containerPort: 8470}
-          lifecycle:
-            preStop:
-              exec: {command: [tensorlib, snapshot, /snapshot/names]}
           startupProbe:
             httpGet: {path: /healthz, port: tensorlib}
             periodSeconds: 1
-            failureThreshold: 600 # it answers once the snapshot is restored
+            failureThreshold: 120
           readinessProbe:
             httpGet: {path: /healthz, port: tensorlib}
             timeoutSeconds: 5
@@ -96,15 +90,11 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: tensors, mountPath: /dev/shm/tensorlib}
-            - {name: snapshot, mountPath: /snapshot}
             - {name: uploads, mountPath: /tmp}
       volumes:
         # On the node's own tmpfs, so tensors outlive this pod.
         - name: tensors
           hostPath: {path: /dev/shm/tensorlib, type: DirectoryOrCreate}
-        # On the node's disk, so names outlive a reboot.
-        - name: snapshot
-          hostPath: {path: /var/lib/tensorlib-snapshot, type: DirectoryOrCreate}
         # npz, Arrow and Parquet uploads pass through a temporary file.
         - name: uploads
           emptyDir: {}

@@ -20,6 +20,7 @@ RUN ln -s /venv /usr/local/lib/tensorlib \
  && printf '[Login]\\nRemoveIPC=yes\\nUserStopDelaySec=0\\n' >> /etc/systemd/logind.conf \
  && echo TENSORLIB_CAPACITY=100MiB > /etc/default/tensorlib \
  && echo TENSORLIB_SPILL_DIR=/var/lib/tensorlib >> /etc/default/tensorlib \
+ && echo TENSORLIB_RESTORE=/var/lib/tensorlib-snapshot >> /etc/default/tensorlib \
  && systemctl enable tensorlib \
  && systemctl mask console-getty getty.target systemd-sysctl systemd-binfmt systemd-modules-load
 HEALTHCHECK NONE

@@ -50,13 +50,14 @@ def merged(base, patch):
 
 
 def with_snapshots():
-    return merged(load("kubernetes/sidecar.yaml"), load("kubernetes/snapshot-patch.yaml"))
+    pairs = ("sidecar", "snapshot-patch"), ("daemonset", "snapshot-node-patch")
+    return [merged(*(load(f"kubernetes/{name}.yaml") for name in pair)) for pair in pairs]
 
 
 @pytest.mark.parametrize("version", ["1.29", "1.37"])
-def test_the_sidecar_with_snapshots_follows_the_published_schema(version):
-    claim, deployment = load("kubernetes/snapshot-claim.yaml"), with_snapshots()
-    for manifest in (claim, deployment):
+def test_the_manifests_with_snapshots_follow_the_published_schema(version):
+    claim, deployment, daemons = load("kubernetes/snapshot-claim.yaml"), *with_snapshots()
+    for manifest in (claim, deployment, daemons):
         need("kubernetes_validate").validate(manifest, version, strict=True)
     volume = deployment["spec"]["template"]["spec"]["volumes"][0]
     assert volume["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
@@ -67,12 +68,13 @@ def test_what_is_deployed_brings_the_names_back_after_a_reboot(serve, tmp_path):
     unit = (ROOT / "docker/systemd/tensorlib.service").read_text()
     folder = re.search("TENSORLIB_RESTORE=(.*)", unit)[1]
     assert folder.removeprefix("/var/lib/") in re.search("StateDirectory=(.*)", unit)[1].split()
-    assert folder in (ROOT / "docker/systemd/tensorlib-snapshot.service").read_text()
+    assert "\nEnvironment=TENSORLIB_RESTORE=\n" in unit  # no disk is filled unasked
     stop = re.search("ExecStop=(.*)", unit)[1].replace("/usr/local/lib/tensorlib/bin/", "")
     commands = {shlex.join(["sh", "-c", stop]): folder}
-    for manifest in (with_snapshots(), load("kubernetes/daemonset.yaml")):
+    for manifest in with_snapshots():
         pod = manifest["spec"]["template"]["spec"]
-        owner, service, *_ = *pod["initContainers"], *pod["containers"]
+        named = {each["name"]: each for each in (*pod["initContainers"], *pod["containers"])}
+        owner, service = named["own-volume"], named["tensorlib"]
         (folder,) = (v["value"] for v in service["env"] if v["name"] == "TENSORLIB_RESTORE")
         mount = {"name": "snapshot", "mountPath": os.path.dirname(folder)}
         assert mount in service["volumeMounts"] and mount in owner["volumeMounts"]
