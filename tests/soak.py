@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
@@ -172,6 +173,9 @@ def read(store, mine, held, handles):
     if choice < 0.05:
         with suppress(tl.QueueEmpty, tl.ServiceUnavailable):
             verify(store.queue("q").get(timeout=0), mine)
+    elif choice < 0.053:  # which `leaked_bytes` restores, however many were killed half-way
+        with suppress(tl.Busy), warnings.catch_warnings(action="ignore"):
+            store.snapshot(Path(store.path).with_name("snapshot"), "0/")
     elif choice < 0.15 and handles:
         handle, seed = random.choice(handles)
         with suppress(tl.NotFound):
@@ -323,11 +327,7 @@ def torment(service, seconds, least_kills, with_channel):
     return kills, restarts, early, late
 
 
-def leaked_bytes(service, disk):
-    store = service.connect()
-    for writer in range(WRITERS):
-        settle(store, writer, counts[-1])
-    store.queue("q").delete()
+def verify_and_delete(store):
     for name in store.list():
         with suppress(tl.NotFound):  # expired or evicted meanwhile
             try:
@@ -335,6 +335,22 @@ def leaked_bytes(service, disk):
             except tl.Damaged:
                 counts[-1, LOST] += 1
             store.delete(name)
+
+
+def leaked_bytes(service, disk):
+    store = service.connect()
+    for writer in range(WRITERS):
+        settle(store, writer, counts[-1])
+    store.queue("q").delete()
+    verify_and_delete(store)
+    try:
+        print(store.restore(Path(store.path).with_name("snapshot")).names, "names restored")
+    except (tl.NotFound, tl.StoreFull) as error:  # in a short run; or with many large bases
+        print(error)
+    except tl.Damaged:
+        counts[-1, LOST] += 1
+        traceback.print_exc()
+    verify_and_delete(store)
     deadline = time.monotonic() + 10
     while True:
         on_disk = sum(path.stat().st_size for path in Path(disk).rglob("*") if path.is_file())

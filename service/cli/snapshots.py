@@ -11,7 +11,13 @@ Folder = Annotated[str, typer.Argument(metavar="DIR", help="The snapshot's folde
 
 
 def snapshot(
-    folder: Folder, prefix: Prefix = "", as_json: Json = False, store: StorePath = None
+    folder: Folder,
+    prefix: Prefix = "",
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a snapshot of another store or prefix.")
+    ] = False,
+    as_json: Json = False,
+    store: StorePath = None,
 ) -> None:
     """Write the names, as they are now, to a folder on disk."""
     import msgspec
@@ -24,7 +30,7 @@ def snapshot(
 
     with warnings.catch_warnings(record=True) as said, progress(folder, counted=False):
         warnings.simplefilter("always", RuntimeWarning)
-        taken = connect(store).snapshot(folder, prefix)
+        taken = connect(store).snapshot(folder, prefix, overwrite=overwrite)
     for warning in said:
         note(f"warning: {warning.message}")
     if as_json:

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
-from tensorlib._core.errors import NotFound
+from tensorlib._core.errors import NotFound, TensorlibError
 from tensorlib._core.fill import write_all
 from tensorlib._core.handle import parse_handle
 from tensorlib._core.inventory import ChannelInfo, QueueInfo, Totals
@@ -19,6 +19,7 @@ from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
 from ..store.engine import Engine, ListingQuery, Record, Written
+from ..store.pacing import Pacer
 from ..work import workers
 from .credentials import OWNER, READER, WRITER
 
@@ -237,7 +238,8 @@ class Operations:
         return await self._sealed(r.target, written)
 
     async def snapshot(self, r: p.Capture) -> p.Captured:
-        return p.Captured(self.session.capture(r.prefix), self._engine.without_names())
+        lineages = self._engine.lineages()
+        return p.Captured(self.session.capture(r.prefix), self._engine.without_names(), lineages)
 
     async def list_for_snapshot(self, r: p.NextCaptured) -> list[tuple[str, str]] | None:
         page = self.session.next_captured()
@@ -258,6 +260,19 @@ class Operations:
             self.session.fds.append(self._engine.open_as_is(self._engine.draft(r.draft)))
             await workers.run(check_restored, *facts, fds=self.session.fds[:], brief=brief)
         return (await self.session.reinstate(r)).id
+
+    async def restore_each(self, r: p.ReinstateEach) -> list[str]:
+        ids, pace = [], Pacer()
+        with suppress(TensorlibError, OSError):
+            for request in r.requests:
+                if request.draft:
+                    break
+                ids.append((await self.session.reinstate(request)).id)
+                await pace()
+        return ids
+
+    async def finish_restore(self, r: p.Inherit) -> None:
+        self._engine.inherit(r.lineage)
 
     async def stop(self, r: p.Stop) -> None:
         self._stop()
@@ -288,6 +303,8 @@ TABLE: dict[type[p.Request[object]], tuple[Handler, int]] = {
     p.OpenCaptured: (Operations.open_for_snapshot, READER),
     p.Existing: (Operations.prepare_restore, WRITER),
     p.Reinstate: (Operations.restore_from_snapshot, WRITER),
+    p.ReinstateEach: (Operations.restore_each, WRITER),
+    p.Inherit: (Operations.finish_restore, WRITER),
     p.OpenChannel: (Operations.open_channel, WRITER),
     p.Join: (Operations.join_channel, WRITER),
     p.MessageFile: (Operations.grow_channel, WRITER),

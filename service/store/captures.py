@@ -6,6 +6,7 @@ is kept, and handed out next, so that its room is soon free again.
 """
 
 import asyncio
+import errno
 import math
 import os
 import time
@@ -16,9 +17,7 @@ from tensorlib._core import limits
 from tensorlib._core.errors import Busy, Damaged, InvalidInput
 from tensorlib._core.objectfile import read_data_checksum
 from tensorlib._core.protocol import PAGE_ITEMS
-from tensorlib._core.text import quoted
 
-from ..failures import TRANSIENT
 from .catalogue import Catalogue
 from .journal import Journal
 from .lifecycle import Record
@@ -27,6 +26,7 @@ from .reclaim import Reclaimer
 from .space import Space
 from .spill import Spill
 
+_LOST = errno.ENOENT, errno.EIO, errno.EBADMSG, errno.EUCLEAN
 _PAGE_BYTES = 16 * limits.MIB  # so that a write which waits for a kept version waits briefly
 
 
@@ -137,14 +137,14 @@ class Captures:
             if not record.spilled:
                 return files.open_read(oid), None
             if self._spill is None:
-                raise Damaged("it is spilled, and the service has no --spill-dir")
+                raise InvalidInput("a name is spilled; start the service with its --spill-dir")
             with open(files.open_read(oid, files.stubs), "rb", buffering=0) as stub:
                 checksum = read_data_checksum(stub.fileno())
             return self._spill.open(record), checksum
         except OSError as error:
-            if error.errno in TRANSIENT or isinstance(error, Damaged):
+            if error.errno not in _LOST:  # the snapshot must fail, and not go on without the name
                 raise
-            raise Damaged(f"{quoted(error.filename)} cannot be read: {error.strerror}") from None
+            raise Damaged(f"the file of object {oid} cannot be read: {error.strerror}") from None
 
     def end(self, capture: Capture) -> None:
         self._open.discard(capture)
@@ -154,12 +154,18 @@ class Captures:
 
     async def give_way(self) -> bool:
         """For a write that needs room: wait until a capture has let some go. False if none can."""
-        capture = next((capture for capture in self._open if capture.in_memory), None)
-        if capture is None:
+        steps = {capture: capture.advanced for capture in self._open if capture.in_memory}
+        if not steps:
             return False
-        stalled = asyncio.get_running_loop().call_later(self._stall_timeout, self.end, capture)
+
+        def give_up() -> None:  # on all at once, or the write would wait that long for each
+            for capture, step in steps.items():
+                if not step.is_set():
+                    self.end(capture)
+
+        stalled = asyncio.get_running_loop().call_later(self._stall_timeout, give_up)
         try:
-            await capture.advanced.wait()
+            await next(iter(steps.values())).wait()
         finally:
             stalled.cancel()
         return True

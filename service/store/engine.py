@@ -309,6 +309,14 @@ class Engine:
         """Whether the store is new, and is to be filled from ``settings.restore``."""
         return self._files.awaits_restore
 
+    def lineages(self) -> list[str]:
+        """Those of the snapshots that this store was restored from, and then its own id."""
+        return [*self._files.inherited(), self._files.description.id]
+
+    def inherit(self, lineage: str) -> None:
+        if lineage not in self.lineages():
+            self._files.inherit(lineage)
+
     def announce(self, url: str | None) -> None:
         """Write store.json, whose presence tells clients that the store is there."""
         self._files.description.url, self._files.description.origin = url, self.settings.advertise

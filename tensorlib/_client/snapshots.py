@@ -26,7 +26,9 @@ def _folder(path: str | os.PathLike[str]) -> str:
 
 
 class _Snapshots(_Links):
-    def snapshot(self, dir: str | os.PathLike[str], prefix: str = "") -> Snapshot:
+    def snapshot(
+        self, dir: str | os.PathLike[str], prefix: str = "", *, overwrite: bool = False
+    ) -> Snapshot:
         """Write the names, as they are at one moment, to a folder on disk.
 
         The store goes on working meanwhile. This process writes the files, so the service needs no
@@ -42,13 +44,15 @@ class _Snapshots(_Links):
             dir: The folder, which is made if it is missing. The call waits while another snapshot
                 or a restore uses it.
             prefix: Take only the names that start with this.
+            overwrite: Replace the folder's snapshot even if it is of another store or prefix.
 
         Returns:
             A `Snapshot`, with the counts.
 
         Raises:
             OSError: The disk is full, or has failed.
-            InvalidInput: The folder has a snapshot of names that `prefix` leaves out.
+            InvalidInput: The folder has a snapshot of names that `prefix` leaves out, or one that
+                this store has neither written nor restored.
             Busy: A write needed the room of old versions that were kept for this snapshot, and
                 the snapshot did not get to them within the service's `--stall-timeout`.
             Damaged: A value in the store is damaged, and the snapshot has all the others. Or the
@@ -63,7 +67,7 @@ class _Snapshots(_Links):
         """
         from .._formats.snapshots.writing import take_snapshot
 
-        how = self._link.directory, _folder(dir), plain_text(prefix, "a prefix")
+        how = self._link.directory, _folder(dir), plain_text(prefix, "a prefix"), bool(overwrite)
         taken = self._alone(lambda connection: take_snapshot(connection, *how))
         if taken.left_out:
             warn(f"a snapshot has only names, so it leaves out the {', '.join(taken.left_out)}")

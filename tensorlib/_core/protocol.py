@@ -452,6 +452,7 @@ class ListChannels(Request[list[ChannelInfo]], tag=51):
 class Captured(_Message):
     taken: float
     left_out: list[str]
+    lineages: list[ObjectId]  # of the snapshots that it may replace; the first is for new ones
 
 
 class Capture(Request[Captured], tag=55):
@@ -494,6 +495,18 @@ class Reinstate(Request[ObjectId], tag=59):
     body: bytes = b""
     draft: ObjectId | None = None
     has_columns: bool = False  # the draft's are checked first
+
+
+class ReinstateEach(Request[list[ObjectId]], tag=60):
+    """In order. The reply ends before the first that fails, which can be sent alone to see why."""
+
+    requests: Annotated[list[Reinstate], msgspec.Meta(max_length=PAGE_ITEMS)]
+
+
+class Inherit(Request[None], tag=61):
+    """A whole snapshot was restored, so this store's snapshots may replace those of its lineage."""
+
+    lineage: ObjectId
 
 
 class Failure(_Message):

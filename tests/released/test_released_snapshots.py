@@ -63,7 +63,7 @@ def test_old_and_new_ones_are_as_the_format_page_says(store, frozen):
         assert raw == (folder / "snapshot.index-copy").read_bytes()
         lead = b"\x89TLSNP\r\n", 1, crc32(raw[:12] + raw[24:]), len(raw) - 24
         assert struct.unpack_from("<8sIIQ", raw) == lead
-        _, prefix, files, objects = msgspec.msgpack.decode(raw[24:])
+        _, prefix, files, objects = msgspec.msgpack.decode(raw[24:])[:4]
         assert (prefix, set(files)) == ("", {path.name for path in folder.glob("*.tldata")})
         assert (len(objects), sum(each[2] for each in objects)) == (20, 16)
         for _, name, *_, manifest_size, data_size, _, file, offset, checksums in objects:
@@ -71,3 +71,4 @@ def test_old_and_new_ones_are_as_the_format_page_says(store, frozen):
             size = (start + manifest_size + 63) // 64 * 64 + data_size - start
             body = (folder / file).read_bytes()[offset : offset + size]
             assert checksums == [crc32(body[i : i + 2**20]) for i in range(0, size, 2**20)]
+    assert len(bytes.fromhex(msgspec.msgpack.decode(raw[24:])[4])) == 16  # its lineage

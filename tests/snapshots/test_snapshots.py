@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from support import COMMAND, KIB, MIB, address, eventually, pattern, run_python
+from support import COMMAND, KIB, MIB, Service, address, eventually, pattern, run_python
 from support.snapshots import during, files, fill, saved, state, wait_until
 
 import tensorlib as tl
@@ -17,6 +17,18 @@ from tensorlib._core.control import Connection
 
 # Other tests leave queues and channels in the shared store.
 pytestmark = pytest.mark.filterwarnings("ignore:a snapshot has only names")
+
+
+@pytest.fixture(scope="module")
+def _small():
+    with Service("--capacity", "3MiB", "--stall-timeout", 0.1) as service:
+        yield service.connect()
+
+
+@pytest.fixture
+def small(_small):
+    clear(_small)
+    return _small
 
 
 def clear(store):
@@ -31,6 +43,7 @@ def test_everything_comes_back_in_a_new_store(serve, tmp_path):
     assert (taken.names, taken.left_out, taken.written) == (len(before), [], taken.nbytes)
     assert 5 * MIB < taken.nbytes < 5 * MIB + 20 * KIB  # "large" is there once
     assert stat.S_IMODE((tmp_path / "a/b").stat().st_mode) == 0o700
+    first.snapshot(tmp_path / "weekly")
 
     service = serve("--restore", tmp_path / "a/b", "--grace", 0)
     store = service.connect()
@@ -50,12 +63,32 @@ def test_everything_comes_back_in_a_new_store(serve, tmp_path):
     before = state(store)
     assert "is not new" in service.restart().log
     assert state(store) == before
+    assert store.snapshot(tmp_path / "weekly").names == len(before)  # it succeeds the first store
     service.stop()
     os.remove(f"{service.path}/store.json")
     assert state(service.start().connect()) == before
     del tied
     clear(store)
     eventually(lambda: service.object_bytes() == 0)
+
+
+def test_a_store_replaces_only_what_it_has_written_or_restored(store, small, tmp_path):
+    small.put("a/1", [1])
+    small.put("b", [2])
+    for folder in "ab":
+        small.snapshot(tmp_path / folder)
+    earlier = files(tmp_path / "a")
+    for _ in range(2):  # with none of it, and with a part
+        with pytest.raises(tl.InvalidInput, match="snapshot of another store"):
+            store.snapshot(tmp_path / "a")
+        store.restore(tmp_path / "a", "a/")
+    assert files(tmp_path / "a") == earlier
+    assert store.snapshot(tmp_path / "b", overwrite=True).names == 1
+    with pytest.raises(tl.InvalidInput, match="snapshot of another store"):
+        small.snapshot(tmp_path / "b")
+    store.restore(tmp_path / "a", replace=False)
+    store.delete("b")
+    assert store.snapshot(tmp_path / "a").names == 1
 
 
 def test_existing_names_versions_and_prefixes(store, tmp_path):
@@ -190,8 +223,8 @@ def test_a_write_waits_for_what_it_evicts_and_evicts_no_more(serve, tmp_path, mo
     assert state(store, False) == before
 
 
-def test_a_stalled_snapshot_gives_way_to_a_write(serve, tmp_path, monkeypatch):
-    store = serve("--capacity", "3MiB", "--stall-timeout", 0.1).connect()
+def test_a_stalled_snapshot_gives_way_to_a_write(small, tmp_path, monkeypatch):
+    store = small
     store.snapshot(tmp_path)
     earlier = files(tmp_path)
     store.put("a", pattern(2 * MIB))
@@ -215,6 +248,18 @@ def test_a_stalled_snapshot_gives_way_to_a_write(serve, tmp_path, monkeypatch):
     store.snapshot(tmp_path)
     with pytest.raises(tl.StoreFull, match="0 of 1 names are restored, and 'b' does not fit"):
         store.restore(tmp_path)
+
+    # Likewise in the middle of a batch of small ones.
+    clear(store)
+    for i in range(40):
+        store.put(f"n/{i:02}", pattern(20 * KIB, i))
+    store.snapshot(tmp_path)
+    clear(store)
+    store.put("large", pattern(2500 * KIB))
+    with pytest.raises(tl.StoreFull) as caught:
+        store.restore(tmp_path)
+    count = len(store.list("n/"))
+    assert count and f"{count} of 40 names are restored, and 'n/{count:02}'" in str(caught.value)
 
 
 def test_more_names_and_bases_than_descriptors(serve, tmp_path):
@@ -252,7 +297,7 @@ def test_the_commands_and_what_is_left_out(serve, tmp_path):
     with pytest.warns(RuntimeWarning, match="leaves out the queues, channels, nameless objects"):
         assert store.snapshot(tmp_path).left_out == ["queues", "channels", "nameless objects"]
     del held
-    printed, said = run("snapshot", tmp_path)
+    printed, said = run("snapshot", tmp_path, "--overwrite")
     assert "has 1 name of" in printed and "; 0 B had to be written" in printed
     assert said == "warning: a snapshot has only names, so it leaves out the queues, channels\n"
     assert json.loads(run("restore", tmp_path, "--no-replace", "--json")[0])["existing"] == 1

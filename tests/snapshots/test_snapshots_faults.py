@@ -152,7 +152,7 @@ def test_both_begin_again_when_the_service_is_killed(serve, tmp_path, monkeypatc
     fill(store, 200 * KIB)
     before = state(store, False)
     during(monkeypatch, lambda n: n == 1 and service.restart())
-    during(monkeypatch, lambda n: n == 13 and service.restart(), protocol.Reinstate)
+    during(monkeypatch, lambda n: n == 5 and service.restart(), protocol.Reinstate)
     store.snapshot(tmp_path)
     assert restored(store, tmp_path) == before
 
@@ -242,6 +242,11 @@ def test_a_damaged_spill_file_is_not_passed_on(serve, tmp_path):
     flip(next(tmp_path.glob(f"spill/*/{store.info('a').handle.id}")), -1)
     with pytest.raises(tl.Damaged, match="is written without 'a', damaged in the store"):
         store.snapshot(tmp_path / "snapshot")
+    assert list(restored(store, tmp_path / "snapshot")) == ["b", "c"]
+
+    # A restored object has a new id, but the folder's sound copy of it is still kept.
+    flip(next(tmp_path.glob(f"spill/*/{store.info('b').handle.id}")), -1)
+    assert store.snapshot(tmp_path / "snapshot").names == 2
     assert list(restored(store, tmp_path / "snapshot")) == ["b", "c"]
 
 

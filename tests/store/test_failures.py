@@ -109,8 +109,9 @@ def test_a_failed_system_call_loses_and_leaks_nothing(
         return scenarios.take_everything(store), failed
 
     expected, failures = outcome()[0], 0
-    # Channels and links take many calls, so each of them gets only one of the codes.
-    for codes in [CODES] if scenario.startswith(("channel", "link")) else [[c] for c in CODES]:
+    # These take many calls, so each of them gets only one of the codes.
+    is_long = scenario.startswith(("channel", "link", "snapshot"))
+    for codes in [CODES] if is_long else [[code] for code in CODES]:
         for calls, code in enumerate(itertools.cycle(codes), 1):
             found, failed = outcome(calls, code)
             assert found == expected, f"call {calls}, {failed}, failed with {errno.errorcode[code]}"

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import tempfile
+import warnings
 from collections import deque
 from contextlib import nullcontext
 
@@ -36,13 +37,14 @@ class StoreAgainstDict(RuleBasedStateMachine):
         self.disk = tempfile.mkdtemp()
         self.service = Service("--capacity", "2MiB", "--spill-dir", self.disk).start()
         self.store = self.service.connect()
-        self.model = {}
+        self.model, self.born = {}, {}
         self.queued = deque()
         self.held = deque(maxlen=2)
         self.copies = deque(maxlen=2)
         self.past = []
         self.newest = 0
         self.restarts = 0
+        self.folder, self.saved, self.saved_links = f"{self.disk}/snapshot", {}, set()
 
     def teardown(self):
         log = self.service.log
@@ -53,7 +55,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
     def note(self, name, handle, value):
         assert handle.version > self.newest
         self.newest = handle.version
-        self.model[name] = handle, value
+        self.model[name], self.born[name] = (handle, value), handle.version
         self.past.append((handle, value))
 
     @rule(name=names, value=values, replace=st.booleans())
@@ -179,6 +181,28 @@ class StoreAgainstDict(RuleBasedStateMachine):
             with pytest.raises(tl.QueueEmpty):
                 self.store.queue("q").get(timeout=0)
 
+    @rule()
+    def snapshot(self):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a snapshot has only names")
+            assert self.store.snapshot(self.folder).names == len(self.model)
+        self.saved = {name: (*self.model[name], self.born[name]) for name in self.model}
+        self.saved_links = {name for name in self.model if self.store.info(name).link}
+
+    @precondition(lambda self: self.saved)
+    @rule(data=st.data())
+    def restore(self, data):
+        prefix = data.draw(st.sampled_from(sorted(self.saved)))
+        chosen = [name for name in self.saved if name.startswith(prefix)]
+        if self.saved_links.intersection(chosen):  # make room for the bases, as `source` does
+            for name in [name for name in self.model if self.store.info(name).link]:
+                self.delete(name)
+        assert self.store.restore(self.folder, prefix).names == len(chosen)
+        for name in sorted(chosen, key=lambda name: self.saved[name][0].version):
+            _, value, born = self.saved[name]
+            self.note(name, self.store.info(name).handle, value)
+            self.born[name] = born
+
     @precondition(lambda self: self.restarts < 3)
     @rule(killed=st.booleans())
     def restart(self, killed):
@@ -201,7 +225,7 @@ class StoreAgainstDict(RuleBasedStateMachine):
         usage = checked(self.store._link.run(without_holders))
         assert {each.name for each in usage.names.largest} == set(self.model)
         assert sum(each.queue.length for each in usage.queues.largest) == len(self.queued)
-        by_age = sorted(self.model, key=lambda name: self.model[name][0].version)
+        by_age = sorted(self.model, key=self.born.get)
         assert self.store.list(sort="age") == by_age
 
 

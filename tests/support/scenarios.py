@@ -8,7 +8,10 @@ import asyncio
 import gc
 import os
 import pickle
+import tempfile
+import warnings
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -219,6 +222,23 @@ def spill_a_link(store, attempt, origin):
 def expire(store, attempt, origin):
     attempt(lambda: store.put("new", SMALL, ttl=1e-6), may_land=True)
     assert attempt(store.list) == ["old"]
+
+
+@scenario
+def snapshot(store, attempt, origin):
+    def as_if_spilled(connection):
+        connection.call(protocol.Capture("old"))
+        ((oid, _),) = connection.call(protocol.NextCaptured())
+        return connection.call(protocol.OpenCaptured(oid))
+
+    attempt(lambda: store.put("new", SMALL))
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "a snapshot has only names")
+        assert attempt(lambda: store.snapshot(folder)).names == 2
+        assert attempt(lambda: store._alone(as_if_spilled)) is None
+        for name in ("old", "new"):
+            attempt(partial(store.delete, name))
+        attempt(lambda: store.restore(folder, replace=False), may_land=True)
 
 
 @scenario

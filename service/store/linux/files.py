@@ -26,9 +26,10 @@ from .leases import lease, leases_work
 log = logging.getLogger("tensorlib")
 
 DRAFTS = "drafts"
+_LINEAGES, _MOST_LINEAGES = "lineages", 1000
 _RESTORING = "restoring"  # has the id of a store that is being filled, until store.json does
 _FILES = ("lock", "journal", "receipts", "staging", "service.log", "token", "read-token")
-_OWN = {*FOLDERS, ring.FOLDER, DRAFTS, _RESTORING, *_FILES, "lost+found"}
+_OWN = {*FOLDERS, ring.FOLDER, DRAFTS, _LINEAGES, _RESTORING, *_FILES, "lost+found"}
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 _READ = os.O_RDONLY | os.O_NOFOLLOW
 _WRITE = os.O_RDWR | os.O_NOFOLLOW
@@ -89,6 +90,7 @@ class Files:
                 for entry in os.listdir(folder):
                     self.remove(entry, folder)
             self.remove("journal", self.root)
+            self.remove(_LINEAGES, self.root)
         elif os.listdir(self.objects) or os.listdir(self.names):  # only store.json was removed
             return False
         self.write_whole(_RESTORING, msgspec.json.encode(self.description), 0o600)
@@ -103,6 +105,15 @@ class Files:
         """Write store.json, whose presence tells clients that the store is there."""
         self.write_whole(directory.DESCRIPTION, msgspec.json.encode(self.description), 0o644)
         self.remove(_RESTORING, self.root)
+
+    def inherited(self) -> list[str]:
+        with suppress(FileNotFoundError), open(os.open(_LINEAGES, _READ, dir_fd=self.root)) as file:
+            return file.read().split()
+        return []
+
+    def inherit(self, lineage: str) -> None:
+        lineages = [*self.inherited(), lineage][-_MOST_LINEAGES:]
+        self.write_whole(_LINEAGES, "\n".join(lineages).encode(), 0o600)
 
     def write_whole(self, name: str, content: bytes, mode: int) -> None:
         with suppress(FileNotFoundError), open(os.open(name, _READ, dir_fd=self.root), "rb") as old:

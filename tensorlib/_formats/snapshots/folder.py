@@ -77,6 +77,8 @@ class Index(msgspec.Struct, array_like=True):
     prefix: str
     files: dict[DataFile, tuple[int, int]]  # the size and the st_mtime_ns of each
     objects: list[Saved]
+    # The id of the store that began the folder. A restore hands it on to the next store.
+    lineage: ObjectId = "0" * 32
 
 
 class Unreadable(Exception):

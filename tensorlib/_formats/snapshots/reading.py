@@ -3,8 +3,9 @@
 import os
 import time
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import lru_cache, partial
 from io import FileIO
 
 import msgspec
@@ -22,7 +23,7 @@ from ..._core.errors import (
 )
 from ..._core.fill import BYTES_PER_THREAD, mapped_for_writing, write_all
 from ..._core.links import Base, Needs, decode_link
-from ..._core.manifest import decode_manifest, format_of, unpacked
+from ..._core.manifest import Manifest, decode_manifest, format_of, unpacked
 from ..._core.objectfile import EVICTABLE, LINK, MUTABLE, SMALL
 from ..._core.parallel import run_all, thread_count
 from ..._core.protocol import NO_TOKEN, PAGE_ITEMS, Reinstate, Target
@@ -32,6 +33,7 @@ from .folder import PIECE, Folder, Saved, Unreadable, crc32, locked, reading
 
 _decode_needs = msgspec.msgpack.Decoder(Needs).decode
 _READ_AHEAD = 36 * PIECE  # all of a shared file
+_BATCH_BYTES = protocol.MESSAGE_BYTES - 64
 _MOST_TOLD = 20  # files in the error's message, and names for each
 
 
@@ -61,7 +63,7 @@ def restore_snapshot(service: Service, path: str, prefix: str, replace: bool) ->
         wanted = [saved for saved in live if saved.name not in existing]
         reader = _Reader(service, folder, index.objects, wanted, replace, stack)
         # In the order of their puts, which is also the order in which a full store lets them go.
-        for saved in sorted(wanted, key=lambda saved: saved.version):
+        for saved in reader.not_in_batches(sorted(wanted, key=lambda saved: saved.version)):
             try:
                 reader.restore(saved)
             except StoreFull as error:
@@ -69,6 +71,8 @@ def restore_snapshot(service: Service, path: str, prefix: str, replace: bool) ->
                     f"{reader.names} of {len(wanted)} names are restored, and {quoted(saved.name)} "
                     f"does not fit: {error}"
                 ) from None
+        if index.prefix.startswith(prefix):
+            service.call(protocol.Inherit(index.lineage))
     faults = [f"{folder.named(f)} {why}, which lost nothing" for f, why in folder.faults.items()]
     for (file, why), lost in reader.lost.items():
         more = f" and {len(lost) - _MOST_TOLD} more" * (len(lost) > _MOST_TOLD)
@@ -78,7 +82,8 @@ def restore_snapshot(service: Service, path: str, prefix: str, replace: bool) ->
         more = f"; and so on, {len(faults)} in all" * (len(faults) > _MOST_TOLD)
         incomplete = Incomplete(
             f"{reader.names} of {len(wanted)} names are restored, but the snapshot is damaged: "
-            f"{'; '.join(faults[:_MOST_TOLD])}{more}. Put any lost names again, and take a snapshot"
+            f"{'; '.join(faults[:_MOST_TOLD])}{more}. Put those files back from a backup and "
+            "restore again, or put the lost names; the next snapshot here forgets them"
         )
         incomplete.faults = faults
         raise incomplete
@@ -112,6 +117,36 @@ class _Reader:
         if self._open:
             self._open[1].close()
         self._open = None
+
+    def not_in_batches(self, objects: list[Saved]) -> Iterator[Saved]:
+        """Restore runs of small objects with one request each. The others are given in their turn,
+        and so is any that fails, for `restore` to find out why."""
+        batch: list[tuple[Saved, Reinstate]] = []
+        room = _BATCH_BYTES
+        for saved in objects:
+            request = None
+            if not saved.flags & LINK and not saved.bases and _is_small(saved, saved.size):
+                with suppress(Unreadable, InvalidInput, Damaged):
+                    request = self._request(saved, True)[0]
+            size = len(request.body) + 2 * saved.start + 100 if request and request.body else None
+            if size is None or size > room or len(batch) == PAGE_ITEMS:
+                yield from self._send(batch)
+                batch, room = [], _BATCH_BYTES
+            if request and size:
+                batch.append((saved, request))
+                room -= size
+            else:
+                yield saved
+        yield from self._send(batch)
+
+    def _send(self, batch: list[tuple[Saved, Reinstate]]) -> list[Saved]:
+        """Gives those that were not restored."""
+        ids = self._service.call(protocol.ReinstateEach([r for _, r in batch])) if batch else []
+        for (saved, _), oid in zip(batch, ids, strict=False):
+            self._new_ids[saved.id] = oid
+            self.names += 1
+            self.nbytes += saved.size
+        return [saved for saved, _ in batch[len(ids) :]]
 
     def restore(self, saved: Saved) -> None:
         try:
@@ -160,7 +195,8 @@ class _Reader:
             raise Unreadable("does not match the index")
         return self._open[1].fileno()
 
-    def _store(self, saved: Saved, named: bool) -> str:
+    def _request(self, saved: Saved, named: bool) -> tuple[Reinstate, memoryview, int]:
+        """With its body if that fits. Also the body's first pieces, and its whole size."""
         if named or saved.name:
             file_name(saved.name)
         fd, size, flags = self._file_of(saved), saved.size, saved.flags
@@ -174,20 +210,27 @@ class _Reader:
             if saved.data_size:
                 raise InvalidInput("a link has no data of its own")
             head = memoryview(packed := self._relinked(saved, packed))
-            size, manifest = len(packed), decode_link(packed, 0)
+            size, has_columns = len(packed), _columns_in(decode_link(packed, 0))
         else:
-            manifest = decode_manifest(packed, saved.data_size)
+            check = _has_columns_once if len(packed) <= 256 else _has_columns
+            has_columns = check(packed, saved.data_size)
         target = Target(saved.name if named else None, self._replace, link=bool(flags & LINK))
         target.mutable, target.evictable = bool(flags & MUTABLE), bool(flags & EVICTABLE)
         facts = saved.name, saved.version, saved.created, saved.expires, self._links[saved.id]
         request = Reinstate(target, *facts, len(packed), saved.data_size)
-        request.has_columns = format_of([manifest.tree, manifest.tables]) > 1
-        if saved.start + size + 64 <= SMALL and not request.has_columns:
+        request.has_columns = has_columns
+        if _is_small(saved, size) and not has_columns:
             request.body = bytes(head)
+        return request, head, size
+
+    def _store(self, saved: Saved, named: bool) -> str:
+        request, head, size = self._request(saved, named)
+        if request.body:
             return self._service.call(request)
         # A base's file needs the name that it had, as links count from the start of the file.
         place = Target(saved.name or None, self._replace or not named)
-        draft = self._service.call(protocol.Create(NO_TOKEN, place, len(packed), saved.data_size))
+        fd, sizes = self._file_of(saved), (request.manifest_size, saved.data_size)
+        draft = self._service.call(protocol.Create(NO_TOKEN, place, *sizes))
         try:
             try:
                 write_all(out := self._service.fd(), head, saved.start)
@@ -209,6 +252,21 @@ class _Reader:
             raise InvalidInput("it links to an object that is not in the snapshot")
         bases = [Base(self._new_ids[base.id], base.size) for base in needs.bases]
         return msgspec.msgpack.encode(msgspec.structs.replace(needs, bases=bases, moved=None))
+
+
+def _is_small(saved: Saved, size: int) -> bool:
+    return saved.start + size + 64 <= SMALL
+
+
+def _columns_in(manifest: Manifest) -> bool:
+    return format_of([manifest.tree, manifest.tables]) > 1
+
+
+def _has_columns(packed: bytes, data_size: int) -> bool:
+    return _columns_in(decode_manifest(packed, data_size))
+
+
+_has_columns_once = lru_cache(maxsize=256)(_has_columns)  # many small objects have one manifest
 
 
 def _read(fd: int, saved: Saved, done: int, piece: memoryview) -> None:

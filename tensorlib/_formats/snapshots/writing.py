@@ -25,10 +25,12 @@ _OWN_FILE = 4 * MIB
 _SHARED_FILE = 32 * MIB
 
 
-def take_snapshot(service: Service, directory: Directory, path: str, prefix: str) -> Snapshot:
+def take_snapshot(
+    service: Service, directory: Directory, path: str, prefix: str, overwrite: bool
+) -> Snapshot:
     try:
         with locked(path, to_write=True) as folder:
-            return _take(service, directory, folder, prefix)
+            return _take(service, directory, folder, prefix, overwrite)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -40,23 +42,38 @@ def take_snapshot(service: Service, directory: Directory, path: str, prefix: str
         ) from None
 
 
-def _take(service: Service, directory: Directory, folder: Folder, prefix: str) -> Snapshot:
-    earlier = folder.index()
-    if earlier and not earlier.prefix.startswith(prefix):
+def _check_successor(folder: Folder, earlier: Index, prefix: str, lineages: list[str]) -> None:
+    """Raise if the new snapshot would lack names that nobody has deleted or replaced."""
+    if not earlier.prefix.startswith(prefix):
         had = f"the prefix {quoted(earlier.prefix)}" if earlier.prefix else "all names"
         raise InvalidInput(
             f"{quoted(folder.path)} has a snapshot of {had}, which one of {quoted(prefix)} would "
             "replace; give each prefix a folder of its own"
         )
+    if earlier.objects and earlier.lineage not in lineages:
+        raise InvalidInput(
+            f"{quoted(folder.path)} has the snapshot of another store, or of this one before a "
+            "reboot, and not all of it was restored here; restore it first, use another folder, "
+            "or discard it with overwrite=True or --overwrite"
+        )
+
+
+def _take(
+    service: Service, directory: Directory, folder: Folder, prefix: str, overwrite: bool
+) -> Snapshot:
+    earlier, begun = folder.index(), service.call(protocol.Capture(prefix))
+    if earlier and not overwrite:
+        _check_successor(folder, earlier, prefix, begun.lineages)
+    lineage = earlier.lineage if earlier and earlier.lineage in begun.lineages else None
     folder.keep_only(earlier)
     try:
         with ExitStack() as stack:
             writer = _Writer(service, directory, folder, earlier, stack)
-            begun = service.call(protocol.Capture(prefix))
             while (page := service.call(protocol.NextCaptured())) is not None:
                 for oid, name in page:
                     writer.add(oid, name)
             index = writer.finish(begun.taken, prefix)
+        index.lineage = lineage or begun.lineages[0]
         folder.commit(index)
     except BaseException:
         with suppress(OSError):  # by the index that is there, as the commit may have happened
@@ -113,6 +130,7 @@ class _Writer:
         before, stamps = (earlier.objects, earlier.files) if earlier else ([], {})
         untouched = {file for file, stamp in stamps.items() if folder.stamp(file) == stamp}
         self._unchanged = {s.id: s for s in before if s.file in untouched and not s.flags & MUTABLE}
+        self._untouched = untouched
         self._alike = {_likeness(saved): saved for saved in before}
         self._shared: FileIO | None = None  # the file that small objects are going into
         self._shared_name, self._shared_size = "", 0
@@ -158,11 +176,14 @@ class _Writer:
         sizes, ids = (len(header.manifest), header.data_size), tuple(base.id for base in bases)
         saved = Saved(oid, header.name.decode(), False, *facts, *sizes, ids, "", 0, ())
         source, alike = (fd, saved.start, saved.size, checksum), self._alike.get(_likeness(saved))
-        if alike and self._is_on_disk(alike, _pieces(*source)):
-            saved.file, saved.offset, saved.checksums = alike.file, alike.offset, alike.checksums
-        else:
-            saved.file, saved.offset, saved.checksums = self._write(_pieces(*source), saved.size)
-        return saved
+        if not alike or not self._is_on_disk(alike, _pieces(*source)):
+            try:
+                place = self._write(_pieces(*source), saved.size)
+                return replace(saved, file=place[0], offset=place[1], checksums=place[2])
+            except Unreadable:  # in the store, so the folder may have the last sound copy
+                if not alike or flags & (LINK | MUTABLE) or alike.file not in self._untouched:
+                    raise
+        return replace(saved, file=alike.file, offset=alike.offset, checksums=alike.checksums)
 
     def _is_on_disk(self, saved: Saved, pieces: Iterable[bytes]) -> bool:
         with suppress(Unreadable, ValueError), self._folder.open(saved.file) as file:
