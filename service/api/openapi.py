@@ -51,6 +51,8 @@ def _adjust(node: Any) -> None:
             node["type"] = "string"
         if node.get("type") == "object" and "properties" not in node:
             node.setdefault("additionalProperties", True)  # or generators make it an empty one
+        if {"type": "number"} in (kinds := node.get("anyOf", ())):  # which includes the integers
+            node["anyOf"] = [kind for kind in kinds if kind != {"type": "integer"}]
         node = list(node.values())
     for item in node if isinstance(node, list) else ():
         _adjust(item)

@@ -48,7 +48,7 @@ class Parameters(BaseModel, extra="forbid"):
     @classmethod
     def _explain_unknown(cls, given: dict[str, Any]) -> dict[str, Any]:
         """pydantic's own refusal would give no remedy."""
-        known = [field.alias or key for key, field in cls.model_fields.items()]
+        known = list(cls.model_fields)
         for key in given:
             if key not in known:
                 remedy = f"it takes {', '.join(known) or 'none'}"

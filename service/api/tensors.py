@@ -1,10 +1,10 @@
 """The routes that put, change, delete and list tensors."""
 
 from io import FileIO
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from fastapi import APIRouter, Query, Request, Response
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
 from tensorlib._core.directory import file_name
 from tensorlib._core.errors import InvalidInput, VersionConflict
@@ -26,13 +26,21 @@ _NEEDS_BODY = "it describes a body, and a link has none; leave out this or from=
 _UPLOAD_OR_LINK = {"requestBody": UPLOAD["requestBody"] | {"required": False}}
 
 
-class Put(upload.Value, queries.Part):
+# It is a keyword, and older versions of FastAPI lose the alias of a query's field.
+_FROM = Field(None, description="In place of a body: link to this name, with no copy")
+_FIELDS: dict[str, Any] = {"from": (str | None, _FROM)}
+_From: Any = create_model("_From", __base__=queries.Parameters, **_FIELDS)
+
+
+class Put(_From, upload.Value, queries.Part):  # type: ignore[misc]
     ttl: float | None = Field(None, gt=0, le=1e10, description="Seconds to live")
     evictable: bool = False
     mutable: bool = False
-    source: str | None = Field(
-        None, alias="from", description="In place of a body: link to this name, with no copy"
-    )
+
+    @property
+    def source(self) -> str | None:
+        name: str | None = getattr(self, "from")
+        return name
 
     @model_validator(mode="after")
     def _refuse_unused(self) -> Self:

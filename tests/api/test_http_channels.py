@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
-from support import KIB, MIB, eventually, pattern, python
+from support import KIB, MIB, eventually, need, pattern, python
 from support.requests import begin, npy, problem, status_of
 
 import tensorlib as tl
@@ -49,7 +48,7 @@ def test_parts_formats_and_previews_of_the_newest(http, camera):
     image = pattern(600 * 400 * 3).reshape(600, 400, 3)
     camera.send({"image": image, "pose": np.ones(7)}, {"step": 1})
     assert (array_in(http.get(NEWEST + "?member=image&take=599,0")) == image[[599, 0]]).all()
-    assert (safetensors.numpy.load(http.get(NEWEST).content)["image"] == image).all()
+    assert (need("safetensors.numpy").load(http.get(NEWEST).content)["image"] == image).all()
     outline = {"number": 1, "metadata": {"step": 1}, "members": ["image", "pose"], "preview": None}
     assert http.get(PREVIEW).json() == outline
     picture = http.get(PREVIEW + "?member=image&side=8").json()["preview"]["picture"]

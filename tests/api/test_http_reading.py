@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
-import safetensors.numpy
 from support import MIB, children, comparable, need, pattern
 from test_http import problem
 from test_http_tables import TABLE, got, table_from
@@ -26,7 +25,9 @@ def loaded(reply):
     assert reply.status_code == 200, reply.text
     is_bundle = reply.headers["content-disposition"].endswith(".safetensors")
     return (
-        safetensors.numpy.load(reply.content) if is_bundle else np.load(io.BytesIO(reply.content))
+        need("safetensors.numpy").load(reply.content)
+        if is_bundle
+        else np.load(io.BytesIO(reply.content))
     )
 
 

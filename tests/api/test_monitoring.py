@@ -44,7 +44,8 @@ def test_bytes_are_counted_by_state(serve):
             found, on_tmpfs = scrape(http), service.object_bytes() + service.channel_bytes()
         used = {key[1]: value for key, value in found.items() if key[0] == "used_bytes"}
         sizes = {"stored": 1, "queued": 2, "shared": 3, "retired": 4, "drafts": 5, "pooled": 0}
-        assert {state: size // MIB for state, size in used.items()} == sizes | {"channels": 6}
+        more = {"channels": 6, "linked": 0}
+        assert {state: size // MIB for state, size in used.items()} == sizes | more
         assert sum(used.values()) == on_tmpfs
         assert found["capacity_bytes",] == 128 * MIB == found["free_bytes",] + on_tmpfs
         assert (found["objects",], found["queue_items",]) == (1, 1)

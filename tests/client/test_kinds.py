@@ -55,7 +55,7 @@ def test_a_loaded_value_of_another_kind_is_not_stored(store, kind):
 def test_the_annotations_of_public_classes_resolve():
     classes = [item for name in tl.__all__ if isinstance(item := getattr(tl, name), type)]
     hints = {each: typing.get_type_hints(each) for each in classes}
-    assert hints[tl.Tensor]["_layout"] is tl.Layout
+    assert hints[tl.Tensor]["_known"] == tl.Layout | None
 
 
 @pytest.mark.parametrize("value", PACKED, ids=lambda value: value.type)

@@ -212,6 +212,15 @@ def test_control_messages():
             p.Pull(token, p.Target("a"), "http://127.0.0.1:1", "a"),
             *(kind(oid) for kind in (p.Abort, p.OpenWritable, p.OpenDraft, p.Restore, p.IsHeld)),
             *(kind(oid, token) for kind in (p.Pin, p.Unpin)),
+            p.Update(token, "a", "b", True, None, 9, b'{"k":1}'),
+            p.LinkPart(token, p.Target("a"), "kept", None, "..."),
+            p.GetUsage(5),
+            *(kind("k") for kind in (p.GetTotals, p.Capture)),
+            *(kind("", "a") for kind in (p.ListSized, p.ListQueues, p.ListChannels)),
+            p.NextCaptured(),
+            p.OpenCaptured(oid),
+            p.Existing(["kept", "none"]),
+            p.Reinstate(p.Target("a"), "a", 9, 1.0, 0.0, 1, *sizes, inline_body(PAYLOAD, 1)),
             *(kind("kept", 0) for kind in (p.Wait, p.Lock)),
         ]
         assert {type(request) for request in good} == set(TABLE) - {p.Stop, p.GetStats}
