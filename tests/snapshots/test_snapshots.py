@@ -5,6 +5,7 @@ import os
 import stat
 import subprocess
 import threading
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -228,11 +229,17 @@ def test_a_stalled_snapshot_gives_way_to_a_write(small, tmp_path, monkeypatch):
     store.snapshot(tmp_path)
     earlier = files(tmp_path)
     store.put("a", pattern(2 * MIB))
+    other = Connection(store.path)  # as stalled, and given up in the same wait
+    store.put("tiny", [1])
+    other.call(protocol.Capture("tiny"))
+    store.delete("tiny")
     with monkeypatch.context() as patch:
         during(patch, lambda n: n or (store.delete("a"), store.put("b", pattern(2 * MIB))))
         with pytest.raises(tl.Busy, match="the snapshot was given up"):
             store.snapshot(tmp_path)
     assert store.list() == ["b"] and files(tmp_path) == earlier
+    with closing(other), pytest.raises(tl.Busy, match="the snapshot was given up"):
+        other.call(protocol.NextCaptured())
 
     # One whose client has gone keeps nothing.
     connection = Connection(store.path)
