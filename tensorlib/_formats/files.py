@@ -205,6 +205,8 @@ def load_file(
             elif urls.is_url(path):
                 site = urls.Site(path, storage_options or {}, progress, stack)
                 read = partial(_read, site.root, copies)
+            elif missing := urls.mistyped(name):
+                raise missing
             else:
                 read = partial(_read, Path(path), copies)
             try:

@@ -17,8 +17,10 @@ from .feeds import Feed, Progress, Read, changed
 from .structure import CHUNK
 
 _URL = re.compile(r"([a-z]\w*::)*[a-z][\w+.-]*://", re.IGNORECASE | re.ASCII)
+# Also with a space before it, or with one slash, as `pathlib` leaves it.
+_LIKE_URL = re.compile(r"\s*([a-z]\w*::)*[a-z][\w+.-]+:/", re.IGNORECASE | re.ASCII)
 # A password may hold any character, so after a colon that no port follows, it ends at the last @.
-_USER = re.compile(r"(?<=://)(?:[^/?#@\[]*:(?!\d+(?:[/?#]|\Z)).*|[^/?#]*)@", re.DOTALL)
+_USER = re.compile(r"(?<=://)(?:[^/?#\[]*:(?!\d+(?:[/?#]|\Z)).*|[^/?#]*)@", re.DOTALL)
 _QUERY = re.compile(r"[?#].*", re.DOTALL)
 _PACKAGES = {"s3": "s3fs", "s3a": "s3fs", "hf": "huggingface_hub", "gs": "gcsfs", "gcs": "gcsfs"}
 _EXTRA = "install tensorlib with its 'urls' extra"
@@ -37,6 +39,23 @@ def shown(url: str) -> str:
     return _QUERY.sub("", _USER.sub("", url)) if _URL.match(url) else url
 
 
+def mistyped(path: str) -> FileNotFoundError | None:
+    """The error for a path that is not there, if it was probably meant as a URL."""
+    if not _LIKE_URL.match(path) or os.path.lexists(path):
+        return None
+    reason = "No such file; give a URL as a str that begins like https://"
+    return FileNotFoundError(errno.ENOENT, reason, shown(re.sub(":/+", "://", path.strip())))
+
+
+def _texts(option: Any) -> Iterator[str]:
+    """Any of which may be a secret."""
+    if isinstance(option, Mapping | list | tuple):
+        for each in option.values() if isinstance(option, Mapping) else option:
+            yield from _texts(each)
+    elif isinstance(option, str | bytes):
+        yield from os.fsdecode(option).split()
+
+
 class Site:
     """The file system of one load, and what that has downloaded."""
 
@@ -46,7 +65,7 @@ class Site:
         self._url, self._progress, self._stack = url, progress, stack
         self._feeds: dict[str, Feed] = {}
         self._copies: dict[str, str] = {}
-        self._downloaded = 0
+        self._downloaded, self._secrets = 0, {*_texts(options)}
         self.is_http = url.lower().startswith(("http://", "https://"))
         try:
             import fsspec
@@ -69,7 +88,8 @@ class Site:
                 self.fs, path = fsspec.core.url_to_fs(url, **options)
             if (user := _USER.search(url)) and ":" in user[0] and user[0] in path:
                 raise InvalidInput("this protocol takes no password in a URL; use storage_options=")
-        self.root = Remote(self, path)
+        with self.explained():
+            self.root = Remote(self, path)
 
     @contextmanager
     def explained(self, done: int | None = None) -> Iterator[None]:
@@ -104,7 +124,7 @@ class Site:
         text = re.sub(r"\w+://\S+", "the URL", str(error))
         hidden = "".join(_USER.findall(self._url) + _QUERY.findall(self._url))
         words = {*re.split(r"[:@/?#&;=]", hidden), *re.split(r"[:@/?#&;=]", unquote(hidden))}
-        for word in sorted(filter(None, words), key=len, reverse=True):
+        for word in sorted(filter(None, words | self._secrets), key=len, reverse=True):
             text = re.sub(rf"(?<![A-Za-z0-9]){re.escape(word)}(?![A-Za-z0-9])", "***", text)
         return type(error).__name__ + (f": {quoted(text)}" if text else "")
 

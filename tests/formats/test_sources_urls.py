@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -184,6 +185,10 @@ def test_failures_are_explained_and_show_no_credentials(store, web, caplog):
             (f"{base}/t.csv", tl.UnsupportedType, r"local file.*read_csv\('t\.csv'\)"),
             (f"http://me:SECRET@{address}/f", tl.ServiceUnavailable, "connect"),
             (f"http://127.0.0.1:SECRET/SECRET@{address}/f", tl.ServiceUnavailable, "Invalid"),
+            (f"http://me@127.0.0.1:SECRET/x@{address}/f", tl.ServiceUnavailable, "Invalid"),
+            ("http://[::1/f", tl.ServiceUnavailable, "Invalid IPv6"),
+            (f" {base}/ok", FileNotFoundError, "begins like"),
+            (f"{Path(base)}/ok", FileNotFoundError, "begins like"),
             (f"zip://f::{base}/ok", tl.InvalidInput, "pass the open file"),
             ("memory://me:SECRET@folder/f", tl.InvalidInput, "storage_options"),
             ("nonesuch://me:SECRET@folder/f", tl.UnsupportedType, "no protocol 'nonesuch'"),
@@ -192,7 +197,9 @@ def test_failures_are_explained_and_show_no_credentials(store, web, caplog):
             with pytest.raises(kind, match=reason) as caught:
                 store.load("t", secret)
             assert "SECRET" not in "".join(traceback.format_exception(caught.value)), url
-    assert "SECRET" not in caplog.text
+    with pytest.raises(tl.ServiceUnavailable) as caught:
+        store.load("t", f"{web.url}/ok", storage_options={"headers": {"Key": b"Bearer SECRET"}})
+    assert "SECRET" not in str(caught.value) + caplog.text
 
 
 def test_a_missing_package_is_named(store, web):
@@ -215,6 +222,7 @@ def test_a_local_path_is_never_taken_for_a_url(store, web, tmp_path, monkeypatch
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(FOUR)
         assert tl.attach(store.load("t", name)).tolist() == [0, 1, 2, 3]
+        assert tl.attach(store.load("t", Path(name))).tolist() == [0, 1, 2, 3]
     assert not web.requests
 
 
