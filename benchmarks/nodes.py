@@ -94,7 +94,7 @@ def many_nodes(count: int) -> Iterator[list[Node]]:
 
 
 @contextmanager
-def dask_cluster(workers: int, count: int = 2) -> Iterator[list[Node]]:
+def dask_cluster(workers: int) -> Iterator[list[Node]]:
     """A scheduler on the first node, and so many workers on each. They may still be starting."""
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
         settings = {key: os.environ[key] for key in os.environ if not key.startswith("TENSORLIB_")}
@@ -107,7 +107,7 @@ def dask_cluster(workers: int, count: int = 2) -> Iterator[list[Node]]:
             node.start(*command, env=settings, stdout=log, stderr=log)
 
         try:
-            with two_nodes() if count == 2 else many_nodes(count) as nodes:
+            with two_nodes() as nodes:
                 start(nodes[0], "scheduler", "--port", "8786")
                 for node in nodes * workers:
                     start(

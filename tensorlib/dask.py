@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Iterable
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,12 @@ import numpy as np
 from ._client import relays
 from ._client.attach import as_handle
 from ._client.launch import connect, start_service
+from ._client.roll import Roll
 from ._client.store import Store
-from ._core.arguments import deadline_after
+from ._core.arguments import deadline_after, time_left
 from ._core.control import is_served
 from ._core.directory import Directory, check_default_owner, resolve_path
-from ._core.errors import Busy, InvalidInput, NotFound, ServiceUnavailable, UnsupportedType
+from ._core.errors import InvalidInput, NotFound, ServiceUnavailable, UnsupportedType
 from ._core.handle import Handle, Place, narrow, place_of
 from ._core.objectfile import MUTABLE
 from ._core.text import parse_size, quoted, warn
@@ -40,6 +40,8 @@ __all__ = ["NodeStore", "broadcast", "from_tensor"]
 
 _TOKEN = "TENSORLIB_READ_TOKEN"
 _ROLL_CALL = 0.5  # seconds between looks at which workers are left
+# The seconds of silence after which a node is set aside, and in a second pass given up on.
+_PATIENCE = (5.0, 30.0)
 
 
 class NodeStore(WorkerPlugin):  # type: ignore[misc]
@@ -136,11 +138,12 @@ def broadcast(
         client: A `distributed.Client` that is not asynchronous.
         tensor: A tensor, a view, a bundle, a column or a pickled object, or the handle of one.
         workers: The addresses of the workers whose nodes get it. The default is all present.
-        timeout: How many seconds the rounds may take, or `None` for no limit.
+        timeout: How many seconds it may take, or `None` for no limit.
 
     Returns:
         The error of each worker whose node did not get a copy, by its address. If there are any,
-            it also gives a `RuntimeWarning`. A node that fails does not fail the others.
+            it also gives a `RuntimeWarning`. A node that fails or falls silent does not fail the
+            others.
 
     Raises:
         InvalidInput: The value is mutable, a draft or in no store, or its service has no
@@ -155,12 +158,20 @@ def broadcast(
         )
     if client.asynchronous:
         raise InvalidInput("broadcast blocks, so it needs a Client without asynchronous=True")
-    deadline = None if timeout is None else deadline_after(timeout)
+    deadline = deadline_after(timeout)
     workers = [workers] if isinstance(workers, str) else workers
     chosen = [*(client.nthreads() if workers is None else workers)]
     failed: dict[str, BaseException] = {}
     for handle in _handles_of(tensor):
-        failed |= _spread(client, handle, [each for each in chosen if each not in failed], deadline)
+        silent: set[str] = set()
+        for patience in (min(_PATIENCE[0], time_left(deadline) / 4), _PATIENCE[1]):
+            asked = [each for each in chosen if each not in failed or each in silent]
+            with closing(Roll(client, patience, deadline)) as roll:
+                found = _spread(client, handle, asked, roll, not silent)
+            found = {each: found[each] for each in found if not silent or each in silent}
+            failed = {each: failed[each] for each in failed if each not in silent} | found
+            if not (silent := {each for each in found if isinstance(found[each], relays.Silent)}):
+                break
     if failed:
         worker, error = next(iter(failed.items()))
         warn(f"the broadcast did not reach {len(failed)} of the workers, such as {worker}: {error}")
@@ -179,13 +190,14 @@ def _handles_of(value: Sourced | Handle | str) -> list[Handle]:
 
 
 def _spread(
-    client: Any, handle: Handle, workers: list[str], deadline: float | None
+    client: Any, handle: Handle, workers: list[str], roll: Roll, is_first: bool
 ) -> dict[str, BaseException]:
     present = client.nthreads()
     failed: dict[str, BaseException] = {each: _left() for each in workers if each not in present}
     if not (workers := [each for each in workers if each in present]):
         return failed
-    found = client.run(relays.survey, str(handle), workers=workers, on_error="return")
+    found = roll.ask_all(workers, relays.survey, str(handle))
+    paths = {}
     nodes: dict[relays.Node, list[str]] = {}
     holders = set()
     for worker, reply in sorted(found.items()):
@@ -193,16 +205,21 @@ def _spread(
             failed[worker] = reply
             continue
         url, path, has_it = reply
+        paths[worker] = path
         # Pods that share their machine's store each have an address of their own.
         node = relays.Node(url, "" if url else f"{get_address_host(worker)}:{path}")
         nodes.setdefault(node, []).append(worker)
         if has_it:
             holders.add(node)
-    rounds = relays.Rounds(handle.origin or "", [*nodes], holders)
-    _run_rounds(client, str(handle), rounds, nodes, deadline)
+    rounds = relays.Rounds(handle.origin or "", [*nodes], holders, is_first)
+    _run_rounds(client, str(handle), rounds, nodes, paths, roll)
     failed |= {worker: error for node, error in rounds.failed.items() for worker in nodes[node]}
+    # If the value reached another node, the fault is not the value's.
+    has_spread = any(node.url != handle.origin for node in rounds.holders)
     for error in failed.values():
-        if isinstance(error, InvalidInput) or (isinstance(error, NotFound) and not rounds.holders):
+        if isinstance(error, InvalidInput) and not has_spread:
+            raise error
+        if isinstance(error, NotFound) and not rounds.holders:
             raise error
     return failed
 
@@ -216,7 +233,8 @@ def _run_rounds(
     handle: str,
     rounds: relays.Rounds,
     nodes: dict[relays.Node, list[str]],
-    deadline: float | None,
+    paths: dict[str, str],
+    roll: Roll,
 ) -> None:
     """Each task is submitted when its source is ready.
 
@@ -231,8 +249,8 @@ def _run_rounds(
                 tasks[node] = client.submit(relays.receive, handle, source, **how)
             if not tasks:
                 return
-            if deadline is not None and time.monotonic() >= deadline:
-                rounds.give_up(Busy("the timeout ended before its node had a copy; wait longer"))
+            if late := roll.too_late():
+                rounds.give_up(late)
                 return
             with suppress(TimeoutError, CancelledError, asyncio.CancelledError):
                 wait([*tasks.values()], _ROLL_CALL, "FIRST_COMPLETED")
@@ -244,6 +262,8 @@ def _run_rounds(
                     rounds.fail(node, task.exception())
                 elif task.status == "cancelled" or not present.keys() & nodes[node]:
                     rounds.fail(node, _left())
+                elif error := roll.silence({w: paths[w] for w in nodes[node] if w in present}):
+                    rounds.fail(node, error)
                 else:
                     continue
                 tasks.pop(node).cancel()

@@ -2,15 +2,18 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import closing
 from typing import NamedTuple
 
-from .._core.control import is_served
-from .._core.errors import InvalidInput, StoreFull, TensorlibError
+from .._core.control import Connection, is_served
+from .._core.errors import InvalidInput, ServiceUnavailable, StoreFull, TensorlibError
 from .._core.handle import parse_handle
 from .._core.parts import Wanted
+from .._core.protocol import Wait
 from .attach import fetch, find, open_copy, receiver
 
 _MOST_RELAYS = 2  # that one node tries
+_PING_SECONDS = 10  # then its thread is free again
 
 
 class Node(NamedTuple):
@@ -20,6 +23,20 @@ class Node(NamedTuple):
 
 class SourceFailed(Exception):
     """The node is well as far as it knows, so another source may do. Its argument is the error."""
+
+
+class Silent(ServiceUnavailable):
+    """A worker or its service has stopped answering, though nothing says that it has ended."""
+
+
+async def ping(path: str) -> None:
+    def ask() -> None:
+        with closing(Connection(path)) as connection:
+            connection.send(Wait("ping", 0))  # any reply will do, of any release
+            connection.socket.settimeout(_PING_SECONDS)
+            connection.socket.recv(1)
+
+    await asyncio.to_thread(ask)
 
 
 async def survey(text: str) -> tuple[str | None, str, bool]:
@@ -45,7 +62,9 @@ def receive(text: str, source: str) -> None:
     try:
         fetch(here, Wanted(handle), source)
     except TensorlibError as error:
-        if isinstance(error, StoreFull | InvalidInput) or not is_served(here.directory.path):
+        # Another node may refuse a request that the origin takes, as an older release would.
+        is_final = isinstance(error, InvalidInput) and source == handle.origin
+        if is_final or isinstance(error, StoreFull) or not is_served(here.directory.path):
             raise
         raise SourceFailed(error) from None
 
@@ -53,7 +72,9 @@ def receive(text: str, source: str) -> None:
 class Rounds:
     """Each source serves one node at a time, and a node that has its copy becomes a source."""
 
-    def __init__(self, origin: str, nodes: list[Node], holders: set[Node]) -> None:
+    def __init__(
+        self, origin: str, nodes: list[Node], holders: set[Node], is_first: bool = True
+    ) -> None:
         self.holders = holders
         self.failed: dict[Node, BaseException] = {}
         self._origin = origin
@@ -63,7 +84,8 @@ class Rounds:
         self._waiting = sorted((n for n in nodes if n not in holders), key=lambda n: not n.url)
         self._running: dict[Node, str] = {}
         # As many as there are rounds. Otherwise a quick origin would serve more than its share.
-        self._turns = len(self._waiting).bit_length()
+        # After a first pass it has had that share.
+        self._turns = len(self._waiting).bit_length() * is_first
 
     def start(self) -> Iterator[tuple[Node, str]]:
         """The transfers that can begin now, each as a node and its source."""

@@ -1,16 +1,18 @@
 """A broadcast: its order of transfers, and eight nodes in namespaces under a real Dask."""
 
 import json
+import os
 import random
 import subprocess
 import sys
 import textwrap
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
-from support import MIB, eventually, need
-from support.peers import need_nodes, run_on
+from support import MIB, ROOT, eventually, need
+from support.peers import need_nodes
 
 from tensorlib._client.relays import Node, Rounds, SourceFailed
 
@@ -54,30 +56,42 @@ def test_only_the_nodes_at_fault_go_without():
 
 
 @pytest.fixture(scope="module")
-def nodes():
+def nodes(tmp_path_factory):
     need("distributed")
     module = need_nodes()
-    with module.dask_cluster(workers=1, count=8) as made:
-
-        def serve(node):
-            where = ("--host", node.host, "--advertise", f"http://{node.host}:8470")
-            options = ("--peer", module.NETWORK, "--capacity=256MiB", "--stall-timeout=10")
-            run_on(
-                node, "tensorlib", "serve", "--detach", *where, *options, TENSORLIB_TOKEN="s" * 20
-            )
-
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(serve, made))
+    env = {key: os.environ[key] for key in os.environ if not key.startswith("TENSORLIB_")} | {
+        "TENSORLIB_TOKEN": "s" * 20,
+        "DASK_TEMPORARY_DIRECTORY": str(tmp_path_factory.mktemp("dask")),
+        # Idle, these would take much of a processor.
+        "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+        "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "1s",
+        "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "60s",
+        "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__GIL__ENABLED": "False",
+    }
+    with ExitStack() as after, module.many_nodes(8) as made:
+        command = [sys.executable, "-m", "support.forked_cluster", module.NETWORK]
+        command += [f"{node.host}={node.pid}" for node in made]
+        after.enter_context(subprocess.Popen(command, env=env, cwd=ROOT / "tests"))
         yield made
 
 
 CLIENT = """
-import json, sys, numpy as np, tensorlib as tl
+import json, socket, sys, time, numpy as np, tensorlib as tl
 from distributed import Client
 from tensorlib.dask import broadcast
 
-client, store = Client("tcp://10.244.0.1:8786", timeout=120), tl.connect()
+client = Client("tcp://10.244.0.1:8786", timeout=120)
 client.wait_for_workers(8, timeout=120)
+
+def await_service(dask_worker):
+    for _ in range(1200):
+        with socket.socket() as probe:
+            if not probe.connect_ex((dask_worker.ip, 8470)):
+                return tl.connect().path
+        time.sleep(0.1)
+
+assert all(client.run(await_service).values())
+store = tl.connect()
 
 def everywhere(task, *values):
     workers = sorted(client.nthreads())
@@ -178,15 +192,30 @@ def test_what_cannot_be_sent_is_explained(ask):
     assert "put or share it" in ask(code, "refusal(np.ones(3))")
     assert "is mutable" in ask("", "refusal(mutable)")
     assert "NotFound" in ask("", "refusal(gone)")
-    assert ["Busy" in each for each in ask("", "refusal(fresh, timeout=0)")] == [True] * 7
+    late = ask("", "refusal(fresh, timeout=0)")  # the origin too, unless it has answered already
+    assert len(late) >= 7 and all("Busy" in each for each in late)
     (absent,) = ask("", "refusal(fresh, workers=[second, 'tcp://10.244.0.99:1'])")
     assert "not in the cluster" in absent
+    code = """
+        def through(source):
+            try:
+                tl._client.relays.receive(handle, source)
+            except tl._client.relays.SourceFailed as error:
+                return repr(error)
+        handle = str((unsent := store.share(np.ones(1 << 15))).handle)
+        ask = lambda source: client.run(through, source, workers=[second])[second]
+    """
+    assert "may not contact" in ask(code, "ask('http://127.0.0.1:8470')")
+    assert "not a service's address" in ask("", "ask('http://10.244.0.3:8470/v1')").replace(
+        "\\", ""
+    )
+    assert "NotFound" in ask("", "ask('http://10.244.0.3:8470')")
 
 
-def test_nodes_that_die_half_way_fail_no_others(nodes, ask):
-    """It is the last, as it ends two nodes. The node with the lowest address is served first."""
+def test_nodes_that_die_or_fall_silent_half_way_fail_no_others(nodes, ask):
+    """It is the last, as it ends nodes. The node with the lowest address is served first."""
 
-    def kill_while_sending(sender, victim):
+    def kill_while_sending(sender, victim, end=None):
         ask("tensor = store.share(np.arange(2 << 20))")
         slow = ("dev", "cable", "root", "tbf", "rate", "8mbit", "burst", "64k", "limit", "128k")
         sender.run("tc", "qdisc", "add", *slow)
@@ -194,10 +223,14 @@ def test_nodes_that_die_half_way_fail_no_others(nodes, ask):
         with ThreadPoolExecutor(1) as pool:
             failed = pool.submit(ask, "", "broadcast(client, tensor)")
             eventually(lambda: sender.sent() - before > MIB, 60)
-            victim.close()
+            (end or victim.close)()
             if sender is not victim:
                 sender.run("tc", "qdisc", "del", "dev", "cable", "root")
-            return failed.result(), ask("", "read(lambda t: int(t.numpy().sum()), tensor)")
+            failed = failed.result()
+        if end:  # it would keep `read` waiting
+            victim.close()
+            eventually(lambda: victim.host not in ask("", "str(client.nthreads())"), 60)
+        return failed, ask("", "read(lambda t: int(t.numpy().sum()), tensor)")
 
     total = sum(range(2 << 20))
     failed, found = kill_while_sending(nodes[1], nodes[1])  # as it passes its copy on
@@ -205,3 +238,21 @@ def test_nodes_that_die_half_way_fail_no_others(nodes, ask):
     failed, found = kill_while_sending(nodes[0], nodes[2])  # as it gets its copy
     assert [nodes[2].host in worker for worker in failed] == [True]
     assert [each[0] for each in found] == [total] * 6
+
+    code = """
+        def worker_and_service():
+            import os, psutil
+            listening = (c for c in psutil.net_connections() if c.status == "LISTEN")
+            return os.getpid(), next(c.pid for c in listening if c.laddr.port == 8470)
+        worker = sorted(client.nthreads())[1]
+    """
+    pids = ask(code, "client.run(worker_and_service, workers=[worker])[worker]")
+
+    def stop():
+        nodes[3].run("sh", "-c", "kill -STOP {} {}".format(*pids))
+
+    # The first pass finds it silent as it gets its copy, and the second when all are surveyed.
+    ask("sys.modules['tensorlib.dask']._PATIENCE = (1, 5)")
+    failed, found = kill_while_sending(nodes[0], nodes[3], stop)
+    assert [(nodes[3].host in w, "not answer" in e) for w, e in failed.items()] == [(True, True)]
+    assert [each[0] for each in found] == [total] * 5
