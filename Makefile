@@ -28,6 +28,7 @@ test-slow:
 # The quick tests of all that the C extension has a part in.
 NATIVE := $(addprefix tests/,channels client core links native released views)
 test-python: $(VENV)/.test
+	@$(COMPILE)
 	TENSORLIB_PURE=1 $(BIN)/pytest $(PARALLEL) -m 'not slow' $(NATIVE) $(ARGS)
 
 test-sanitized: $(VENV)/.test
@@ -36,6 +37,7 @@ test-sanitized: $(VENV)/.test
 # The quick tests that depend on the version of a library, and then two of the slow files.
 LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
+	@$(COMPILE)
 	$(LOWEST) -m 'not slow' $(addprefix tests/,api channels/test_channels.py cli/test_cli.py client \
 		core formats frameworks plasma released store/test_subprocesses.py views) $(ARGS)
 	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tensorlib._core import protocol as p
-from tensorlib._core.errors import NotFound, TensorlibError
+from tensorlib._core.errors import NotFound
 from tensorlib._core.fill import write_all
 from tensorlib._core.handle import parse_handle
 from tensorlib._core.inventory import ChannelInfo, QueueInfo, Totals
@@ -19,7 +19,6 @@ from tensorlib._core.parts import Wanted
 from tensorlib._core.ring import Kind
 
 from ..store.engine import Engine, ListingQuery, Record, Written
-from ..store.pacing import Pacer
 from ..work import workers
 from .credentials import OWNER, READER, WRITER
 
@@ -262,14 +261,7 @@ class Operations:
         return (await self.session.reinstate(r)).id
 
     async def restore_each(self, r: p.ReinstateEach) -> list[str]:
-        ids, pace = [], Pacer()
-        with suppress(TensorlibError, OSError):
-            for request in r.requests:
-                if request.draft:
-                    break
-                ids.append((await self.session.reinstate(request)).id)
-                await pace()
-        return ids
+        return await self.session.reinstate_each(r.requests)
 
     async def finish_restore(self, r: p.Inherit) -> None:
         self._engine.inherit(r.lineage)

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Self
 
 import msgspec
 
 from tensorlib._core.directory import file_name
+from tensorlib._core.errors import TensorlibError
 from tensorlib._core.objectfile import SHARED
 from tensorlib._core.protocol import NO_TOKEN, Reinstate, Target
 
@@ -17,7 +19,7 @@ from .channels import Channels
 from .lifecycle import Ledger, Record
 from .links import Change, Links
 from .linux.files import Files
-from .pacing import in_slices
+from .pacing import Pacer, in_slices
 from .queues import Queues
 from .receipts import DONE, TAKEN, UNDONE, Receipts
 from .reclaim import Reclaimer
@@ -242,6 +244,17 @@ class Session:
         fd, checksum = self._parts.captures.open(self._capture, oid)
         self.fds.append(fd)
         return checksum
+
+    async def reinstate_each(self, requests: list[Reinstate]) -> list[str]:
+        """The ids of those before the first that fails or has a draft."""
+        ids, pace = [], Pacer()
+        with suppress(TensorlibError, OSError):
+            for request in requests:
+                if request.draft:
+                    break
+                ids.append((await self.reinstate(request)).id)
+                await pace()
+        return ids
 
     async def reinstate(self, r: Reinstate) -> Record:
         """A base is neither spilled nor freed until its links have come, or the session ends."""

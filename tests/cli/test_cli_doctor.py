@@ -24,7 +24,7 @@ def doctor(path, *flags, inside=()):
 def findings(path):
     found = {finding.check: finding for finding in checks.examine(str(path))}
     released = ["service", "permissions", "tmpfs", "cgroup", "huge pages", "leases"]
-    assert list(found) == [*released, "credentials"]
+    assert list(found) == [*released, "credentials", "extension"]
     assert all((one.status == "ok") == (one.remedy is None) for one in found.values())
     return found
 

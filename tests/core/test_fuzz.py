@@ -189,6 +189,7 @@ def test_control_messages():
         sizes = len(PAYLOAD.manifest), PAYLOAD.data_size
         draft = store.create("a", 5, "uint8")
         channel, doomed = (store.channel(name)._id for name in ("c", "d"))
+        reinstate = p.Reinstate(p.Target("a"), "a", 9, 1.0, 0.0, 1, *sizes, inline_body(PAYLOAD, 1))
         good = [
             p.Put(token, p.Target("a", ttl=9), *sizes, inline_body(PAYLOAD, 1)),
             p.Put(token, p.Target(queue="q", timeout=0), *sizes, inline_body(PAYLOAD, 0)),
@@ -220,7 +221,9 @@ def test_control_messages():
             p.NextCaptured(),
             p.OpenCaptured(oid),
             p.Existing(["kept", "none"]),
-            p.Reinstate(p.Target("a"), "a", 9, 1.0, 0.0, 1, *sizes, inline_body(PAYLOAD, 1)),
+            reinstate,
+            p.ReinstateEach([reinstate] * 2),
+            p.Inherit(oid),
             *(kind("kept", 0) for kind in (p.Wait, p.Lock)),
         ]
         assert {type(request) for request in good} == set(TABLE) - {p.Stop, p.GetStats}
