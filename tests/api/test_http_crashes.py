@@ -2,16 +2,14 @@
 
 import itertools
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import httpx
 import numpy as np
-from support import KIB, ROOT, eventually, pattern
+from support import CRASHING, KIB, eventually, pattern
 from support.requests import npy
 
-CRASHING = [sys.executable, str(ROOT / "tests/support/crashing_service.py")]
 VALUE = pattern(200 * KIB)
 
 

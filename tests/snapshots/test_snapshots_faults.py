@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
 from functools import partial
 from itertools import count
@@ -16,7 +15,17 @@ from zlib import crc32
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import KIB, MIB, ROOT, Service, need_root, pattern, python, run_python, unavailable
+from support import (
+    CRASHING,
+    KIB,
+    MIB,
+    Service,
+    need_root,
+    pattern,
+    python,
+    run_python,
+    unavailable,
+)
 from support.snapshots import during, edited, files, fill, flip, saved, state
 from test_snapshots import clear
 
@@ -165,7 +174,6 @@ def test_a_first_start_that_is_cut_or_does_not_fit_is_redone(serve, tmp_path, sh
     first.snapshot(tmp_path / "snapshot")
     options = "--restore", tmp_path / "snapshot", "--capacity", "3MiB"
     spilling = *options, "--spill-dir", tmp_path / "spill"
-    crashing = [sys.executable, "-P", str(ROOT / "tests/support/crashing_service.py")]
 
     def fails(*options, **more):
         service = Service(*options, path=shm_path / "store", **more)
@@ -181,7 +189,7 @@ def test_a_first_start_that_is_cut_or_does_not_fit_is_redone(serve, tmp_path, sh
     assert status == 1 and "2 of 4 names are restored" in log and "Traceback" not in log
     for step in (6, 45):  # while it clears what the last try left, and after a spill
         (shm_path / "arm").write_text(str(step))
-        assert fails(*spilling, command=crashing)[0] == -signal.SIGKILL
+        assert fails(*spilling, command=CRASHING)[0] == -signal.SIGKILL
     assert list(tmp_path.glob("spill/*/*"))
     store = serve(*spilling, path=shm_path / "store").connect()
     assert state(store) == state(first) and len(list(tmp_path.glob("spill/*"))) == 1

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import KIB, MIB, ROOT, Service, comparable, eventually, pattern, scenarios
+from support import CRASHING, KIB, MIB, Service, comparable, eventually, pattern, scenarios
 from support.kinds import array_in, as_kind
 
 import tensorlib as tl
@@ -22,7 +22,6 @@ from tensorlib._core import objectfile, protocol
 from tensorlib._core.fill import inline_body
 from tensorlib._ingest import plan
 
-CRASHING = [sys.executable, str(ROOT / "tests/support/crashing_service.py")]
 BIG = 200 * KIB
 OLD, NEW = pattern(BIG, 1), pattern(BIG, 2)
 

@@ -20,9 +20,12 @@ import pytest
 import tensorlib as tl
 from tensorlib._core.control import is_served
 
+from .forking import Forks
+
 ROOT = Path(__file__).parents[2]
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 COMMAND = [sys.executable, "-P", "-m", "tensorlib_service"]
+CRASHING = Forks(ROOT / "tests/support/crashing_service.py")
 
 
 def unavailable(reason):
@@ -126,9 +129,13 @@ class Service:
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
 
     def spawn(self):
-        command = [*self.command, "serve", "--store", self.path, *self.options]
-        self._log.truncate(0)
-        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, **self.popen)
+        arguments, log = ["serve", "--store", self.path, *self.options], self._log
+        log.truncate(0)
+        if isinstance(self.command, Forks):
+            self.process = self.command.start(arguments, log)
+        else:
+            command = [*self.command, *arguments]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.popen)
 
     def start(self):
         self.spawn()

@@ -3,22 +3,25 @@
 Armed by a file ``arm`` beside the store, which holds N.
 """
 
+import importlib
 import os
 import signal
 import socket
 import sys
 from pathlib import Path
 
+from forking import fork_on_request
+
 from tensorlib_service.cli import main
 
-ARM = Path(sys.argv[sys.argv.index("--store") + 1]).with_name("arm")
+ARM = None
 steps = 0
 
 
 def fatal(function):
     def counted(*args, **options):
         global steps
-        if ARM.exists():
+        if ARM and ARM.exists():
             steps += 1
             if steps == int(ARM.read_text()):
                 ARM.with_name("died").write_text(function.__name__)
@@ -43,4 +46,8 @@ for name in (
     setattr(os, name, fatal(getattr(os, name)))
 for name in ("send", "sendmsg"):
     setattr(socket.socket, name, fatal(getattr(socket.socket, name)))
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # as `main` would, before NumPy is imported
+importlib.import_module("tensorlib_service.main")
+fork_on_request()
+ARM = Path(sys.argv[sys.argv.index("--store") + 1]).with_name("arm")
 main()
