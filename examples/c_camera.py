@@ -17,14 +17,15 @@ def main():
         options = ["-O1", "-Wall", "-pthread", "-I", tl.get_include()]
         subprocess.run(["cc", *options, source, "-o", program], check=True)
 
-        seen = []
+        seen: list[bool] = []
+        shape: tuple[int, ...] = ()
         frames = store.channel("camera", depth=4).subscribe()
         with subprocess.Popen([program, store.path]), frames, suppress(tl.EndOfStream):
             while True:
-                frame = frames.receive(timeout=60)
-                bright_row = frame.numpy()[:, 0, 0].argmax()
+                frame = frames.receive(timeout=60, kind=tl.Tensor)
+                shape, bright_row = frame.shape, frame.numpy()[:, 0, 0].argmax()
                 seen.append(bright_row == frame.metadata["number"] == len(seen))
-        print(f"{sum(seen)} of {len(seen)} frames of {frame.shape} came whole and in order")
+        print(f"{sum(seen)} of {len(seen)} frames of {shape} came whole and in order")
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ async def misspellings_are_refused(store: tl.Store, handle: tl.Handle) -> None:
 
 def wrong_options_are_refused(store: tl.Store) -> None:
     store.put("x", 1, tll=3)  # type: ignore[call-arg]
-    store.create("x", 3, "uint8", tll=3)  # type: ignore[call-arg]
-    store.create("x", 3, "uint8", ttl="3")  # type: ignore[arg-type]
+    store.create("x", 3, "uint8", tll=3)  # type: ignore[call-overload]
+    store.create("x", 3, "uint8", ttl="3")  # type: ignore[call-overload]
     store.load("x", "x.npy", tll=3)  # type: ignore[call-arg]
     store.pull("http://node-1", "x", tll=3)  # type: ignore[call-arg]
     store.get_or_put("x", list, tll=3)  # type: ignore[call-overload]

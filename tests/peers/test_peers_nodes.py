@@ -71,11 +71,9 @@ def test_the_manifests_commands_and_settings_work_together(nodes):
         directory
     }
     for node in nodes:
-        # Only /dev/shm is the node's own here, so that stands for its disk too.
-        run_on(node, "mkdir", directory, "/dev/shm/snapshot")
-        run_on(node, *(word.replace("/snap", "/dev/shm/snap") for word in prepare["command"]))
+        run_on(node, "mkdir", directory)
+        run_on(node, *prepare["command"])
         settings = environment(service, node.host)
-        settings["TENSORLIB_RESTORE"] = "/dev/shm" + settings["TENSORLIB_RESTORE"]
         assert (
             int(settings["TENSORLIB_WRITE_GROUP"]) in pod["securityContext"]["supplementalGroups"]
         )

@@ -203,7 +203,8 @@ def test_a_crash_at_every_step_of_link_update_and_rename_shows_no_gap_and_no_par
     def after():
         assert (store.list(), stage("live"), store.stats().damaged) == (["live"], "updated", 0)
         store.delete("live")
-        eventually(lambda: scenarios.flush(store) and not service.object_bytes())
+        eventually(lambda: scenarios.flush(store))
+        eventually(lambda: not service.object_bytes())  # apart, as a flush has a file of its own
 
     crashes = sweep(
         service, action, after, before, lambda: seen.add((stage("staging"), stage("live")))

@@ -95,6 +95,7 @@ SHORTAGES = {
     """,
     "an interrupt": """
         from tensorlib._client import queue as queues
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         queues.from_reply = lambda *_: signal.raise_signal(signal.SIGINT)
     """,
 }
