@@ -129,6 +129,9 @@ class _Handler(BaseHTTPRequestHandler):
             "chunked": {"Transfer-Encoding": "chunked"},
             "close": {"Connection": "close"},
         }
+        change = None
+        if self.command == "GET":  # now, as the next test may begin once the client has its reply
+            change, web.half_way = web.half_way, None
         self._begin(status, headers | framings[web.framing])
         if self.command == "HEAD":
             return None
@@ -136,8 +139,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
             return self._write(body[: max(0, web.cut[path] - (part.start or 0))])
         self._write(body[: len(body) // 2])
-        if change := web.half_way:  # as to a file that is written in place
-            web.half_way = None
+        if change:  # as to a file that is written in place
             change()
             body = web.files[path][part]
         self._write(body[len(body) // 2 :])
