@@ -14,7 +14,7 @@ PARALLEL := --numprocesses $(JOBS) --dist loadfile
 COMPILE := $(BIN)/python -m compileall -q tensorlib service
 
 test:
-	@echo "This takes about 3 minutes on two cores, after a minute of installing the first time."
+	@echo "This takes about 4 minutes on two cores, after a minute of installing the first time."
 	@$(MAKE) --no-print-directory $(VENV)/.test
 	@$(COMPILE)
 	$(BIN)/pytest $(PARALLEL) -m 'not slow and not container' $(ARGS)
@@ -26,7 +26,9 @@ test-slow:
 	$(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 # The quick tests of all that the C extension has a part in.
-NATIVE := $(addprefix tests/,channels client core links native released views)
+CLIENT := $(foreach name,copies docstrings drafts failed_gets kinds messages,client/test_$(name).py)
+NATIVE := $(addprefix tests/,channels $(CLIENT) client/test_store.py core/test_fuzz.py links native \
+	released views)
 test-python: $(VENV)/.test
 	@$(COMPILE)
 	TENSORLIB_PURE=1 $(BIN)/pytest $(PARALLEL) -m 'not slow' $(NATIVE) $(ARGS)
@@ -38,8 +40,8 @@ test-sanitized: $(VENV)/.test
 LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytest $(PARALLEL)
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
 	@$(COMPILE)
-	$(LOWEST) -m 'not slow' $(addprefix tests/,api channels/test_channels.py cli/test_cli.py client \
-		core formats frameworks plasma released store/test_subprocesses.py views) $(ARGS)
+	$(LOWEST) -m 'not slow' $(addprefix tests/,api channels/test_channels.py cli/test_cli.py $(CLIENT) \
+		core/test_fuzz.py formats frameworks native plasma released store/test_subprocesses.py views) $(ARGS)
 	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)
 
 test-container: $(VENV)/.test

@@ -111,7 +111,8 @@ def test_a_failed_system_call_loses_and_leaks_nothing(
     expected, failures = outcome()[0], 0
     # These take many calls, so each of them gets only one of the codes.
     is_long = scenario.startswith(("channel", "link", "snapshot"))
-    for codes in [CODES] if is_long else [[code] for code in CODES]:
+    is_brief = bool(os.environ.get("TESTS_BRIEF"))
+    for codes in [CODES] if is_long or is_brief else [[code] for code in CODES]:
         for calls, code in enumerate(itertools.cycle(codes), 1):
             found, failed = outcome(calls, code)
             assert found == expected, f"call {calls}, {failed}, failed with {errno.errorcode[code]}"
@@ -120,7 +121,7 @@ def test_a_failed_system_call_loses_and_leaks_nothing(
             failures += 1
         gc.collect()
         scenarios.assert_nothing_leaked(service, store)
-    assert failures >= 3 * len(CODES)
+    assert failures >= 3 * (1 if is_brief else len(CODES))
     assert service.process.poll() is None
     eventually(lambda: not descriptors(service.pid))
     assert not descriptors("self")
