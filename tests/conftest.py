@@ -65,6 +65,14 @@ SLOW = (
     "project/test_package.py::test_installed",
 )
 
+# Slow tests that CI has no time for. TESTS_BRIEF=1 skips them.
+LONG = (
+    "client/test_workloads_queues.py::test_memory_is_flat",
+    "project/test_examples.py::test_four_web_workers",
+    "store/test_soak.py::test_the_soak_fails_without[clean-up",
+    "store/test_soak.py::test_the_soak_fails_without[holders",
+)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -86,6 +94,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(SLOW):
             item.add_marker(pytest.mark.slow)
+        if os.environ.get("TESTS_BRIEF") and item.nodeid.removeprefix("tests/").startswith(LONG):
+            item.add_marker(pytest.mark.skip(reason="TESTS_BRIEF is set"))
 
 
 @pytest.fixture(scope="session")

@@ -139,7 +139,8 @@ def ordinary_rows(number, count=1 << 15):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kind", ["parquet", "feather"])
 def test_a_large_table_of_text_and_ragged_rows_is_streamed(serve, tmp_path, kind):
-    path, groups, last = tmp_path / "t", SIZE // (32 * MIB), ordinary_rows(0)
+    size = max(SIZE, 288 * MIB)  # well over the 170 MiB that decompressing can take
+    path, groups, last = tmp_path / "t", size // (32 * MIB), ordinary_rows(0)
     if kind == "parquet":
         writer = pq.ParquetWriter(path, last.schema)
     else:
@@ -149,16 +150,16 @@ def test_a_large_table_of_text_and_ragged_rows_is_streamed(serve, tmp_path, kind
     with writer:
         for number in range(groups):
             writer.write_table(last := ordinary_rows(number))
-    service = serve("--capacity", SIZE + SIZE // 8, http=True)
+    service = serve("--capacity", size + size // 8, http=True)
     store = service.connect()
 
     def check():
         table = store.get("t").table()
-        assert table.nbytes > SIZE and table[len(last) * (groups - 1) :].equals(last)
+        assert table.nbytes > size and table[len(last) * (groups - 1) :].equals(last)
         del table
         store.delete("t")
 
     by_load, by_http = measured(service, path, [], check)
     print(f"{kind} table: {by_load / MIB:.0f} MiB by load, {by_http / MIB:.0f} MiB by HTTP")
-    most = min(256 * MIB, SIZE - 16 * MIB)  # which a second copy would be over
+    most = min(256 * MIB, size - 16 * MIB)  # which a second copy would be over
     assert 0 < by_load < most and by_http < most
