@@ -41,7 +41,7 @@ LOWEST := TESTS_NUMPY_2_PYTHON=$(abspath $(BIN))/python $(VENV)-lowest/bin/pytes
 test-lowest: $(VENV)/.base $(VENV)-lowest/.ready
 	@$(COMPILE)
 	$(LOWEST) -m 'not slow' $(addprefix tests/,api channels/test_channels.py cli/test_cli.py $(CLIENT) \
-		core/test_fuzz.py formats frameworks native plasma released store/test_subprocesses.py views) $(ARGS)
+		core/test_fuzz.py formats frameworks plasma released store/test_subprocesses.py views) $(ARGS)
 	$(LOWEST) tests/frameworks/test_dask.py tests/peers/test_peers.py $(ARGS)
 
 test-container: $(VENV)/.test
