@@ -67,10 +67,15 @@ SLOW = (
 
 # Slow tests that CI has no time for. TESTS_BRIEF=1 skips them.
 LONG = (
+    "api/test_console_docs.py",
+    "api/test_openapi.py::test_replies_fit",
+    "client/test_typing.py",
     "client/test_workloads_queues.py::test_memory_is_flat",
+    "formats/test_files_fuzz.py",
+    "frameworks/test_frameworks.py::test_a_process_exits",
     "project/test_examples.py::test_four_web_workers",
-    "store/test_soak.py::test_the_soak_fails_without[clean-up",
-    "store/test_soak.py::test_the_soak_fails_without[holders",
+    "project/test_package.py::test_installed_outside_the_checkout[wheel]",
+    "store/test_soak.py",
 )
 
 settings.register_profile(
